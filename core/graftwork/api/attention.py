@@ -1,0 +1,129 @@
+"""The contract for attention over the paged KV pool."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from graftwork.api.providers import Context
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from numpy.typing import NDArray
+
+    from graftwork.api.hardware import Platform
+
+Phase = Literal["prefill", "decode"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    """The shape of one layer's causal attention. Layers with equal specs form a group."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None
+    """A token sees this many positions, its own included. None means all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KVLayout:
+    """How the pool stores keys and values."""
+
+    page_size: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class LayerKV:
+    """One layer's pool: two contiguous `[pages, page_size, kv_heads, head_dim]` tensors.
+
+    A slot is `page * page_size + offset`. Page 0 belongs to no request and takes the writes of
+    padding. Slots past a request's length may hold anything, NaN included.
+    """
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+
+@dataclass(frozen=True)
+class PageTable:
+    """Each running request's pages in order: int32 `[rows, max_pages]`. Core writes both."""
+
+    device: torch.Tensor
+    host: NDArray[np.int32]
+    """Current during `prepare`; later steps may change it before launched work has run."""
+
+
+@dataclass(frozen=True)
+class SharedPrefix:
+    """Positions `start` to `end`, which several requests hold in the same whole pages.
+
+    Spans nest like a tree, parents listed first. The spans of one request adjoin from position 0
+    and end before its query.
+    """
+
+    start: int
+    end: int
+    members: NDArray[np.intp]
+    """Indices into the batch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBatch:
+    """One phase's requests in a step, as int32 host arrays that the backend must not change."""
+
+    rows: NDArray[np.int32]
+    query_lens: NDArray[np.int32]
+    """All ones when decoding."""
+    kv_lens: NDArray[np.int32]
+    """The queries are the last of these positions."""
+    num_padded: int
+    """How many queries `attend` will get. Those past `sum(query_lens)` are padding."""
+    shared: Sequence[SharedPrefix] = ()
+    """Given when decoding, to backends with `SHARED_PREFIXES`. Using it is optional."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionContext(Context):
+    platform: Platform
+    phase: Phase
+    spec: AttentionSpec
+    layout: KVLayout
+    page_table: PageTable
+    max_requests: int
+    max_tokens: int
+    """The most queries in one batch, padding included."""
+    deterministic: bool = False
+
+
+class AttentionBackend(ABC):
+    """Serves one phase of one group of layers.
+
+    The constructor raises `ConfigurationError` for a spec, layout or device that it can't serve.
+    Unless the user named this backend, the platform's next preference is then tried.
+    """
+
+    def __init__(self, context: AttentionContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def prepare(self, batch: AttentionBatch) -> Hashable:
+        """Get ready for a step, without waiting for the device, and return its variant.
+
+        A `RECORDABLE` backend's decode `attend` is recorded once for each `num_padded` and
+        variant, so all else that differs between steps must go into fixed device buffers here.
+        """
+
+    @abstractmethod
+    def attend(self, queries: torch.Tensor, kv: LayerKV, out: torch.Tensor) -> None:
+        """Fill `out` for one layer of the prepared batch.
+
+        Both are contiguous `[num_padded, heads, head_dim]`; the padding rows of `out` may be left
+        as they are. The whole step's keys and values are already in `kv`.
+        """

@@ -1,0 +1,13 @@
+"""The errors that Graftwork raises on purpose. Each message names a cause and a way out."""
+
+
+class ConfigurationError(ValueError):
+    """The engine can't start with these options, plugins or files."""
+
+
+class RequestError(ValueError):
+    """One request is invalid. Nothing of it has run, and no other request is affected."""
+
+
+class EngineError(RuntimeError):
+    """The engine failed while serving a valid request, or is no longer running."""

@@ -1,0 +1,105 @@
+"""The contract for a kind of hardware.
+
+Device work runs in the order that it was launched, perhaps long after the launching call has
+returned. Only `Download.wait` and `synchronize` wait for it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from graftwork.api.providers import Context
+
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlatformContext(Context):
+    memory_fraction: float | None = None
+    """The share of the device's memory for weights and KV, if the user set one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlatformDefaults:
+    """Values for the options that the user left unset."""
+
+    page_size: int = 16
+    chunked_prefill_size: int = 2048
+    max_running_requests: int = 256
+
+
+class Download(ABC):
+    """A copy to the host that has been launched."""
+
+    @abstractmethod
+    def wait(self) -> NDArray[Any]:
+        """Block until the copy, and no later work, is done. The caller owns the result."""
+
+
+class Recorder(ABC):
+    """Records a step's device work once, so that it can be replayed without its Python."""
+
+    decode_sizes: Sequence[int] = ()
+    """Request counts, ascending, to which steps that only decode are padded."""
+    mixed_sizes: Sequence[int] = ()
+    """Token counts, ascending, to which other steps are padded. Larger steps run unrecorded."""
+
+    @abstractmethod
+    def record(self, step: Callable[[], T]) -> Callable[[], T]:
+        """Return a function that repeats the device work of `step` on the same buffers.
+
+        `step` has just been run, and is safe to run again. Each replay returns the same result
+        object with new contents, valid until any recording is next replayed. A recorder that
+        can't record `step` returns it unchanged.
+        """
+
+    @abstractmethod
+    def interrupt(self, work: Callable[[], None]) -> None:
+        """Called from inside `record`: have each replay call `work` at this point."""
+
+
+class Platform(ABC):
+    """One device. It is built and used on the step loop's thread alone."""
+
+    device: torch.device
+    defaults: PlatformDefaults = PlatformDefaults()
+    recorder: Recorder | None = None
+
+    def __init__(self, context: PlatformContext) -> None:
+        self.context = context
+
+    def activate(self) -> AbstractContextManager[object]:
+        """Surrounds all device work. Leaving it gives back what the platform holds."""
+        return nullcontext()
+
+    @abstractmethod
+    def choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
+        """What `dtype=auto` means for a checkpoint stored as `stored`."""
+
+    @abstractmethod
+    def kv_budget(self, rehearse: Callable[[], None]) -> int:
+        """Bytes for the KV pool, asked once the weights are loaded.
+
+        `rehearse` runs the most demanding step that the engine will ever plan, for platforms
+        that measure its memory.
+        """
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
+        """Launch a copy of `array`, as it is now, to `into` (same shape) or to a new tensor."""
+
+    @abstractmethod
+    def download(self, tensor: torch.Tensor) -> Download:
+        """Launch a copy of `tensor`, as earlier work leaves it, to the host."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all launched work. Raises if the device can no longer be used."""

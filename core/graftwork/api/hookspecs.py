@@ -1,0 +1,67 @@
+"""The hooks. Each runs once at start-up, and returns or yields provider records."""
+
+from collections.abc import Iterable
+
+import pluggy
+
+from graftwork.api.providers import PlatformProvider, Provider
+
+hookspec = pluggy.HookspecMarker("graftwork")
+hookimpl = pluggy.HookimplMarker("graftwork")
+
+
+class Hooks:
+    @hookspec
+    def graftwork_platforms(self) -> Iterable[PlatformProvider]:
+        """Hardware: `Platform` classes, named by `device`."""
+        return ()
+
+    @hookspec
+    def graftwork_attention_backends(self) -> Iterable[Provider]:
+        """`AttentionBackend` classes, named by `attention_backend` or for one phase."""
+        return ()
+
+    @hookspec
+    def graftwork_kernels(self) -> Iterable[Provider]:
+        """`Kernels` classes, named by `kernel_backend`."""
+        return ()
+
+    @hookspec
+    def graftwork_samplers(self) -> Iterable[Provider]:
+        """`Sampler` classes, named by `sampling_backend`."""
+        return ()
+
+    @hookspec
+    def graftwork_policies(self) -> Iterable[Provider]:
+        """`SchedulingPolicy` classes, named by `schedule_policy`."""
+        return ()
+
+    @hookspec
+    def graftwork_caches(self) -> Iterable[Provider]:
+        """`PrefixCache` classes, named by `cache_backend`."""
+        return ()
+
+    @hookspec
+    def graftwork_loaders(self) -> Iterable[Provider]:
+        """`Loader` classes, named by `load_format`."""
+        return ()
+
+    @hookspec
+    def graftwork_models(self) -> Iterable[Provider]:
+        """`Model` classes, chosen by the checkpoint's architecture or named by `model_impl`."""
+        return ()
+
+    @hookspec
+    def graftwork_tokenizers(self) -> Iterable[Provider]:
+        """`Tokenizer` classes, named by `tokenizer_backend`."""
+        return ()
+
+    @hookspec
+    def graftwork_detokenizers(self) -> Iterable[Provider]:
+        """`Detokenizer` classes, named by `detokenizer_backend`."""
+        return ()
+
+    @hookspec
+    def graftwork_commands(self) -> Iterable[Provider]:
+        """`Command` classes, run as `graftwork NAME`."""
+        return ()

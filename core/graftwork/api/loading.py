@@ -1,0 +1,78 @@
+"""The contract for reading a checkpoint."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from graftwork.api.providers import Context
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """Where a model's files are."""
+
+    path: str
+    """As the user gave it: a directory, a file or a name on a hub."""
+    revision: str | None = None
+    download_dir: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderContext(Context):
+    source: Source
+    config_overrides: Mapping[str, Any] = field(default_factory=dict)
+    """Replaces keys of the model's config before anything is derived from it."""
+    seed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    architecture: str
+    vocab_size: int
+    max_length: int
+    """The longest sequence that the model was made for."""
+    eos_token_ids: tuple[int, ...] = ()
+    dtype: str | None = None
+    """The name of the torch dtype that the weights are stored in, if the checkpoint says."""
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
+    """The sampling parameters that the checkpoint recommends for chat."""
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """The whole config, for the model to read."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightRequest:
+    shapes: Mapping[str, tuple[int, ...]]
+    """The tensors that the model needs, by checkpoint name."""
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Loader(ABC):
+    """Problems with the files raise `ConfigurationError`, naming the file."""
+
+    def __init__(self, context: LoaderContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def has_weights(self) -> bool:
+        """Whether the source holds weights in this format. `load_format=auto` asks."""
+
+    @abstractmethod
+    def config(self) -> ModelConfig:
+        """Read the model's description, and none of its weights."""
+
+    @abstractmethod
+    def weights(self, request: WeightRequest) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield all the checkpoint's tensors by name, in any order, dtype and device.
+
+        Core copies each one before it asks for the next, and reports what is missing, misshapen
+        or left over.
+        """

@@ -1,0 +1,72 @@
+"""The contract for a model architecture. `graftwork.layers` has the blocks to build one from."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from graftwork.api.providers import Context
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from graftwork.api.attention import AttentionSpec, LayerKV
+    from graftwork.api.kernels import Kernels
+    from graftwork.api.loading import ModelConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelContext(Context):
+    config: ModelConfig
+    context_length: int
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Kernels
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    """Filled in by the layers: the tensor or view into which each checkpoint name is copied."""
+    attention_layers: list[AttentionSpec] = field(default_factory=list)
+    """Filled in by the layers: one entry for each that needs KV."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """One step's tokens, of all its requests end to end, perhaps followed by padding."""
+
+    token_ids: Tensor
+    """int32 `[tokens]`, as are `positions` and `slots`."""
+    positions: Tensor
+    slots: Tensor
+    """Where each token's keys and values go."""
+    kv: Sequence[LayerKV]
+    """Indexed like `ModelContext.attention_layers`."""
+    attend: Callable[[int, Tensor], Tensor]
+    """Attention for a layer whose KV is written, from and to `[tokens, heads, head_dim]`.
+
+    The result is valid until the next call.
+    """
+
+
+class Model(ABC):
+    """The constructor allocates the weights, and raises `ConfigurationError` for a bad config.
+
+    `forward` and `logits` may be recorded and replayed: they must not wait for the device, and may
+    branch on shapes but not on values.
+    """
+
+    def __init__(self, context: ModelContext) -> None:
+        self.context = context
+
+    def weight_name(self, stored_name: str) -> str | None:
+        """The key in `context.weights` for a checkpoint's tensor, or None to skip the tensor."""
+        return stored_name
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """Write every layer's KV, and return the final hidden states, `[tokens, hidden]`."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        """Fill the float32 `[rows, vocab]` tensor `out` from some of the final hidden states."""

@@ -1,0 +1,72 @@
+"""The records that hooks return, and what every provider is built with."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from enum import StrEnum
+from typing import Any, NoReturn
+
+API_VERSION = 1
+
+
+class Capability(StrEnum):
+    """What a provider may declare. Core turns off a default that needs a missing one."""
+
+    OVERLAP = "overlap"
+    """Platform: launched work runs while the host goes on."""
+    MIXED_BATCHES = "mixed_batches"
+    """Platform: prompt chunks and decoding requests may share a step."""
+    RECORDABLE = "recordable"
+    """Attention and samplers: the device work can be recorded once and replayed."""
+    SHARED_PREFIXES = "shared_prefixes"
+    """Attention: makes use of `AttentionBatch.shared`."""
+    DETERMINISTIC = "deterministic"
+    """Attention, kernels and samplers: on request, a token's result ignores its batch."""
+    PRIORITIES = "priorities"
+    """Policy: offers requests of a higher `rank` first."""
+
+
+@dataclass(frozen=True)
+class Provider:
+    """A named part that a plugin offers. Making the record must import nothing heavy."""
+
+    name: str
+    target: str | Callable[[Any], Any]
+    """The class, or `"module:Class"`. It is called with its family's context."""
+    _: KW_ONLY
+    summary: str = ""
+    aliases: Sequence[str] = ()
+    options: type | None = None
+    """A dataclass of `option` fields. An instance arrives as `context.options`."""
+    selected_by: str | None = None
+    """One of its boolean options which, when true, counts as naming this provider."""
+    check: Callable[[], str | None] | None = None
+    """Returns why it can't run on this machine, or None if it can. Must be cheap."""
+    handles: Callable[[str], bool] | None = None
+    """Whether it is made for an architecture (models) or a path (loaders and tokenizers)."""
+    capabilities: Collection[str] = ()
+    api_version: int = API_VERSION
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlatformProvider(Provider):
+    """A kind of hardware. Unless `device` names one, a usable accelerator is chosen first."""
+
+    accelerator: bool = True
+    prefers: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Provider names, best first, by kind as `graftwork plugins` prints it.
+
+    `prefill_attention` and `decode_attention` take precedence over `attention`.
+    """
+
+
+def _no_registry(name: str) -> NoReturn:
+    raise LookupError(f"Can't build {name!r}: this context was made without a registry.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """The one argument of a provider's constructor. Each family adds its own fields."""
+
+    options: Any = None
+    build: Callable[[str], Any] = _no_registry
+    """Builds another provider of the same kind by name, so that this one can wrap it."""

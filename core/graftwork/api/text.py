@@ -1,0 +1,98 @@
+"""The contracts for turning text into ids and ids into text. Both run in the front end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from graftwork.api.loading import Source
+from graftwork.api.providers import Context
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerContext(Context):
+    source: Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    messages: Sequence[Mapping[str, Any]]
+    """In OpenAI's format."""
+    tools: Sequence[Mapping[str, Any]] | None = None
+    continue_final_message: bool = False
+    """Have the model carry on from a final assistant message instead of starting a new one."""
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Tokenizer(ABC):
+    """Called from several threads at once. Input that it can't take raises `RequestError`."""
+
+    eos_token_ids: Sequence[int] = ()
+
+    def __init__(self, context: TokenizerContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> list[list[int]]:
+        """The ids of each text, never truncated or padded."""
+
+    @abstractmethod
+    def encode_chat(self, chat: Chat) -> list[int]:
+        """The ids of a conversation up to where the model speaks, with no doubled BOS."""
+
+    @abstractmethod
+    def decode(
+        self,
+        token_ids: Sequence[int],
+        *,
+        skip_special_tokens: bool = True,
+        spaces_between_special_tokens: bool = True,
+    ) -> str:
+        """The text of `token_ids`. Partial characters become U+FFFD and unknown ids nothing."""
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What one token adds in the middle of a text, which may be part of a character."""
+        return self.decode([token_id], skip_special_tokens=False).encode()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetokenizerContext(Context):
+    tokenizer: Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextRequest:
+    prompt_ids: Sequence[int] = ()
+    """What the output continues: the prompt's text plus the stream's is the text of all ids."""
+    stop: Sequence[str] = ()
+    stop_regex: Sequence[str] = ()
+    keep_stop: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    text: str
+    """Whole characters that are safe to show: no part of what may yet become a stop."""
+    num_tokens: int
+    """How many of the pushed ids count: all, or those up to the one that completed a stop."""
+    matched: str | None = None
+    """The stop string or pattern that has ended the stream."""
+
+
+class TextStream(ABC):
+    """One request's output. The joined deltas are the same however its ids are split."""
+
+    @abstractmethod
+    def push(self, token_ids: Sequence[int], *, final: bool = False) -> TextDelta:
+        """Add ids. `final` releases held text. Not called again after `final` or a match."""
+
+
+class Detokenizer(ABC):
+    def __init__(self, context: DetokenizerContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def open(self, request: TextRequest) -> TextStream:
+        """Start a stream, on any thread. A stop that can't be used raises `RequestError`."""

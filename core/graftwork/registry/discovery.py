@@ -1,0 +1,135 @@
+"""Loads the plugins and collects their provider records."""
+
+import importlib
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+
+import importlib_metadata
+import pluggy
+
+from graftwork.api import API_VERSION, ConfigurationError, PlatformProvider, Provider
+from graftwork.api.hookspecs import Hooks
+from graftwork.registry.kinds import KINDS, Kind
+from graftwork.registry.options import declared_options
+
+logger = logging.getLogger("graftwork")
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A provider, and where it came from."""
+
+    kind: Kind
+    provider: Provider
+    package: str
+
+    @property
+    def name(self) -> str:
+        return self.provider.name
+
+    @cached_property
+    def problem(self) -> str | None:
+        """Why it can't be used here."""
+        if self.provider.api_version > API_VERSION:
+            return f"it needs plugin API {self.provider.api_version}; upgrade graftwork-core"
+        try:
+            return self.provider.check() if self.provider.check else None
+        except Exception as error:
+            return f"its availability check raised {error!r}"
+
+    def __str__(self) -> str:
+        return f"{self.kind.label} {self.name!r} ({self.package})"
+
+
+class Registry:
+    """Every provider of the installed plugins and of `plugins`, less those of `disabled`."""
+
+    def __init__(self, plugins: Iterable[object] = (), disabled: Iterable[str] = ()) -> None:
+        self.failures: dict[str, str] = {}
+        """Why each installed plugin that could not be loaded was skipped, by package."""
+        self._entries: dict[str, dict[str, Entry]] = {kind: {} for kind in KINDS}
+        self._load_installed({_normalize(name) for name in disabled})
+        for plugin in plugins:
+            self._load_given(plugin)
+
+    def entries(self, kind: str) -> list[Entry]:
+        return sorted(set(self._entries[kind].values()), key=lambda entry: entry.name)
+
+    def find(self, kind: str, name: str) -> Entry | None:
+        return self._entries[kind].get(name)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return (entry for kind in KINDS for entry in self.entries(kind))
+
+    def _load_installed(self, disabled: set[str]) -> None:
+        # One by one, since pluggy's own loader stops at the first error and hides repeated names.
+        known: set[str] = set()
+        for point in importlib_metadata.entry_points(group="graftwork"):
+            package = point.dist.name if point.dist else point.module
+            names = {_normalize(point.name), _normalize(package)}
+            known |= names
+            if names & disabled:
+                continue
+            try:
+                entries = _collect(point.load(), package)
+            except Exception as error:
+                self.failures[package] = f"{type(error).__name__}: {error}"
+                logger.warning("Skipping the plugin %s: %s", package, self.failures[package])
+            else:
+                self._add(entries)
+        if unknown := disabled - known:
+            raise ConfigurationError(
+                f"disable_plugins names {', '.join(sorted(unknown))}, but no such plugin is "
+                "installed. `graftwork plugins` lists the packages."
+            )
+
+    def _load_given(self, plugin: object) -> None:
+        name = plugin.__name__ if isinstance(plugin, ModuleType) else type(plugin).__qualname__
+        try:
+            if isinstance(plugin, str):
+                name = plugin
+                plugin = importlib.import_module(name)
+            entries = _collect(plugin, name)
+        except Exception as error:
+            raise ConfigurationError(f"The plugin {name} can't be loaded: {error}") from error
+        if not entries:
+            raise ConfigurationError(
+                f"The plugin {name} offers no provider. Mark its hooks with graftwork.api.hookimpl."
+            )
+        self._add(entries)
+
+    def _add(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            for name in (entry.name, *entry.provider.aliases):
+                other = self._entries[entry.kind.name].setdefault(name, entry)
+                if other is not entry:
+                    raise ConfigurationError(
+                        f"Both {other.package} and {entry.package} provide the {entry.kind.label} "
+                        f"{name!r}. Uninstall one, or hide it with disable_plugins."
+                    )
+
+
+def _collect(plugin: object, package: str) -> list[Entry]:
+    """A manager for each plugin ties every record to its package and contains its mistakes."""
+    manager = pluggy.PluginManager("graftwork")
+    manager.add_hookspecs(Hooks)
+    manager.register(plugin, package)
+    manager.check_pending()
+    entries = []
+    for kind in KINDS.values():
+        expected = PlatformProvider if kind.name == "platform" else Provider
+        for records in getattr(manager.hook, kind.hook)():
+            for record in records:
+                if not isinstance(record, expected):
+                    raise TypeError(f"{kind.hook} gave {record!r}, not a {expected.__name__}")
+                if record.options:
+                    declared_options(record.options)
+                entries.append(Entry(kind, record, package))
+    return entries
+
+
+def _normalize(name: str) -> str:
+    return name.lower().replace("_", "-")

@@ -1,0 +1,29 @@
+"""The kinds of provider: each one's hook, and the option that names it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    hook: str
+    option: str | None
+    label: str
+
+
+KINDS = {
+    kind.name: kind
+    for kind in (
+        Kind("platform", "graftwork_platforms", "device", "platform"),
+        Kind("attention", "graftwork_attention_backends", "attention_backend", "attention backend"),
+        Kind("kernels", "graftwork_kernels", "kernel_backend", "kernel backend"),
+        Kind("sampler", "graftwork_samplers", "sampling_backend", "sampler"),
+        Kind("policy", "graftwork_policies", "schedule_policy", "scheduling policy"),
+        Kind("cache", "graftwork_caches", "cache_backend", "prefix cache"),
+        Kind("loader", "graftwork_loaders", "load_format", "loader"),
+        Kind("model", "graftwork_models", "model_impl", "model"),
+        Kind("tokenizer", "graftwork_tokenizers", "tokenizer_backend", "tokenizer"),
+        Kind("detokenizer", "graftwork_detokenizers", "detokenizer_backend", "detokenizer"),
+        Kind("command", "graftwork_commands", None, "command"),
+    )
+}

@@ -1,0 +1,71 @@
+"""Reads options classes, and checks values against them."""
+
+import dataclasses
+import math
+import os
+import typing
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+
+from graftwork.api import ConfigurationError
+from graftwork.api.options import OptionInfo
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    name: str
+    annotation: Any
+    default: Any
+    info: OptionInfo
+
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        is_literal = typing.get_origin(self.annotation) is typing.Literal
+        return typing.get_args(self.annotation) if is_literal else ()
+
+    def check(self, value: Any) -> Any:
+        """`value` as the option's type. Text that spells a number or a boolean is converted."""
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        try:
+            value = msgspec.convert(value, self.annotation, strict=False)
+        except msgspec.ValidationError as error:
+            wanted = f"Choose from {', '.join(map(str, self.choices))}" if self.choices else error
+            raise ConfigurationError(f"{self.name} can't be {value!r}. {wanted}.") from None
+        if isinstance(value, int | float):
+            low = -math.inf if self.info.minimum is None else self.info.minimum
+            high = math.inf if self.info.maximum is None else self.info.maximum
+            if not (math.isfinite(value) and low <= value <= high):
+                raise ConfigurationError(
+                    f"{self.name} can't be {value}. Give a finite number from {low} to {high}."
+                )
+        return value
+
+
+@cache
+def declared_options(options_class: type) -> tuple[Option, ...]:
+    annotations = typing.get_type_hints(options_class)
+    options = []
+    for field in dataclasses.fields(options_class):
+        if "graftwork" not in field.metadata:
+            raise TypeError(f"declare {options_class.__name__}.{field.name} with option()")
+        info = field.metadata["graftwork"]
+        options.append(Option(field.name, annotations[field.name], field.default, info))
+    return tuple(options)
+
+
+def build_options(options_class: type[T], values: Mapping[str, Any]) -> T:
+    """An instance made of those `values` that the class declares. None means unset."""
+    chosen: dict[str, Any] = {}
+    for option in declared_options(typing.cast(type, options_class)):
+        spellings = [n for n in (option.name, *option.info.aliases) if values.get(n) is not None]
+        if any(values[name] != values[spellings[0]] for name in spellings[1:]):
+            raise ConfigurationError(f"{' and '.join(spellings)} are one option. Give only one.")
+        if spellings:
+            chosen[option.name] = option.check(values[spellings[0]])
+    return options_class(**chosen)

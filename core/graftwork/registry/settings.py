@@ -1,0 +1,156 @@
+"""Core's own options, in groups by owner. Plugins declare theirs in the same way."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from graftwork.api import Source, option
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The model."""
+
+    model_path: str = option("", "A checkpoint directory or a Hub id.", aliases=("model",))
+    revision: str | None = option(None, "The Hub branch, tag or commit.")
+    download_dir: str | None = option(None, "Where Hub downloads are kept.")
+    trust_remote_code: bool = option(False, "Allow code that comes with the checkpoint to run.")
+    served_model_name: str | None = option(None, "The name that clients see, if not the path.")
+    dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = option(
+        "auto", "The type of weights and activations. The platform decides what auto means."
+    )
+    kv_cache_dtype: Literal["auto", "bf16", "bfloat16"] = option(
+        "auto", "The type of keys and values, which must be the model's."
+    )
+    context_length: int | None = option(
+        None, "Prompt plus output must stay below this. Default: the model's limit.", minimum=2
+    )
+    json_model_override_args: str | dict[str, Any] = option(
+        "{}", "A JSON object whose keys replace those of the model's config."
+    )
+    random_seed: int | None = option(
+        None, "Seeds requests that bring no seed, random policies and dummy weights.", minimum=0
+    )
+
+    def source(self, path: str | None = None) -> Source:
+        return Source(
+            path=path or self.model_path,
+            revision=self.revision,
+            download_dir=self.download_dir,
+            trust_remote_code=self.trust_remote_code,
+        )
+
+
+@dataclass(frozen=True)
+class FrontendOptions:
+    """Requests and results."""
+
+    tokenizer_path: str | None = option(None, "Where the tokenizer is, if not with the model.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: ids in, ids out.")
+    stream_interval: int = option(1, "Tokens between two chunks of a stream.", minimum=1)
+    incremental_streaming_output: bool = option(
+        False, "Stream what is new instead of all so far.", aliases=("stream_output",)
+    )
+    allow_auto_truncate: bool = option(False, "Cut a request that is too long to fit.")
+    preferred_sampling_params: str | dict[str, Any] | None = option(
+        None, "A JSON object of defaults for the sampling parameters."
+    )
+
+
+@dataclass(frozen=True)
+class MemoryOptions:
+    """The KV pool."""
+
+    mem_fraction_static: float | None = option(
+        None,
+        "The share of the device's memory for weights and KV. Default: measured.",
+        minimum=0.01,
+        maximum=1,
+    )
+    max_total_tokens: int | None = option(None, "An upper bound on the pool's tokens.", minimum=1)
+    page_size: int | None = option(
+        None, "Tokens in a KV page, which is also the unit of prefix reuse.", minimum=1
+    )
+
+
+@dataclass(frozen=True)
+class SchedulingOptions:
+    """What runs in each step."""
+
+    max_running_requests: int | None = option(None, "How many requests run at once.", minimum=1)
+    chunked_prefill_size: int | None = option(
+        None, "Prompt tokens in a step; -1 never splits a prompt.", minimum=-1
+    )
+    max_prefill_tokens: int = option(
+        16384, "A further bound on them; one longer unsplit prompt still runs.", minimum=1
+    )
+    enable_mixed_chunk: bool | None = option(
+        None, "Keep decoding in steps that read prompts. Default: on if the platform can."
+    )
+    disable_overlap_schedule: bool = option(False, "Finish each step before planning the next.")
+    schedule_conservativeness: float = option(
+        1.0, "Scales the KV held back for output. Higher means fewer retractions.", minimum=0
+    )
+    enable_priority_scheduling: bool = option(False, "Run requests of larger priority first.")
+    schedule_low_priority_values_first: bool = option(False, "Make smaller priorities win.")
+    priority_scheduling_preemption_threshold: int = option(
+        10, "A waiting request displaces those that it outranks by more than this.", minimum=0
+    )
+
+
+@dataclass(frozen=True)
+class ProviderOptions:
+    """Which provider serves each part. Unset or `auto` leaves the choice to the platform."""
+
+    device: str | None = option(None, "The hardware platform.")
+    attention_backend: str | None = option(None, "Attention, for both phases.")
+    prefill_attention_backend: str | None = option(None, "Attention for prompts.")
+    decode_attention_backend: str | None = option(None, "Attention for decoding.")
+    kernel_backend: str | None = option(None, "The kernels that are asked first for each op.")
+    sampling_backend: str | None = option(None, "The sampler.")
+    schedule_policy: str | None = option(None, "The order in which waiting requests start.")
+    cache_backend: str | None = option(None, "The prefix cache.")
+    load_format: str | None = option(None, "The checkpoint loader.")
+    model_impl: str | None = option(None, "The model's implementation.")
+    tokenizer_backend: str | None = option(None, "The tokenizer.")
+    detokenizer_backend: str | None = option(None, "The detokenizer.")
+
+
+@dataclass(frozen=True)
+class DeterminismOptions:
+    """Results that don't depend on the batch."""
+
+    enable_deterministic_inference: bool = option(
+        False, "Give bit-equal tokens and logprobs however a request is batched, split or cached."
+    )
+    deterministic_attention_backend: str | None = option(
+        None, "Attention for both phases in that mode."
+    )
+
+
+@dataclass(frozen=True)
+class ProcessOptions:
+    """Plugins, processes and logs."""
+
+    plugins: tuple[Any, ...] = option((), "Modules to register as plugins, by name or as objects.")
+    disable_plugins: tuple[str, ...] = option((), "Installed plugins to hide.")
+    in_process: bool = option(False, "Run the step loop on a thread instead of in a child process.")
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = option(
+        "info", "The least severe messages to log."
+    )
+    show_progress: bool | None = option(
+        None, "Draw bars while loading and during long batches. Default: on a terminal."
+    )
+    watchdog_timeout: float = option(
+        300.0, "Seconds that one step may take before the engine is stopped.", minimum=0.001
+    )
+
+
+CORE_OPTIONS: tuple[type, ...] = (
+    ModelOptions,
+    FrontendOptions,
+    MemoryOptions,
+    SchedulingOptions,
+    ProviderOptions,
+    DeterminismOptions,
+    ProcessOptions,
+)

@@ -1,0 +1,199 @@
+"""One engine's options, and the providers that they lead to."""
+
+import dataclasses
+import difflib
+import logging
+import pkgutil
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+from graftwork.api import ConfigurationError, Context, PlatformProvider
+from graftwork.registry import catalog
+from graftwork.registry.discovery import Entry, Registry
+from graftwork.registry.kinds import KINDS
+from graftwork.registry.options import build_options, declared_options
+from graftwork.registry.settings import CORE_OPTIONS, ProcessOptions, ProviderOptions
+
+logger = logging.getLogger("graftwork")
+
+T = TypeVar("T")
+
+
+class Setup:
+    """Checks `given`, the engine's keywords. Equal keywords give equal choices in any process."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.given = dict(given)
+        process = build_options(ProcessOptions, given)
+        self.registry = Registry(process.plugins, process.disable_plugins)
+        self.built: set[tuple[str, str]] = set()
+        """The kind and name of every provider built so far."""
+        classes = options_classes(self.registry)
+        self._refuse_unknown(classes)
+        self._options: dict[type, Any] = {cls: build_options(cls, given) for cls in classes}
+
+    def get(self, options_class: type[T]) -> T:
+        return cast(T, self._options[options_class])
+
+    def values(self) -> dict[str, Any]:
+        """Every option by its main name, defaults included."""
+        return {
+            name: value for group in self._options.values() for name, value in vars(group).items()
+        }
+
+    @cached_property
+    def platform(self) -> Entry:
+        if named := self.named("platform"):
+            return named
+        usable = self._usable("platform")
+        accelerators = [e for e in usable if cast(PlatformProvider, e.provider).accelerator]
+        return self._only("platform", accelerators or usable)
+
+    def require(self, kinds: Iterable[str]) -> None:
+        """Fail early, naming every one of `kinds` that has nothing installed."""
+        missing = [
+            f"\n  {KINDS[kind].label}: {' or '.join(catalog.packages_with(kind))}"
+            for kind in kinds
+            if not self.registry.entries(kind)
+        ]
+        if missing:
+            raise ConfigurationError(
+                f"Plugins are missing. Install one for each of these:{''.join(missing)}"
+                + self._failures()
+            )
+        for kind in kinds:
+            self.named(kind)
+
+    def named(self, kind: str) -> Entry | None:
+        """The provider that the user asked for, if any."""
+        option = KINDS[kind].option
+        name = getattr(self.get(ProviderOptions), option) if option else None
+        asked = {self.lookup(kind, name): f"{option}={name}"} if name not in (None, "auto") else {}
+        for entry in self.registry.entries(kind):
+            switch = entry.provider.selected_by
+            if switch and getattr(self._options_of(entry), switch):
+                asked[self.lookup(kind, entry.name)] = switch
+        if len(asked) > 1:
+            raise ConfigurationError(f"{' and '.join(asked.values())} disagree. Give only one.")
+        return next(iter(asked), None)
+
+    def lookup(self, kind: str, name: Any) -> Entry:
+        """The usable provider of that name."""
+        entry = self.registry.find(kind, name)
+        if entry and not entry.problem:
+            return entry
+        if entry:
+            cause = f"The {entry} can't be used: {entry.problem}."
+        elif packages := catalog.packages_with(kind, name):
+            cause = f"The {KINDS[kind].label} {name!r} needs the package {packages[0]}."
+        else:
+            cause = f"There is no {KINDS[kind].label} named {name!r}."
+        usable = ", ".join(entry.name for entry in self._usable(kind)) or "none"
+        raise ConfigurationError(f"{cause} Usable here: {usable}.{self._failures()}")
+
+    def preferred(self, kind: str, role: str | None = None) -> list[Entry]:
+        """The usable providers on the preference list, best first."""
+        prefers = cast(PlatformProvider, self.platform.provider).prefers
+        names = prefers.get(role or kind) or prefers.get(kind) or catalog.DEFAULTS.get(kind, ())
+        found = (self.registry.find(kind, name) for name in names)
+        return [entry for entry in found if entry and not entry.problem]
+
+    def candidates(self, kind: str, *, role: str | None = None, subject: str = "") -> list[Entry]:
+        """The providers to try, in order, for `subject`: an architecture or a path.
+
+        That is the named one, else those made for the subject, else those made for anything.
+        Unlisted providers count only when one stands alone, so load order never decides.
+        """
+        if named := self.named(kind):
+            return [named]
+        usable = self._usable(kind)
+        fitting = [e for e in usable if e.provider.handles and e.provider.handles(subject)]
+        fitting = fitting or [e for e in usable if not e.provider.handles]
+        listed = [entry for entry in self.preferred(kind, role) if entry in fitting]
+        return listed or [self._only(kind, fitting, subject)]
+
+    def choose(self, kind: str, *, subject: str = "") -> Entry:
+        return self.candidates(kind, subject=subject)[0]
+
+    def build(self, entry: Entry, context: Context) -> Any:
+        """Construct a provider. Its context gains its options and the means to wrap another."""
+        target = entry.provider.target
+        try:
+            factory = pkgutil.resolve_name(target) if isinstance(target, str) else target
+        except Exception as error:
+            raise ConfigurationError(f"The {entry} can't be imported: {error}") from error
+        provider = factory(
+            dataclasses.replace(
+                context,
+                options=self._options_of(entry),
+                build=lambda name: self.build(self.lookup(entry.kind.name, name), context),
+            )
+        )
+        self.built.add((entry.kind.name, entry.name))
+        return provider
+
+    def warn_about_unused_options(self, built: Collection[tuple[str, str]]) -> None:
+        """Name the options that were changed although only idle providers read them."""
+        used = {e.provider.options for e in self.registry if (e.kind.name, e.name) in built}
+        read = {option.name for cls in used if cls for option in declared_options(cls)}
+        for entry in self.registry:
+            if not entry.provider.options or entry.kind.name == "command":
+                continue
+            for option in declared_options(entry.provider.options):
+                changed = getattr(self._options_of(entry), option.name) != option.default
+                if changed and option.name not in read:
+                    read.add(option.name)
+                    logger.warning("%s has no effect: the %s is not in use.", option.name, entry)
+
+    def _options_of(self, entry: Entry) -> Any:
+        return self._options.get(entry.provider.options) if entry.provider.options else None
+
+    def _usable(self, kind: str) -> list[Entry]:
+        return [entry for entry in self.registry.entries(kind) if not entry.problem]
+
+    def _only(self, kind: str, entries: list[Entry], subject: str = "") -> Entry:
+        if len(entries) == 1:
+            return entries[0]
+        label, option = KINDS[kind].label, KINDS[kind].option
+        if entries:
+            names = ", ".join(entry.name for entry in entries)
+            raise ConfigurationError(f"More than one {label} fits: {names}. Set {option} to one.")
+        installed = "; ".join(
+            f"{entry.name} ({entry.problem})" if entry.problem else entry.name
+            for entry in self.registry.entries(kind)
+        )
+        raise ConfigurationError(
+            f"No {label} can serve {subject or 'this machine'}. Installed: {installed or 'none'}. "
+            f"Install a plugin that can.{self._failures()}"
+        )
+
+    def _failures(self) -> str:
+        return "".join(
+            f"\nThe plugin {package} failed to load: {reason}"
+            for package, reason in self.registry.failures.items()
+        )
+
+    def _refuse_unknown(self, classes: Iterable[type]) -> None:
+        known = [
+            name
+            for cls in classes
+            for option in declared_options(cls)
+            for name in (option.name, *option.info.aliases)
+        ]
+        if problems := [explain_unknown(name, known) for name in self.given if name not in known]:
+            raise ConfigurationError("\n".join(problems) + self._failures())
+
+
+def options_classes(registry: Registry) -> list[type]:
+    """The engine's options classes: core's, then those of the providers."""
+    plugins = (e.provider.options for e in registry if e.kind.name != "command")
+    return list(dict.fromkeys([*CORE_OPTIONS, *filter(None, plugins)]))
+
+
+def explain_unknown(name: str, known: Iterable[str]) -> str:
+    if packages := catalog.packages_with("options", name):
+        return f"The option {name} needs the package {packages[0]}."
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else "`graftwork serve --help` lists them."
+    return f"There is no option {name!r}. {hint}"

@@ -1,0 +1,42 @@
+"""What all contract suites share: finding and building the provider under test."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import pytest
+
+from graftwork.api import Context, Platform, PlatformContext
+from graftwork.registry import Entry, Setup
+
+
+class Contract:
+    """Subclass a suite and set `provider`. The other attributes are optional."""
+
+    kind: ClassVar[str]
+    provider: ClassVar[str]
+    options: ClassVar[Mapping[str, Any]] = {}
+    """`Engine` keywords, such as the provider's own options."""
+    plugins: ClassVar[Sequence[object]] = ()
+    """Plugins that are not installed as packages."""
+    device: ClassVar[str] = "cpu"
+    """The platform to run on."""
+
+    @pytest.fixture(autouse=True)
+    def _discover(self) -> None:
+        self.engine_setup = Setup({**self.options, "plugins": self.plugins, "device": self.device})
+
+    @pytest.fixture
+    def platform(self) -> Iterator[Platform]:
+        platform = self.engine_setup.build(self.engine_setup.platform, PlatformContext())
+        with platform.activate():
+            yield platform
+
+    @property
+    def entry(self) -> Entry:
+        return self.engine_setup.lookup(self.kind, self.provider)
+
+    def build(self, context: Context) -> Any:
+        return self.engine_setup.build(self.entry, context)
+
+    def declares(self, capability: str) -> bool:
+        return capability in self.entry.provider.capabilities

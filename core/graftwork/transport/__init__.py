@@ -1,0 +1,1 @@
+"""What passes between the front end and the step loop, and the links that carry it."""

@@ -1,0 +1,146 @@
+"""The messages between the front end and the step loop. Each direction is one ordered channel."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+LOGPROB_FLOOR = -9999.0
+"""Stands for anything lower, so that results are always valid JSON."""
+
+
+class SamplingSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Checked sampling parameters."""
+
+    seed: int = 0
+    """From 0 to 2**63 - 1. The front end draws one for a request that gives none."""
+    temperature: float = 0.0
+    """Zero is greedy; any other value is at least 1e-6."""
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_new_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    """Every id that ends the request, EOS included. Empty under `ignore_eos`."""
+
+
+class LogprobSpec(Struct, frozen=True, kw_only=True):
+    prompt_start: int | None = None
+    """Score the prompt tokens after this position. None scores only the output."""
+    num_top: int = 0
+    token_ids: tuple[int, ...] = ()
+
+
+class RequestSpec(Struct, frozen=True, kw_only=True):
+    """A checked request: its ids are in range and it fits `Limits.max_request_tokens`."""
+
+    id: str
+    """Never used twice in an engine's life."""
+    token_ids: bytes
+    """The prompt as native int32."""
+    max_new_tokens: int
+    sampling: SamplingSpec = SamplingSpec()
+    logprobs: LogprobSpec | None = None
+    report_interval: int = 1
+    """Tokens between two `Progress` reports. Zero reports only at the end."""
+    priority: int | None = None
+    cache_namespace: str = ""
+    metadata: dict[str, Any] = {}
+
+
+class Submit(Struct, tag=True):
+    requests: list[RequestSpec]
+
+
+class Abort(Struct, tag=True):
+    """End these requests. Each that is still live gets a last `Progress`; others are ignored."""
+
+    ids: list[str]
+
+
+class Call(Struct, tag=True):
+    """Answered by a `Reply` with the same id: a bool for `flush_cache`, a dict for `state`."""
+
+    id: int
+    method: Literal["flush_cache", "state"]
+
+
+class Stop(Struct, tag=True):
+    """Leave the loop at once."""
+
+
+class TokenLogprobs(Struct, array_like=True):
+    """The scores at one position."""
+
+    logprob: float
+    top: list[tuple[float, int]]
+    """Logprob and id, best first."""
+    chosen: list[float]
+    """One for each of `LogprobSpec.token_ids`."""
+
+
+class Ending(Struct, array_like=True):
+    reason: Literal["stop", "length", "abort", "error"]
+    """With `stop`, the last token is the one that matched."""
+    message: str = ""
+
+
+class Progress(Struct, array_like=True):
+    """What a request has gained since its last report. Its last report has an `ending`."""
+
+    id: str
+    token_ids: list[int]
+    cached_tokens: int = 0
+    num_retractions: int = 0
+    ending: Ending | None = None
+    logprobs: list[TokenLogprobs] = []
+    """One for each of `token_ids`, if they were asked for."""
+    prompt_logprobs: list[TokenLogprobs] = []
+    """In the first report: one for each prompt position after `LogprobSpec.prompt_start`."""
+
+
+class Outputs(Struct, tag=True):
+    progress: list[Progress]
+
+
+class Reply(Struct, tag=True):
+    id: int
+    value: Any
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    vocab_size: int
+    context_length: int
+    pool_tokens: int
+
+    @property
+    def max_request_tokens(self) -> int:
+        """The most that a prompt and its output may come to."""
+        return min(self.context_length - 1, self.pool_tokens)
+
+
+class Ready(Struct, tag=True, kw_only=True):
+    """The loop's first message, unless it is `Failed`."""
+
+    limits: Limits
+    architecture: str
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, float]
+    resolved: dict[str, Any]
+    """The values chosen for options that were left automatic, provider names included."""
+    providers: list[tuple[str, str]]
+    """The kind and name of every provider that the loop has built."""
+
+
+class Failed(Struct, tag=True):
+    """The loop's last message when it can't start or go on."""
+
+    message: str
+    misconfigured: bool
+
+
+ToLoop = Submit | Abort | Call | Stop
+FromLoop = Ready | Outputs | Reply | Failed

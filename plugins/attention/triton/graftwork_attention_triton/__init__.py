@@ -1,0 +1,1 @@
+"""Paged and shared-prefix attention in Triton."""

@@ -1,0 +1,1 @@
+"""Runs Graftwork without a prefix cache."""

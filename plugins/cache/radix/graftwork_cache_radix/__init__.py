@@ -1,0 +1,1 @@
+"""A radix-tree prefix cache with LRU and LFU eviction."""

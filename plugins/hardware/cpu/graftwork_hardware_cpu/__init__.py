@@ -1,0 +1,1 @@
+"""Runs Graftwork on a CPU."""

@@ -1,0 +1,1 @@
+"""Runs Graftwork on an NVIDIA GPU."""

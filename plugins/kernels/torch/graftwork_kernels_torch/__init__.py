@@ -1,0 +1,1 @@
+"""Every Graftwork op in plain PyTorch."""

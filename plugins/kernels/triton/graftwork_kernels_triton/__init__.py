@@ -1,0 +1,1 @@
+"""Fused transformer blocks in Triton."""

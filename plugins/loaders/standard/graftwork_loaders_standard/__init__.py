@@ -1,0 +1,1 @@
+"""The safetensors, pt and dummy checkpoint loaders."""

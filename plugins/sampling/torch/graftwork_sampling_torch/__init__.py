@@ -1,0 +1,1 @@
+"""Token sampling in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""Sort-free token sampling in Triton."""

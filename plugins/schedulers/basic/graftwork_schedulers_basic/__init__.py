@@ -1,0 +1,1 @@
+"""The fcfs, lof and random scheduling policies."""

@@ -1,0 +1,1 @@
+"""The lpm and dfs-weight scheduling policies."""

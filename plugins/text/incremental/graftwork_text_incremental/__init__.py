@@ -1,0 +1,1 @@
+"""An incremental detokenizer with stop strings and patterns."""

@@ -1,0 +1,1 @@
+"""Graftwork's HTTP server, with SGLang's and OpenAI's routes."""
