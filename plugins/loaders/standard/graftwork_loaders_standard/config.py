@@ -1,0 +1,104 @@
+"""Turns config.json and generation_config.json into a `ModelConfig`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from graftwork.api import ConfigurationError, ModelConfig
+from graftwork_loaders_standard.files import CONFIG, Files, read_json
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(gt=0)]
+TokenId = Annotated[int, msgspec.Meta(ge=0)]
+
+_GENERATION_CONFIG = "generation_config.json"
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class _Rope(msgspec.Struct):
+    rope_type: str | None = None
+    type: str | None = None
+    factor: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
+    original_max_position_embeddings: Count | None = None
+
+
+class _Model(msgspec.Struct):
+    architectures: Annotated[list[str], msgspec.Meta(min_length=1)]
+    vocab_size: Count
+    max_position_embeddings: Count = 2048
+    eos_token_id: TokenId | list[TokenId] | None = None
+    dtype: str | None = None
+    torch_dtype: str | None = None
+    rope_scaling: _Rope | None = None
+    rope_parameters: _Rope | None = None
+    quantization_config: dict[str, Any] | None = None
+
+
+class _Generation(msgspec.Struct):
+    eos_token_id: TokenId | list[TokenId] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+def read_config(files: Files, overrides: Mapping[str, Any]) -> ModelConfig:
+    path = files.fetch(CONFIG)
+    values = {**read_json(path), **overrides}
+    # A model of several parts keeps its language model's sizes one level down.
+    text = values.get("text_config")
+    model = _check({**text, **values} if isinstance(text, dict) else values, _Model, path)
+    if model.quantization_config:
+        method = model.quantization_config.get("quant_method", "an unnamed method")
+        raise ConfigurationError(
+            f"{path} has a quantization_config ({method}), and quantized checkpoints are not "
+            "supported. Use the model's unquantized version."
+        )
+    generation = _read_generation(files)
+    eos_token_ids = [*_as_list(model.eos_token_id), *_as_list(generation.eos_token_id)]
+    return ModelConfig(
+        architecture=model.architectures[0],
+        vocab_size=model.vocab_size,
+        max_length=_max_length(model),
+        eos_token_ids=tuple(dict.fromkeys(eos_token_ids)),
+        dtype=model.dtype or model.torch_dtype,
+        sampling_defaults=_sampling_defaults(generation),
+        values=values,
+    )
+
+
+def _read_generation(files: Files) -> _Generation:
+    if not files.has(_GENERATION_CONFIG):
+        return _Generation()
+    path = files.fetch(_GENERATION_CONFIG)
+    return _check(read_json(path), _Generation, path)
+
+
+def _check(values: Mapping[str, Any], schema: type[T], path: Path) -> T:
+    try:
+        return msgspec.convert(values, schema)
+    except msgspec.ValidationError as error:
+        raise ConfigurationError(f"{path} is not valid: {error}.") from None
+
+
+def _as_list(token_ids: int | list[int] | None) -> list[int]:
+    return [token_ids] if isinstance(token_ids, int) else token_ids or []
+
+
+def _max_length(model: _Model) -> int:
+    stated = model.max_position_embeddings
+    rope = model.rope_scaling or model.rope_parameters
+    if not rope or not rope.factor or (rope.rope_type or rope.type) not in ("linear", "yarn"):
+        return stated
+    # The stated maximum already includes the factor if the original one is that much smaller.
+    return max(stated, int((rope.original_max_position_embeddings or stated) * rope.factor))
+
+
+def _sampling_defaults(generation: _Generation) -> dict[str, float]:
+    values = {name: getattr(generation, name) for name in _SAMPLING}
+    if values["top_k"] == 0:  # How transformers spells "off".
+        values["top_k"] = -1
+    return {name: value for name, value in values.items() if value is not None}

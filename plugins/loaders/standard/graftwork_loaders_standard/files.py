@@ -1,0 +1,81 @@
+"""A checkpoint's files by name, whether they are in a directory or on the Hub."""
+
+import json
+import logging
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from graftwork.api import ConfigurationError, Source
+
+logger = logging.getLogger("graftwork")
+
+CONFIG = "config.json"
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Files(ABC):
+    @abstractmethod
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint has this file. Downloads nothing."""
+
+    @abstractmethod
+    def fetch(self, name: str) -> Path:
+        """Where the file is on this machine, once it is."""
+
+
+class Directory(Files):
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def has(self, name: str) -> bool:
+        return (self._root / name).is_file()
+
+    def fetch(self, name: str) -> Path:
+        if not self.has(name):
+            raise ConfigurationError(
+                f"{self._root / name} is missing. Check the path, or copy the checkpoint again."
+            )
+        return self._root / name
+
+
+def open_files(source: Source) -> Files:
+    path = Path(source.path).expanduser()
+    if not source.path:
+        raise ConfigurationError("Set model_path to a checkpoint directory or a Hub id.")
+    if path.is_dir():
+        if source.revision:
+            logger.warning("revision has no effect on the directory %s.", path)
+        return Directory(path)
+    if path.exists():
+        raise ConfigurationError(f"{path} is a file. Give the directory that holds {CONFIG}.")
+    # Only now, as the Hub's client is slow to import.
+    from graftwork_loaders_standard.hub import Repository
+
+    return Repository(source)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error) from error
+    if not isinstance(value, dict):
+        raise ConfigurationError(f"{path} must hold a JSON object.")
+    return value
+
+
+def unreadable(path: Path, error: Exception) -> ConfigurationError:
+    """Explain why a file could not be parsed."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as failure:
+        return ConfigurationError(f"{path} can't be opened: {failure.strerror}.")
+    if start == _LFS_POINTER:
+        return ConfigurationError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
+        )
+    return ConfigurationError(
+        f"{path} is damaged or cut short: {error}. Repair it, or download it again."
+    )

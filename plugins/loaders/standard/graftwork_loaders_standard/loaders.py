@@ -1,0 +1,134 @@
+"""The loaders. They import torch only for the weights, as a front end reads just the config."""
+
+from __future__ import annotations
+
+import pickle
+import zipfile
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, ClassVar
+
+import msgspec
+from safetensors import SafetensorError, safe_open
+
+from graftwork.api import ConfigurationError, Loader, ModelConfig, WeightRequest
+from graftwork_loaders_standard.config import read_config
+from graftwork_loaders_standard.files import Files, open_files, read_json, unreadable
+
+if TYPE_CHECKING:
+    import torch
+
+_PARALLEL_DOWNLOADS = 8
+_DUMMY_BOUND = 1e-3
+
+
+class _CheckpointLoader(Loader):
+    @cached_property
+    def files(self) -> Files:
+        return open_files(self.context.source)
+
+    def config(self) -> ModelConfig:
+        return read_config(self.files, self.context.config_overrides)
+
+
+class _FileLoader(_CheckpointLoader):
+    """Reads one file, or the shards that an index lists, and so never a stray file beside them."""
+
+    names: ClassVar[tuple[str, ...]]
+    """The files that hold or list the weights. The first that exists is used."""
+
+    @abstractmethod
+    def read(self, path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors of one file."""
+
+    def has_weights(self) -> bool:
+        return self._name is not None
+
+    def weights(self, request: WeightRequest) -> Iterator[tuple[str, torch.Tensor]]:
+        for path in self._shards():
+            yield from self.read(path)
+
+    @cached_property
+    def _name(self) -> str | None:
+        return next(filter(self.files.has, self.names), None)
+
+    def _shards(self) -> list[Path]:
+        if self._name is None:
+            raise ConfigurationError(
+                f"{self.context.source.path} has no {' or '.join(self.names)}. "
+                "Download the weights, or choose another load_format."
+            )
+        path = self.files.fetch(self._name)
+        if not self._name.endswith(".index.json"):
+            return [path]
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            return list(pool.map(self.files.fetch, _listed_shards(path)))
+
+
+class SafetensorsLoader(_FileLoader):
+    names = ("model.safetensors", "model.safetensors.index.json")
+
+    def read(self, path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+        try:
+            with safe_open(path, framework="pt") as file:
+                for name in file.offset_keys():
+                    yield name, file.get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise unreadable(path, error) from error
+
+
+class TorchLoader(_FileLoader):
+    names = ("pytorch_model.bin", "pytorch_model.bin.index.json", "model.pt")
+
+    def read(self, path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+        import torch
+
+        # Files from before torch 1.6 are not archives, and can't be mapped.
+        is_archive = zipfile.is_zipfile(path)
+        try:
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+        except Exception as error:
+            if not isinstance(error, pickle.UnpicklingError):
+                raise unreadable(path, error) from error
+            if is_archive:
+                raise _not_only_tensors(path) from error
+            # torch's own message advises loading without weights_only.
+            raise unreadable(path, ValueError("it is not a file of tensors alone")) from error
+        if not isinstance(tensors, Mapping) or not all(map(torch.is_tensor, tensors.values())):
+            raise _not_only_tensors(path)
+        yield from tensors.items()
+
+
+class DummyLoader(_CheckpointLoader):
+    def has_weights(self) -> bool:
+        return True
+
+    def weights(self, request: WeightRequest) -> Iterator[tuple[str, torch.Tensor]]:
+        import torch
+
+        generator = torch.Generator(request.device).manual_seed(self.context.seed % 2**64)
+        for name, shape in request.shapes.items():
+            tensor = torch.empty(shape, dtype=request.dtype, device=request.device)
+            yield name, tensor.uniform_(-_DUMMY_BOUND, _DUMMY_BOUND, generator=generator)
+
+
+def _listed_shards(index: Path) -> list[str]:
+    try:
+        weight_map = msgspec.convert(read_json(index).get("weight_map"), dict[str, str])
+    except msgspec.ValidationError:
+        raise ConfigurationError(f"{index} needs a weight_map from tensors to files.") from None
+    shards = sorted(set(weight_map.values()))
+    for shard in shards:
+        if PurePath(shard).is_absolute() or ".." in PurePath(shard).parts:
+            raise ConfigurationError(f"{index} lists {shard!r}, which is outside the checkpoint.")
+    return shards
+
+
+def _not_only_tensors(path: Path) -> ConfigurationError:
+    return ConfigurationError(
+        f"{path} holds more than tensors by name, and other objects are never loaded. "
+        "Save the model's state_dict alone, or use safetensors."
+    )
