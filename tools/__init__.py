@@ -1,0 +1,1 @@
+"""Scripts that build, install and check this repository. None of them is shipped."""

@@ -1,0 +1,59 @@
+"""An import-linter contract that reads each member's dependencies from its `pyproject.toml`."""
+
+import sys
+from collections.abc import Iterator
+from importlib.metadata import packages_distributions
+from typing import cast
+
+from grimp import ImportGraph
+from importlinter import Contract, ContractCheck, fields, output
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tools.members import Member, all_members
+
+
+class DeclaredImports(Contract):
+    """A member may import what it requires, and what the members that it requires do.
+
+    Of core, the others see only the top level and the `public` subpackages.
+    """
+
+    public = fields.ListField(subfield=fields.StringField())
+
+    def check(self, graph: ImportGraph, verbose: bool) -> ContractCheck:
+        members, owners = all_members(), packages_distributions()
+        problems = []
+        for member in members.values():
+            declared = _declared(member, members)
+            for importer, imported in _imports_leaving(graph, member.module):
+                if imported.partition(".")[0] == "graftwork":
+                    allowed, rule = self._is_public(imported), "is private to core"
+                else:
+                    top = imported.partition(".")[0]
+                    names = {canonicalize_name(name) for name in (top, *owners.get(top, ()))}
+                    allowed = top in sys.stdlib_module_names or bool(names & declared)
+                    rule = f"{member.name} does not declare"
+                if not allowed:
+                    problems.append(f"{importer} imports {imported}, which {rule}.")
+        return ContractCheck(kept=not problems, metadata={"problems": problems})
+
+    def render_broken_contract(self, check: ContractCheck) -> None:
+        for problem in check.metadata["problems"]:
+            output.print_error(problem, bold=False)
+
+    def _is_public(self, module: str) -> bool:
+        subpackage = ".".join(module.split(".")[:2])
+        return subpackage in ("graftwork", *cast(list[str], self.public))
+
+
+def _declared(member: Member, members: dict[str, Member]) -> set[str]:
+    names: set[str] = {canonicalize_name(Requirement(line).name) for line in member.requires}
+    return names.union(*(_declared(members[name], members) for name in names & members.keys()))
+
+
+def _imports_leaving(graph: ImportGraph, package: str) -> Iterator[tuple[str, str]]:
+    inside = {package, *graph.find_descendants(package)}
+    for importer in sorted(inside):
+        for imported in sorted(graph.find_modules_directly_imported_by(importer) - inside):
+            yield importer, imported
