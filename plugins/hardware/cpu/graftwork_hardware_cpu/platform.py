@@ -1,0 +1,65 @@
+"""The CPU as a device: work is done by the time that the launching call returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+from numpy.typing import NDArray
+
+from graftwork.api import ConfigurationError, Download, Platform, PlatformDefaults
+from graftwork_hardware_cpu import memory
+
+# The machine is probably doing other work too.
+DEFAULT_KV_SHARE = 0.25
+_BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")
+
+
+class CpuPlatform(Platform):
+    device = torch.device("cpu")
+    # Small chunks keep streams moving while a long prompt is read.
+    defaults = PlatformDefaults(page_size=16, chunked_prefill_size=512, max_running_requests=64)
+
+    def choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
+        if stored == torch.bfloat16 and _has_native_bfloat16():
+            return torch.bfloat16
+        return torch.float32
+
+    def kv_budget(self, rehearse: Callable[[], None]) -> int:
+        host = memory.measure()
+        fraction = self.context.memory_fraction
+        if fraction is None:
+            return int(host.available * DEFAULT_KV_SHARE)
+        allowed = int(host.total * fraction)
+        held = psutil.Process().memory_info().rss
+        if allowed <= held:
+            raise ConfigurationError(
+                f"mem_fraction_static={fraction} allows {allowed / 2**30:.2f} GiB, and "
+                f"{held / 2**30:.2f} GiB is in use before any KV. Raise it, or leave it unset."
+            )
+        return min(allowed - held, host.available)
+
+    def upload(self, array: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
+        snapshot = torch.from_numpy(array.copy())
+        return snapshot if into is None else into.copy_(snapshot)
+
+    def download(self, tensor: torch.Tensor) -> Download:
+        return _FinishedDownload(tensor.numpy().copy())
+
+    def synchronize(self) -> None:
+        """Nothing is ever pending."""
+
+
+class _FinishedDownload(Download):
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array = array
+
+    def wait(self) -> NDArray[Any]:
+        return self._array
+
+
+def _has_native_bfloat16() -> bool:
+    """Emulated bfloat16 is slower than float32, and torch reaches the real thing by oneDNN."""
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    has_onednn: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return has_onednn and any(features.get(name) for name in _BFLOAT16_FEATURES)
