@@ -1,0 +1,126 @@
+"""Who holds which KV page."""
+
+from collections.abc import Callable, Sequence
+
+from graftwork.api import CacheKey, PrefixCache
+from graftwork.scheduler.request import Request
+
+
+class PagePool:
+    """Pages 1 to `num_pages`. Each is free, or held by requests, by the prefix cache or by both.
+
+    `build_cache` is given the function that tells whether requests hold a page.
+    """
+
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        build_cache: Callable[[Callable[[int], bool]], PrefixCache],
+    ) -> None:
+        self.num_pages = num_pages
+        self.page_size = page_size
+        self.num_idle = 0
+        """Pages that only the cache holds."""
+        # A stack, so that memory which the system maps on first use is used again first.
+        self._free = list(range(num_pages, 0, -1))
+        self._users = [0] * (num_pages + 1)
+        self._indexed = bytearray(num_pages + 1)
+        self._cache = build_cache(lambda page: self._users[page] > 0)
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    @property
+    def num_available(self) -> int:
+        return len(self._free) + self.num_idle
+
+    def count_used(self) -> int:
+        """Counted afresh, so that free, idle and used pages add up only if none was lost."""
+        return len(self._users) - self._users.count(0)
+
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    def cached_prefix(self, request: Request) -> Sequence[int]:
+        return self._cache.match(self._key(request, request.max_reusable)).pages
+
+    def cost(self, request: Request, prefix: Sequence[int]) -> int:
+        """By how much `attach` would lower `num_available`."""
+        users = self._users
+        return self.pages_for(len(request.token_ids)) - sum(1 for page in prefix if users[page])
+
+    def num_exclusive(self, request: Request) -> int:
+        users = self._users
+        return sum(1 for page in request.pages if users[page] == 1)
+
+    def attach(self, request: Request, prefix: Sequence[int]) -> None:
+        """Give a request its cached `prefix`, and new pages for all its other known tokens."""
+        users = self._users
+        for page in prefix:
+            if not users[page]:
+                self.num_idle -= 1
+            users[page] += 1
+        request.pages = list(prefix)
+        request.num_computed = len(prefix) * self.page_size
+        if prefix:
+            self._cache.record_hit(self._key(request, request.num_computed))
+        request.pages += self.allocate(self.pages_for(len(request.token_ids)) - len(prefix))
+
+    def allocate(self, count: int) -> list[int]:
+        """Take `count` pages, at most `num_available`, for one user each."""
+        if count > len(self._free):
+            self._unindex(self._cache.evict(count - len(self._free)))
+        if count > len(self._free):
+            raise RuntimeError(f"{type(self._cache).__name__} kept pages that are not in use")
+        pages = [self._free.pop() for _ in range(count)]
+        for page in pages:
+            self._users[page] = 1
+        return pages
+
+    def index(self, request: Request) -> None:
+        """Offer the cache the pages of a running request that are computed or planned."""
+        key = self._key(request, request.num_computed)
+        known = self._cache.match(key).pages
+        # Pages in use beneath an unused twin would keep the twin from eviction.
+        if list(known) == request.pages[: len(known)]:
+            self._insert(key, request.pages)
+
+    def release(self, request: Request) -> None:
+        """Take back a request's pages, once no launched step uses them. The cache may keep them."""
+        self._insert(self._key(request, request.num_computed), request.pages)
+        users, indexed = self._users, self._indexed
+        for page in reversed(request.pages):
+            users[page] -= 1
+            if users[page]:
+                continue
+            if indexed[page]:
+                self.num_idle += 1
+            else:
+                self._free.append(page)
+        request.pages = []
+        request.num_computed = 0
+
+    def clear_cache(self) -> None:
+        self._cache.clear()
+        self._unindex([page for page, indexed in enumerate(self._indexed) if indexed])
+
+    def _key(self, request: Request, num_tokens: int) -> CacheKey:
+        num_tokens = min(num_tokens, len(request.token_ids))
+        whole_pages = request.token_ids[: num_tokens - num_tokens % self.page_size]
+        return CacheKey(whole_pages, request.spec.cache_namespace)
+
+    def _insert(self, key: CacheKey, pages: list[int]) -> None:
+        if key.token_ids:
+            for page in self._cache.insert(key, pages[: len(key.token_ids) // self.page_size]):
+                self._indexed[page] = True
+
+    def _unindex(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            if not self._indexed[page]:
+                raise RuntimeError(f"{type(self._cache).__name__} evicted a page that it lacked")
+            self._indexed[page] = False
+            if not self._users[page]:
+                self.num_idle -= 1
+                self._free.append(page)

@@ -1,0 +1,54 @@
+"""What the scheduler and the runner tell each other. They share nothing else."""
+
+from msgspec import Struct
+
+from graftwork.transport.messages import LogprobSpec, SamplingSpec, TokenLogprobs
+
+
+class Admission(Struct, array_like=True):
+    """A request takes over a row of the runner's tables."""
+
+    row: int
+    pages: list[int]
+    sampling: SamplingSpec
+    logprobs: LogprobSpec | None
+    output_ids: list[int]
+    """What it generated before it was retracted."""
+
+
+class Chunk(Struct, array_like=True):
+    """Tokens that the host knows, to be computed from position `start`."""
+
+    row: int
+    start: int
+    token_ids: bytes
+    """As native int32."""
+    samples: bool
+    score_offset: int = 0
+    score_ids: list[int] = []
+    """Prompt tokens to score: the first follows this chunk's token at `score_offset`."""
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids) // 4
+
+
+class StepPlan(Struct):
+    """The batch is one token for each of `rows`, then the chunks."""
+
+    rows: list[int] = []
+    """Requests that compute the token last sampled in their row, and sample the next."""
+    positions: list[int] = []
+    chunks: list[Chunk] = []
+    admissions: list[Admission] = []
+    new_pages: list[tuple[int, int, int]] = []
+    """Row, index in that row, and page."""
+
+
+class StepResult(Struct):
+    token_ids: list[int] = []
+    """One for each of the plan's `rows`, then one for each chunk that samples."""
+    logprobs: dict[int, TokenLogprobs] = {}
+    """By index in `token_ids`."""
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
+    """By index in the plan's `chunks`."""

@@ -1,0 +1,86 @@
+"""A request's state in the scheduler."""
+
+import math
+from array import array
+from typing import Any
+
+from graftwork.transport.messages import Ending, Progress, RequestSpec, TokenLogprobs
+
+
+class Request:
+    """There is no prefill state and no decode state, only `num_owed`."""
+
+    def __init__(self, spec: RequestSpec, arrival: int, priority_sign: int) -> None:
+        self.spec = spec
+        self.id = spec.id
+        self.arrival = arrival
+        self.rank = _rank(spec.priority, priority_sign)
+        self.token_ids = array("i", spec.token_ids)
+        self.num_prompt_tokens = len(self.token_ids)
+        self.max_new_tokens = spec.max_new_tokens
+        self.max_length = self.num_prompt_tokens + spec.max_new_tokens
+        # The last token of the output is never fed back.
+        self.max_computed = max(self.max_length - 1, self.num_prompt_tokens)
+
+        self.num_computed = 0
+        """Tokens whose KV is cached or planned."""
+        self.row = -1
+        self.pages: list[int] = []
+        self.fed_by_device = False
+        """Its next token is the one last sampled in its row, which the host may not know yet."""
+        self.last_step = -1
+        self.ended = False
+
+        self.cached_tokens = 0
+        self.num_retractions = 0
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self._num_reported = self.num_prompt_tokens
+        self.next_report = self._num_reported + 1 if spec.report_interval else self.max_length
+        """The length at which progress is next due. The first token never waits."""
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.spec.metadata
+
+    @property
+    def num_owed(self) -> int:
+        """Tokens that are known, or being sampled, and have no KV yet."""
+        known = self.num_computed + 1 if self.fed_by_device else len(self.token_ids)
+        return min(known, self.max_computed) - self.num_computed
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose hidden states must still score the next prompt token."""
+        wanted = self.spec.logprobs
+        if wanted is None or wanted.prompt_start is None:
+            return range(0)
+        return range(wanted.prompt_start + len(self.prompt_logprobs), self.num_prompt_tokens - 1)
+
+    @property
+    def max_reusable(self) -> int:
+        """How many tokens may come from the cache, which holds no hidden states."""
+        unscored = self.unscored
+        return unscored.start if unscored else len(self.token_ids) - 1
+
+    def report(self, ending: Ending | None = None) -> Progress:
+        progress = Progress(
+            self.id,
+            self.token_ids[self._num_reported :].tolist(),
+            self.cached_tokens,
+            self.num_retractions,
+            ending,
+        )
+        if self.spec.logprobs is not None:
+            progress.logprobs, self.logprobs = self.logprobs, []
+            if self._num_reported == self.num_prompt_tokens:
+                progress.prompt_logprobs = self.prompt_logprobs
+        self._num_reported = len(self.token_ids)
+        self.next_report = self._num_reported + self.spec.report_interval
+        return progress
+
+
+def _rank(priority: int | None, sign: int) -> float:
+    if not sign:
+        return 0
+    return -math.inf if priority is None else sign * priority

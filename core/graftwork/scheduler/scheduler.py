@@ -1,0 +1,307 @@
+"""Plans steps and commits their results."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import cast
+
+from graftwork.api import SchedulingPolicy
+from graftwork.scheduler.config import SchedulerConfig
+from graftwork.scheduler.pages import PagePool
+from graftwork.scheduler.plan import Admission, Chunk, StepPlan, StepResult
+from graftwork.scheduler.request import Request
+from graftwork.scheduler.reserve import OutputReserve
+from graftwork.transport.messages import Ending, Progress, RequestSpec
+
+
+@dataclass
+class _Step:
+    number: int
+    budget: int
+    plan: StepPlan = field(default_factory=StepPlan)
+    decoding: list[Request] = field(default_factory=list)
+    """One for each of `plan.rows`."""
+    reading: list[Request] = field(default_factory=list)
+    """One for each of `plan.chunks`."""
+    to_release: list[Request] = field(default_factory=list)
+    """Requests that have ended, and whose pages this step was the last to use."""
+
+
+class Scheduler:
+    """Each plan must be followed, in order, by a `commit`, or else by one `fail` for all."""
+
+    def __init__(self, config: SchedulerConfig, pool: PagePool, policy: SchedulingPolicy) -> None:
+        self._config = config
+        self._pool = pool
+        self._policy = policy
+        self._reserve = OutputReserve(config.conservativeness, pool.page_size)
+        self._waiting: dict[str, Request] = {}
+        self._running: dict[str, Request] = {}
+        self._free_rows = list(reversed(range(config.max_running_requests)))
+        self._steps: deque[_Step] = deque()
+        self._blocked: Request | None = None
+        """The best waiting request, if the last plan had no room for it."""
+        self._progress: list[Progress] = []
+        self._arrivals = count()
+        self._num_steps = 0
+        self._num_retractions = 0
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self._running or self._steps)
+
+    def add(self, spec: RequestSpec) -> None:
+        self._enqueue(Request(spec, next(self._arrivals), self._config.priority_sign))
+
+    def abort(self, request_id: str) -> None:
+        if request := self._running.get(request_id) or self._waiting.get(request_id):
+            self._end(request, Ending("abort", "The request was aborted."))
+
+    def flush_cache(self) -> bool:
+        if self.idle:
+            self._pool.clear_cache()
+        return self.idle
+
+    def take_progress(self) -> list[Progress]:
+        progress, self._progress = self._progress, []
+        return progress
+
+    def state(self) -> dict[str, int]:
+        return {
+            "num_running_reqs": len(self._running),
+            "num_waiting_reqs": len(self._waiting),
+            "num_pages": self._pool.num_pages,
+            "num_free_pages": self._pool.num_free,
+            "num_cached_pages": self._pool.num_idle,
+            "num_used_pages": self._pool.count_used(),
+            "num_retractions": self._num_retractions,
+            "num_steps": self._num_steps,
+        }
+
+    def plan(self) -> StepPlan | None:
+        """The next step, or None if nothing can run before a commit or an arrival."""
+        if not self._preempt():
+            return None
+        step = _Step(self._num_steps, self._config.prompt_budget)
+        if not self._grow(step):
+            return None
+        decoding = []
+        for request in self._running.values():
+            if not request.fed_by_device:
+                self._grant_chunk(step, request)
+            elif request.num_computed < request.max_computed:
+                decoding.append(request)
+        self._admit(step)
+        if self._config.mixed or not step.reading:
+            self._grant_next_tokens(step, decoding)
+        if not (step.decoding or step.reading):
+            return None
+        granted = [chunk.num_tokens for chunk in step.plan.chunks]
+        self._policy.served(step.decoding + step.reading, [1] * len(step.decoding) + granted)
+        self._reserve.decay()
+        self._num_steps += 1
+        self._steps.append(step)
+        return step.plan
+
+    def commit(self, result: StepResult) -> None:
+        """Record the result of the oldest planned step."""
+        step = self._steps.popleft()
+        for index, scores in result.prompt_logprobs.items():
+            if not step.reading[index].ended:
+                step.reading[index].prompt_logprobs += scores
+        sampled = step.decoding
+        for request, chunk in zip(step.reading, step.plan.chunks, strict=True):
+            if chunk.samples:
+                sampled.append(request)
+            elif not (request.ended or request.num_owed) and request.last_step == step.number:
+                self._end(request, Ending("length"))
+        for index, logprobs in result.logprobs.items():
+            sampled[index].logprobs.append(logprobs)
+        for request, token_id in zip(sampled, result.token_ids, strict=True):
+            if not request.ended:
+                self._append(request, token_id)
+        for request in step.to_release:
+            self._release(request)
+
+    def fail(self, message: str) -> None:
+        """The planned steps are lost: end their requests, and trust no page that they wrote."""
+        steps, self._steps = self._steps, deque()
+        for step in steps:
+            for request in step.to_release:
+                self._release(request)
+            for request in step.decoding + step.reading:
+                if not request.ended:
+                    self._end(request, Ending("error", message))
+        for request in list(self._running.values()):
+            self._retract(request)
+        self._pool.clear_cache()
+
+    def _preempt(self) -> bool:
+        """Make room for an urgent request. False asks for the planned steps to commit first."""
+        urgent = self._blocked
+        victims = self._victims_for(urgent) if urgent and not urgent.ended else []
+        if victims and self._steps:
+            return False
+        self._blocked = None
+        for victim in victims:
+            self._retract(victim)
+        return True
+
+    def _victims_for(self, urgent: Request) -> list[Request]:
+        """The requests that it far outranks and must displace, or none if they are too few."""
+        if not self._config.priority_sign:
+            return []
+        threshold = self._config.preemption_threshold
+        outranked = [r for r in self._running.values() if urgent.rank > r.rank + threshold]
+        if not outranked:
+            return []
+        shortfall: float = self._pool.cost(urgent, self._pool.cached_prefix(urgent))
+        shortfall += self._reserve.pages([urgent]) - self._spare_pages()
+        victims: list[Request] = []
+        for request in self._in_retraction_order(outranked):
+            if shortfall <= 0 and (victims or self._free_rows):
+                return victims
+            victims.append(request)
+            shortfall -= self._pool.num_exclusive(request) + self._reserve.pages([request])
+        return victims if shortfall <= 0 or len(victims) == len(self._running) else []
+
+    def _grow(self, step: _Step) -> bool:
+        """Give a page to each request that has filled its last, retracting others if need be.
+
+        Retraction waits for an empty pipeline, so that no work is lost and the pages come back at
+        once. False asks for that.
+        """
+        page_size = self._pool.page_size
+        growing = [
+            request
+            for request in self._running.values()
+            if request.max_computed > request.num_computed == len(request.pages) * page_size
+        ]
+        if len(growing) > self._pool.num_available:
+            if self._steps:
+                return False
+            self._reserve.reset()
+            for victim in self._in_retraction_order(list(self._running.values())):
+                self._retract(victim)
+                growing = [request for request in growing if request is not victim]
+                if len(growing) <= self._pool.num_available:
+                    break
+        for request, page in zip(growing, self._pool.allocate(len(growing)), strict=True):
+            step.plan.new_pages.append((request.row, len(request.pages), page))
+            request.pages.append(page)
+        return True
+
+    def _admit(self, step: _Step) -> None:
+        if not self._waiting or step.budget <= 0:
+            return
+        if not self._free_rows and not self._config.priority_sign:
+            return
+        reserved = self._reserve.pages(self._running.values())
+        admitted = []
+        for request in cast(Iterable[Request], self._policy.candidates()):
+            prefix = self._pool.cached_prefix(request)
+            reserved += self._reserve.pages([request])
+            # A request that runs alone always fits, whatever the reserve says.
+            needed = self._pool.cost(request, prefix) + (reserved if self._running else 0)
+            if not self._free_rows or needed > self._pool.num_available:
+                self._blocked = request
+                break
+            owed = len(request.token_ids) - len(prefix) * self._pool.page_size
+            if not self._config.chunked and step.reading and owed > step.budget:
+                break
+            self._start(step, request, prefix)
+            admitted.append(request)
+            if step.budget <= 0:
+                break
+        for request in admitted:
+            self._policy.remove(request)
+
+    def _start(self, step: _Step, request: Request, prefix: Sequence[int]) -> None:
+        self._running[request.id] = self._waiting.pop(request.id)
+        request.row = self._free_rows.pop()
+        self._pool.attach(request, prefix)
+        if not request.num_retractions:
+            request.cached_tokens = request.num_computed
+        spec, output_ids = request.spec, request.token_ids[request.num_prompt_tokens :].tolist()
+        step.plan.admissions.append(
+            Admission(request.row, request.pages.copy(), spec.sampling, spec.logprobs, output_ids)
+        )
+        self._grant_chunk(step, request)
+
+    def _grant_chunk(self, step: _Step, request: Request) -> None:
+        owed = granted = request.num_owed
+        if not owed or step.budget <= 0:
+            return
+        if self._config.chunked:
+            offered = min(owed, step.budget)
+            granted = max(1, min(offered, self._policy.limit_grant(request, offered)))
+        start, end = request.num_computed, request.num_computed + granted
+        samples = granted == owed and request.max_new_tokens > 0
+        chunk = Chunk(request.row, start, request.token_ids[start:end].tobytes(), samples)
+        unscored = request.unscored
+        if scored := range(max(start, unscored.start), min(end, unscored.stop)):
+            chunk.score_offset = scored.start - start
+            chunk.score_ids = request.token_ids[scored.start + 1 : scored.stop + 1].tolist()
+        step.plan.chunks.append(chunk)
+        step.reading.append(request)
+        step.budget -= granted
+        request.num_computed = end
+        request.fed_by_device = samples
+        request.last_step = step.number
+        # A grant is never taken back, so the next request in this very step may share its pages.
+        self._pool.index(request)
+
+    def _grant_next_tokens(self, step: _Step, requests: list[Request]) -> None:
+        step.decoding = requests
+        step.plan.rows = [request.row for request in requests]
+        step.plan.positions = [request.num_computed for request in requests]
+        for request in requests:
+            request.num_computed += 1
+            request.last_step = step.number
+
+    def _append(self, request: Request, token_id: int) -> None:
+        request.token_ids.append(token_id)
+        length = len(request.token_ids)
+        if token_id in request.spec.sampling.stop_token_ids:
+            self._end(request, Ending("stop"))
+        elif length == request.max_length:
+            self._end(request, Ending("length"))
+        elif length >= request.next_report:
+            self._progress.append(request.report())
+
+    def _end(self, request: Request, ending: Ending) -> None:
+        """The one way out for every request."""
+        request.ended = True
+        self._progress.append(request.report(ending))
+        if self._waiting.pop(request.id, None):
+            self._policy.remove(request)
+            return
+        del self._running[request.id]
+        for step in self._steps:
+            if step.number == request.last_step:
+                step.to_release.append(request)
+                return
+        self._release(request)
+
+    def _retract(self, request: Request) -> None:
+        del self._running[request.id]
+        self._release(request)
+        request.num_retractions += 1
+        self._num_retractions += 1
+        self._enqueue(request)
+
+    def _release(self, request: Request) -> None:
+        self._pool.release(request)
+        self._free_rows.append(request.row)
+        request.fed_by_device = False
+
+    def _enqueue(self, request: Request) -> None:
+        self._waiting[request.id] = request
+        self._policy.add(request)
+
+    def _spare_pages(self) -> float:
+        return self._pool.num_available - self._reserve.pages(self._running.values())
+
+    def _in_retraction_order(self, requests: list[Request]) -> Iterable[Request]:
+        return cast(Iterable[Request], self._policy.victims(requests))
