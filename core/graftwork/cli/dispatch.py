@@ -1,0 +1,117 @@
+"""Finds the subcommand, reads its flags and runs it."""
+
+import argparse
+import logging
+import pkgutil
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from graftwork.api import Command, CommandContext, ConfigurationError, EngineError
+from graftwork.cli import listing
+from graftwork.cli.flags import FlagParser
+from graftwork.registry import Entry, Setup
+from graftwork.registry.options import Option, build_options, declared_options
+from graftwork.registry.settings import ProcessOptions
+from graftwork.registry.setup import options_classes
+
+_PLUGIN_OPTIONS: list[Option] = [
+    option
+    for option in declared_options(ProcessOptions)
+    if option.name in ("plugins", "disable_plugins")
+]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status: 2 for a mistake in it, 1 for a failure."""
+    logging.basicConfig(format="[%(asctime)s] %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    try:
+        return _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except (ConfigurationError, EngineError) as error:
+        print(f"graftwork: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigurationError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    setup = Setup(_read_plugin_flags(arguments))
+    name = _read_command_name(setup, arguments)
+    if name == "plugins":
+        return _list_plugins(setup, arguments[1:])
+    return _run_command(setup, setup.lookup("command", name), arguments[1:])
+
+
+def _read_plugin_flags(arguments: Sequence[str]) -> dict[str, Any]:
+    """These decide which commands and flags exist, so they are read before the others."""
+    parser = FlagParser("graftwork", add_help=False, allow_abbrev=False)
+    parser.add_options("Plugins", _PLUGIN_OPTIONS)
+    return vars(parser.parse_known_args(arguments)[0])
+
+
+def _read_command_name(setup: Setup, arguments: Sequence[str]) -> str:
+    summaries = {entry.name: entry.provider.summary for entry in setup.registry.entries("command")}
+    summaries["plugins"] = listing.SUMMARY
+    parser = FlagParser(
+        "graftwork",
+        usage="graftwork [-h] [--version] COMMAND [FLAGS]",
+        description="An LLM inference engine and server in which everything is a plugin.",
+        epilog="commands:\n" + "\n".join(f"  {n:<12}{s}" for n, s in sorted(summaries.items())),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"graftwork {version('graftwork-core')}"
+    )
+    if arguments and not arguments[0].startswith("-"):
+        return arguments[0]
+    parser.parse_known_args(arguments[:1])
+    names = ", ".join(sorted(summaries))
+    raise ConfigurationError(f"Start with a command: {names}. See `graftwork --help`.")
+
+
+def _list_plugins(setup: Setup, arguments: Sequence[str]) -> int:
+    parser = FlagParser("graftwork plugins", description=listing.SUMMARY)
+    parser.add_options("Output", declared_options(listing.ListingOptions))
+    parser.add_options("Plugins", _PLUGIN_OPTIONS)
+    values = parser.read(arguments)
+    as_json = values.pop("json", False)
+    if values.keys() != setup.given.keys():
+        setup = Setup(values)  # A flag was shortened, so the first reading missed it.
+    print(listing.as_json(setup) if as_json else listing.as_text(setup))
+    return 0
+
+
+def _run_command(setup: Setup, entry: Entry, arguments: Sequence[str]) -> int:
+    prog = f"graftwork {entry.name}"
+    parser = FlagParser(prog, usage=f"{prog} [FLAGS]", description=entry.provider.summary)
+    if entry.provider.options:
+        parser.add_class(entry.provider.options, entry.package)
+    owners = {other.provider.options: other.package for other in setup.registry}
+    engine_names: set[str] = set()
+    for options_class in options_classes(setup.registry):
+        parser.add_class(options_class, owners.get(options_class, "graftwork-core"))
+        engine_names.update(option.name for option in declared_options(options_class))
+
+    # `Engine` is quiet unless told otherwise; a command is not.
+    values = {"log_level": "info"} | parser.read(arguments)
+    logging.getLogger("graftwork").setLevel(values["log_level"].upper())
+    engine_options = {name: value for name, value in values.items() if name in engine_names}
+    return _build(setup, entry, values, engine_options).run()
+
+
+def _build(
+    setup: Setup, entry: Entry, values: Mapping[str, Any], engine_options: Mapping[str, Any]
+) -> Command:
+    target, options_class = entry.provider.target, entry.provider.options
+    try:
+        factory = pkgutil.resolve_name(target) if isinstance(target, str) else target
+    except Exception as error:
+        raise ConfigurationError(f"The {entry} can't be imported: {error}") from error
+    context = CommandContext(
+        options=build_options(options_class, values) if options_class else None,
+        engine_options=engine_options,
+        build=lambda name: _build(setup, setup.lookup("command", name), values, engine_options),
+    )
+    command: Command = factory(context)
+    return command

@@ -1,0 +1,64 @@
+"""Turns exceptions into SGLang's error bodies."""
+
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+from graftwork.api import EngineError, RequestError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+MAX_MESSAGE_CHARS = 500
+HANDLED = (HTTPException, RequestError, EngineError, ClientDisconnect, Exception)
+"""Starlette still logs an error that only the last of these matches."""
+
+
+class SchemaError(RequestError):
+    """The body is JSON, but a field is missing or of the wrong type."""
+
+
+class FieldError(RequestError):
+    """A request refused because of one field, which OpenAI's clients show as `param`."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(f"{field} {reason}")
+        self.field = field
+
+
+def describe(error: Exception) -> dict[str, Any]:
+    """The error in OpenAI's form."""
+    status, message = _classify(error)
+    name = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error")
+    return {
+        "object": "error",
+        "message": shorten(message),
+        "type": f"{name}Error",
+        "param": error.field if isinstance(error, FieldError) else None,
+        "code": status,
+    }
+
+
+def shorten(message: str) -> str:
+    """Keep both ends of a message that quotes a long name: the cause and the way out."""
+    half = MAX_MESSAGE_CHARS // 2
+    return message if len(message) <= 2 * half else f"{message[:half]}...{message[-half:]}"
+
+
+async def respond(request: Request, error: Exception) -> Response:
+    body = describe(error)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return Response(msgspec.json.encode(body), body["code"], headers, "application/json")
+
+
+def _classify(error: Exception) -> tuple[int, str]:
+    match error:
+        case HTTPException():
+            return error.status_code, error.detail
+        case RequestError():
+            return 400, str(error)
+        case ClientDisconnect():
+            return 400, "The client has disconnected."
+        case EngineError():
+            return 500, str(error)
+    return 500, "The server failed on this request. Its log has the cause."

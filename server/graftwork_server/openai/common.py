@@ -1,0 +1,130 @@
+"""The request fields that completions and chat share."""
+
+from typing import Any
+
+from graftwork import Engine
+from graftwork.api import RequestError, Tokenizer
+from msgspec import Struct
+
+from graftwork_server.bodies import Routed, unsupported
+
+_SAME_NAME = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "stop",
+    "stop_regex",
+    "stop_token_ids",
+    "no_stop_trim",
+    "ignore_eos",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "regex",
+    "ebnf",
+    "json_schema",
+    "custom_params",
+)
+_ENGINE_KEYWORDS = (
+    "rid",
+    "priority",
+    "cache_salt",
+    "extra_key",
+    "metadata",
+    "lora_path",
+    "custom_logit_processor",
+    "return_hidden_states",
+)
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class ResponseFormat(Struct):
+    type: str
+
+
+class OpenAIBody(Routed, kw_only=True):
+    """Null selects a field's default. Ranges are the engine's to check."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    n: int | None = None
+    best_of: int | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    stop: str | list[str] | None = None
+    stop_regex: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    no_stop_trim: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    regex: Any = None
+    ebnf: Any = None
+    json_schema: Any = None
+    custom_params: Any = None
+
+    rid: str | list[str] | None = None
+    priority: int | None = None
+    cache_salt: str | list[str] | None = None
+    extra_key: str | list[str] | None = None
+    metadata: dict[str, Any] | None = None
+    lora_path: Any = None
+    custom_logit_processor: Any = None
+    return_hidden_states: Any = None
+
+    @property
+    def num_samples(self) -> int:
+        return 1 if self.n is None else self.n
+
+    def refuse_unsupported(self, served_model_name: str) -> None:
+        """Refuse what would never reach the engine, which refuses the rest."""
+        self.refuse_routing()
+        if self.response_format and self.response_format.type != "text":
+            raise unsupported("response_format", "Leave it out, or give the type 'text'.")
+        if self.best_of not in (None, 1):
+            raise unsupported("best_of", "Use n with logprobs, and choose among the samples.")
+        if self.model and ":" in self.model and self.model != served_model_name:
+            raise unsupported("model", "A name with a colon asks for a LoRA adapter.")
+
+    def keywords(self, max_tokens: int | None, defaults: dict[str, Any]) -> dict[str, Any]:
+        """The arguments for the engine, less the prompt and the logprobs."""
+        sampling = {name: getattr(self, name) for name in _SAME_NAME}
+        sampling |= {"sampling_seed": self.seed, "min_new_tokens": self.min_tokens}
+        fixed = {"max_new_tokens": max_tokens, "n": self.num_samples}
+        return _given({name: getattr(self, name) for name in _ENGINE_KEYWORDS}) | {
+            "sampling_params": defaults | _given(sampling) | fixed,
+            "stream": bool(self.stream),
+            "incremental": True,
+        }
+
+
+def tokenizer_of(engine: Engine) -> Tokenizer:
+    if engine.tokenizer is None:
+        raise RequestError(
+            "This route needs a tokenizer, and the server has --skip-tokenizer-init. "
+            "Send input_ids to /generate."
+        )
+    return engine.tokenizer
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,87 @@
+"""The envelope round the choices, whole or streamed, and its count of tokens."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Any, ClassVar
+
+from fastapi import Response
+
+from graftwork_server.openai.common import OpenAIBody, StreamOptions
+from graftwork_server.responses import EventStream, Json, Result, ResultStream
+
+Choice = dict[str, Any]
+
+
+class Reply(ABC):
+    """Answers one request. A subclass says what its route's choices look like."""
+
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: OpenAIBody, *, report_cache: bool) -> None:
+        self._body = body
+        self._report_cache = report_cache
+
+    @abstractmethod
+    def whole_choice(self, index: int, result: Result) -> Choice: ...
+
+    @abstractmethod
+    def chunk_choices(self, index: int, chunk: Result, is_first: bool) -> Iterable[Choice]:
+        """The choices, one to an event, that carry a delta from the engine."""
+
+    async def respond(self, output: Any) -> Response:
+        """`output` is what `Engine.async_generate` gave."""
+        if self._body.stream:
+            return EventStream(output, self._events(output))
+        results = output if isinstance(output, list) else [output]
+        # Spelling out many logprobs takes long enough to hold up other clients.
+        return await asyncio.to_thread(self._whole, results)
+
+    def _whole(self, results: list[Result]) -> Response:
+        choices = [self.whole_choice(index, result) for index, result in enumerate(results)]
+        usage = self._total_usage(dict(enumerate(result["meta_info"] for result in results)))
+        head = self._head(self.whole_object, results[0])
+        return Json({**head, "choices": choices, "usage": usage})
+
+    async def _events(self, chunks: ResultStream) -> AsyncIterator[object]:
+        options = self._body.stream_options or StreamOptions()
+        head: dict[str, Any] = {}
+        latest: dict[int, Any] = {}
+        async for chunk in chunks:
+            head = head or self._head(self.chunk_object, chunk)
+            index, meta = chunk.get("index", 0), chunk["meta_info"]
+            usage = self._total_usage({0: meta}) if options.continuous_usage_stats else None
+            for choice in self.chunk_choices(index, chunk, index not in latest):
+                yield {**head, "choices": [choice], "usage": usage}
+            latest[index] = meta
+        if options.include_usage:
+            yield {**head, "choices": [], "usage": self._total_usage(latest)}
+
+    def _head(self, kind: str, first: Result) -> dict[str, Any]:
+        return {
+            "id": first["meta_info"]["id"],
+            "object": kind,
+            "created": int(time.time()),
+            "model": self._body.model or "default",
+        }
+
+    def _total_usage(self, metas: Mapping[int, Any]) -> dict[str, Any]:
+        """From each choice's `meta_info`, by index. A prompt counts once, whatever `n` is."""
+        prompts = [meta for index, meta in metas.items() if index % self._body.num_samples == 0]
+        prompt_tokens = sum(meta["prompt_tokens"] for meta in prompts)
+        completion_tokens = sum(meta["completion_tokens"] for meta in metas.values())
+        cached = sum(meta["cached_tokens"] for meta in prompts) if self._report_cache else 0
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached} if cached else None,
+        }
+
+
+def ending(result: Result) -> dict[str, Any]:
+    """The fields of a choice that say why it has ended, if it has."""
+    reason = result["meta_info"]["finish_reason"] or {}
+    return {"finish_reason": reason.get("type"), "matched_stop": reason.get("matched")}

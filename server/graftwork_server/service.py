@@ -1,0 +1,36 @@
+"""What the routes share."""
+
+import time
+from typing import Self
+
+from fastapi import HTTPException, Request
+from graftwork import Engine
+
+from graftwork_server.options import ServerOptions
+
+
+class Service:
+    """The server's options, and the engine once it has loaded."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        self.options = options
+        self.started = int(time.time())
+        self._engine: Engine | None = None
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        service: Self = request.app.state.service
+        return service
+
+    def attach(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def is_ready(self) -> bool:
+        return self._engine is not None and self._engine.is_alive
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise HTTPException(503, "The model is still loading. Wait until /health answers 200.")
+        return self._engine
