@@ -1,0 +1,94 @@
+"""The keys of config.json that all the architectures read."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from graftwork.api import AttentionSpec, ConfigurationError
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+LayerType = Literal["full_attention", "sliding_attention"]
+
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+"""From the names that `hidden_act` takes to those of `Kernels.gate`."""
+
+
+def parse(values: Mapping[str, Any], into: type[T], where: str = "config") -> T:
+    try:
+        return msgspec.convert(values, into)
+    except msgspec.ValidationError as error:
+        raise ConfigurationError(
+            f"The model's {where} can't be run: {error}. If the value is a mistake, "
+            "correct it in config.json or with json_model_override_args."
+        ) from None
+
+
+class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
+    """Defaults, here and in subclasses, are those that transformers gives to an omitted key."""
+
+    intermediate_size: Count
+    max_position_embeddings: Count
+    hidden_size: Count = 4096
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    hidden_act: str = "silu"
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    rope_theta: Positive | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    original_max_position_embeddings: Count | None = None
+    partial_rotary_factor: float | None = None
+    is_causal: bool = True
+
+    def __post_init__(self) -> None:
+        if self.hidden_act not in ACTIVATIONS:
+            raise ValueError(f"hidden_act is {self.hidden_act!r}, not {' or '.join(ACTIVATIONS)}")
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        if self.head_size < 2 or self.head_size % 2:
+            raise ValueError(f"head_dim is {self.head_size}, but RoPE rotates pairs")
+        if not self.is_causal:
+            raise ValueError("is_causal is false, but only causal attention is supported")
+        if len(self.windows()) != self.num_hidden_layers:
+            raise ValueError("the length of layer_types is not num_hidden_layers")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def windows(self) -> list[int | None]:
+        """Each layer's attention window."""
+        return [None] * self.num_hidden_layers
+
+    def attention(self, window: int | None) -> AttentionSpec:
+        return AttentionSpec(
+            num_heads=self.num_attention_heads,
+            num_kv_heads=self.kv_heads,
+            head_dim=self.head_size,
+            scale=self.head_size**-0.5,
+            window=window,
+        )
+
+
+def windows_by_type(layer_types: list[LayerType], window: int | None) -> list[int | None]:
+    if window is None and "sliding_attention" in layer_types:
+        raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
+    return [window if kind == "sliding_attention" else None for kind in layer_types]
