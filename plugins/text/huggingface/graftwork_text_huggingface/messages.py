@@ -1,0 +1,64 @@
+"""Brings OpenAI's messages into the form that chat templates are written for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from graftwork.api import RequestError
+
+
+def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Copies with text for content, mappings for tool arguments, and no null field."""
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _message(message: Any, where: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError(f"{where} must be an object with a role.")
+    # Templates ask whether a field is there, not whether it is null.
+    result = {name: value for name, value in message.items() if value is not None}
+    result["content"] = _content(result.get("content", ""), f"{where}.content")
+    if calls := result.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"{where}.tool_calls must be a list.")
+        result["tool_calls"] = [_tool_call(call, f"{where}.tool_calls") for call in calls]
+    return result
+
+
+def _content(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"{where} must be a string, a list of parts or null.")
+    return "\n".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _part(part: Any, where: str) -> str:
+    if not isinstance(part, Mapping) or not isinstance(part.get("type"), str):
+        raise RequestError(f"{where} must be an object with a type.")
+    if part["type"] != "text":
+        raise RequestError(f"{where} is of type {part['type'][:40]!r}. This model takes only text.")
+    text = part.get("text")
+    if not isinstance(text, str):
+        raise RequestError(f"{where}.text must be a string.")
+    return text
+
+
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise RequestError(f"Each of {where} must be an object with a function.")
+    return {**call, "function": {**function, "arguments": _arguments(function.get("arguments"))}}
+
+
+def _arguments(arguments: Any) -> dict[str, Any]:
+    """Always a mapping: refusing what a model once wrote would block the rest of its chat."""
+    if arguments is None or arguments == "":
+        return {}
+    if isinstance(arguments, Mapping):
+        return dict(arguments)
+    try:
+        return msgspec.json.decode(arguments, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError, TypeError, UnicodeError):
+        return {"arguments": arguments}

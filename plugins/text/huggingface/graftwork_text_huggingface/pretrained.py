@@ -1,0 +1,52 @@
+"""Finds and loads the transformers tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, TokenizersBackend
+from transformers.utils import cached_file
+
+from graftwork.api import ConfigurationError, Source
+
+_OTHER_WAYS = "Set tokenizer_path to where it is, or use skip_tokenizer_init and send ids."
+
+
+def load_pretrained(source: Source, *, slow: bool) -> Any:
+    local = Path(source.path).expanduser()
+    path = str(local) if local.exists() else source.path
+    hub = {
+        "revision": source.revision,
+        "cache_dir": source.download_dir and str(Path(source.download_dir).expanduser()),
+    }
+    try:
+        tokenizer = _load_sentencepiece(path, hub) if slow else None
+        if tokenizer is None:
+            tokenizer = AutoTokenizer.from_pretrained(
+                path, trust_remote_code=source.trust_remote_code, **hub
+            )
+    except Exception as error:
+        missing = "" if local.exists() else " There is no directory of that name."
+        raise ConfigurationError(
+            f"No tokenizer can be loaded from {source.path}.{missing} {_OTHER_WAYS}\n"
+            f"{type(error).__name__}: {error}"
+        ) from error
+    # Given a config and no vocabulary, transformers makes a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise ConfigurationError(f"{source.path} has no tokenizer files. {_OTHER_WAYS}")
+    if slow and isinstance(tokenizer, TokenizersBackend):
+        raise ConfigurationError(
+            f"tokenizer_mode=slow needs a SentencePiece tokenizer.model, and {source.path} has "
+            "only a fast tokenizer. Use tokenizer_mode=auto."
+        )
+    return tokenizer
+
+
+def _load_sentencepiece(path: str, hub: dict[str, Any]) -> Any:
+    """None if there is no such model. AutoTokenizer would ignore `use_fast` and convert it."""
+    from graftwork_text_huggingface.slow import SentencePieceTokenizer
+
+    try:
+        cached_file(path, "tokenizer.model", **hub)
+    except OSError:
+        return None
+    return SentencePieceTokenizer.from_pretrained(path, **hub)

@@ -1,0 +1,78 @@
+"""The provider."""
+
+import re
+from collections.abc import Sequence
+
+from transformers import TokenizersBackend
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from graftwork.api import Chat, RequestError, Tokenizer, TokenizerContext
+from graftwork_text_huggingface.codecs import REPLACEMENT, Codec, PythonCodec, RustCodec
+from graftwork_text_huggingface.pretrained import load_pretrained
+from graftwork_text_huggingface.template import ChatTemplate
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_BYTE_LEVEL_ALPHABET = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, context: TokenizerContext) -> None:
+        super().__init__(context)
+        options = context.options
+        tokenizer = load_pretrained(context.source, slow=options.tokenizer_mode == "slow")
+        is_fast = isinstance(tokenizer, TokenizersBackend)
+        self._tokenizer = tokenizer
+        self._codec: Codec = RustCodec(tokenizer) if is_fast else PythonCodec(tokenizer)
+        self.eos_token_ids = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
+
+        (self._word,) = self._codec.encode(["a"], False)
+        self._word_length = len(self._codec.decode(self._word, False))
+        self._bos = tokenizer.bos_token_id
+        self._adds_bos = self._codec.encode(["a"], True)[0][:1] == [self._bos]
+        self._template = ChatTemplate(tokenizer, options.chat_template, adds_bos=self._adds_bos)
+
+    def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> list[list[int]]:
+        for text in texts:
+            _require_unicode(text)
+        batch = self._codec.encode(texts, add_special_tokens)
+        if add_special_tokens and self._adds_bos:
+            # A chat that the caller rendered brings its own BOS.
+            return [ids[1:] if ids[1:2] == [self._bos] else ids for ids in batch]
+        return batch
+
+    def encode_chat(self, chat: Chat) -> list[int]:
+        return self.encode([self._template.render(chat)], add_special_tokens=False)[0]
+
+    def decode(
+        self,
+        token_ids: Sequence[int],
+        *,
+        skip_special_tokens: bool = True,
+        spaces_between_special_tokens: bool = True,
+    ) -> str:
+        # No backend of transformers 5 puts spaces between special tokens.
+        return self._codec.decode(token_ids, skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        # After a word, since the first token of a text may lose its space.
+        text = self._codec.decode([*self._word, token_id], False)[self._word_length :]
+        if REPLACEMENT not in text:
+            return text.encode()
+        piece = self._tokenizer.convert_ids_to_tokens(token_id)
+        if isinstance(piece, bytes):
+            return piece
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        if all(letter in _BYTE_LEVEL_ALPHABET for letter in piece):
+            return bytes(_BYTE_LEVEL_ALPHABET[letter] for letter in piece)
+        return text.encode()
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text holds the lone surrogate U+{ord(text[error.start]):04X}, which is half of "
+            "a character. Send valid Unicode."
+        ) from None
