@@ -1,12 +1,21 @@
+import functools
+
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.variants import write_variant
 
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """The directory of a tiny random float32 Llama with a byte-level tokenizer. Don't alter it."""
     return write_checkpoint(tmp_path_factory.mktemp("tiny_llama"))
+
+
+@pytest.fixture(scope="session")
+def variant(tmp_path_factory):
+    """Maps a name in `tests.support.variants` to its checkpoint. Don't alter that either."""
+    return functools.cache(lambda name: write_variant(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

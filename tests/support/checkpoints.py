@@ -1,6 +1,8 @@
 """Tiny random checkpoints, written by transformers without the network."""
 
 import copy
+import json
+from pathlib import Path
 
 VOCAB_SIZE = 272
 """The 256 bytes, the special tokens, and a few ids that the tokenizer lacks, as in real models."""
@@ -70,3 +72,10 @@ def write_tokenizer(path):
     PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=BOS, eos_token=EOS, chat_template=CHAT_TEMPLATE
     ).save_pretrained(path)
+
+
+def edit_config(path, drop=(), **values):
+    """Change config.json in place, for what transformers reads but no longer writes."""
+    file = Path(path, "config.json")
+    config = {key: value for key, value in json.loads(file.read_bytes()).items() if key not in drop}
+    file.write_text(json.dumps(config | values))
