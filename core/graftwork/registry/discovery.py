@@ -50,6 +50,8 @@ class Registry:
     def __init__(self, plugins: Iterable[object] = (), disabled: Iterable[str] = ()) -> None:
         self.failures: dict[str, str] = {}
         """Why each installed plugin that could not be loaded was skipped, by package."""
+        self.hidden: list[str] = []
+        """The installed packages that `disabled` names."""
         self._entries: dict[str, dict[str, Entry]] = {kind: {} for kind in KINDS}
         self._load_installed({_normalize(name) for name in disabled})
         for plugin in plugins:
@@ -72,10 +74,11 @@ class Registry:
             names = {_normalize(point.name), _normalize(package)}
             known |= names
             if names & disabled:
+                self.hidden.append(package)
                 continue
             try:
                 entries = _collect(point.load(), package)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self.failures[package] = f"{type(error).__name__}: {error}"
                 logger.warning("Skipping the plugin %s: %s", package, self.failures[package])
             else:
@@ -93,7 +96,7 @@ class Registry:
                 name = plugin
                 plugin = importlib.import_module(name)
             entries = _collect(plugin, name)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise ConfigurationError(f"The plugin {name} can't be loaded: {error}") from error
         if not entries:
             raise ConfigurationError(
@@ -125,11 +128,16 @@ def _collect(plugin: object, package: str) -> list[Entry]:
             for record in records:
                 if not isinstance(record, expected):
                     raise TypeError(f"{kind.hook} gave {record!r}, not a {expected.__name__}")
-                if record.options:
-                    declared_options(record.options)
+                _check_options(record)
                 entries.append(Entry(kind, record, package))
     return entries
 
 
+def _check_options(record: Provider) -> None:
+    names = [option.name for option in declared_options(record.options)] if record.options else []
+    if record.selected_by and record.selected_by not in names:
+        raise TypeError(f"{record.name!r} is selected by {record.selected_by}, not its own option")
+
+
 def _normalize(name: str) -> str:
-    return name.lower().replace("_", "-")
+    return name.lower().replace("_", "-").replace(".", "-")

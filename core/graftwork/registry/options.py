@@ -40,7 +40,7 @@ class Option:
         if isinstance(value, int | float):
             low = -math.inf if self.info.minimum is None else self.info.minimum
             high = math.inf if self.info.maximum is None else self.info.maximum
-            if not (math.isfinite(value) and low <= value <= high):
+            if abs(value) == math.inf or not low <= value <= high:
                 raise ConfigurationError(
                     f"{self.name} can't be {value}. Give a finite number from {low} to {high}."
                 )

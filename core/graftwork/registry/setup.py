@@ -52,6 +52,7 @@ class Setup:
 
     def require(self, kinds: Iterable[str]) -> None:
         """Fail early, naming every one of `kinds` that has nothing installed."""
+        kinds = list(kinds)
         missing = [
             f"\n  {KINDS[kind].label}: {' or '.join(catalog.packages_with(kind))}"
             for kind in kinds
@@ -169,10 +170,12 @@ class Setup:
         )
 
     def _failures(self) -> str:
-        return "".join(
+        failed = [
             f"\nThe plugin {package} failed to load: {reason}"
             for package, reason in self.registry.failures.items()
-        )
+        ]
+        hidden = [f"\ndisable_plugins hides {package}." for package in self.registry.hidden]
+        return "".join(failed + hidden)
 
     def _refuse_unknown(self, classes: Iterable[type]) -> None:
         known = [
