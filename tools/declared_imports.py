@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Iterator
 from importlib.metadata import packages_distributions
-from typing import cast
+from typing import Any, cast
 
 from grimp import ImportGraph
 from importlinter import Contract, ContractCheck, fields, output
+from importlinter.application import contract_utils
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -16,21 +17,26 @@ from tools.members import Member, all_members
 class DeclaredImports(Contract):
     """A member may import what it requires, and what the members that it requires do.
 
-    Of core, the others see only the top level and the `public` subpackages.
+    Of core, the others see only the top level and the `public` subpackages. `ignore_imports`
+    lists the exceptions.
     """
 
     public = fields.ListField(subfield=fields.StringField())
+    ignore_imports = fields.SetField(subfield=fields.ImportExpressionField())
 
-    def check(self, graph: ImportGraph, verbose: bool) -> ContractCheck:
+    def check(self, graph: ImportGraph, verbose: bool, **kwargs: Any) -> ContractCheck:
+        contract_utils.remove_ignored_imports(
+            graph, cast(Any, self.ignore_imports), contract_utils.AlertLevel.NONE
+        )
         members, owners = all_members(), packages_distributions()
         problems = []
         for member in members.values():
             declared = _declared(member, members)
             for importer, imported in _imports_leaving(graph, member.module):
-                if imported.partition(".")[0] == "graftwork":
+                top = imported.partition(".")[0]
+                if top == "graftwork":
                     allowed, rule = self._is_public(imported), "is private to core"
                 else:
-                    top = imported.partition(".")[0]
                     names = {canonicalize_name(name) for name in (top, *owners.get(top, ()))}
                     allowed = top in sys.stdlib_module_names or bool(names & declared)
                     rule = f"{member.name} does not declare"
