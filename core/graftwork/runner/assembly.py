@@ -1,0 +1,180 @@
+"""Chooses and builds the providers that run in the step loop."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, cast
+
+import msgspec
+import torch
+
+from graftwork.api import (
+    AttentionBackend,
+    AttentionContext,
+    CacheContext,
+    Capability,
+    ConfigurationError,
+    KernelContext,
+    Kernels,
+    Loader,
+    LoaderContext,
+    Model,
+    ModelConfig,
+    ModelContext,
+    Platform,
+    PolicyContext,
+    Sampler,
+    SamplerContext,
+)
+from graftwork.registry import Entry, Setup
+from graftwork.registry.settings import DeterminismOptions, ModelOptions, ProviderOptions
+from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig
+
+_DTYPES = {"half": "float16", "float": "float32", "bf16": "bfloat16"}
+
+
+class Assembly:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._model = setup.get(ModelOptions)
+        self._determinism = setup.get(DeterminismOptions)
+        self.deterministic = self._determinism.enable_deterministic_inference
+        self.resolved: dict[str, Any] = {"device": setup.platform.name}
+        """What was chosen, by option."""
+        if self._determinism.deterministic_attention_backend and not self.deterministic:
+            raise ConfigurationError(
+                "deterministic_attention_backend needs enable_deterministic_inference."
+            )
+
+    def loader(self) -> Loader:
+        try:
+            text = self._model.json_model_override_args
+            overrides = msgspec.json.decode(text, type=dict) if isinstance(text, str) else text
+        except msgspec.DecodeError as error:
+            raise ConfigurationError(
+                f"json_model_override_args must be a JSON object: {error}"
+            ) from None
+        context = LoaderContext(
+            source=self._model.source(),
+            config_overrides=overrides,
+            seed=self._model.random_seed or 0,
+        )
+        entries = self._setup.candidates("loader", subject=self._model.model_path)
+        for entry in entries:
+            loader: Loader = self._setup.build(entry, context)
+            if len(entries) == 1 or loader.has_weights():
+                self.resolved["load_format"] = entry.name
+                return loader
+        raise ConfigurationError(
+            f"{self._model.model_path} holds no weights in the formats "
+            f"{', '.join(entry.name for entry in entries)}. Check the path, or set load_format."
+        )
+
+    def dtype(self, platform: Platform, config: ModelConfig) -> torch.dtype:
+        def named(name: str) -> Any:
+            return getattr(torch, _DTYPES.get(name, name), None)
+
+        wanted, kv = self._model.dtype, self._model.kv_cache_dtype
+        stored = named(config.dtype) if config.dtype else None
+        dtype: torch.dtype = platform.choose_dtype(stored) if wanted == "auto" else named(wanted)
+        self.resolved["dtype"] = str(dtype).removeprefix("torch.")
+        if kv != "auto" and named(kv) != dtype:
+            raise ConfigurationError(
+                f"kv_cache_dtype={kv} differs from the model's {self.resolved['dtype']}. "
+                "Leave it at auto, or set dtype to match."
+            )
+        return dtype
+
+    def model(self, platform: Platform, config: ModelConfig) -> Model:
+        length = self._model.context_length or config.max_length
+        if length > config.max_length:
+            raise ConfigurationError(
+                f"context_length={length} is past the model's limit of {config.max_length}. Lower "
+                "it, or raise the limit in the model's config with json_model_override_args."
+            )
+        entry = self._setup.choose("model", subject=config.architecture)
+        dtype = self.dtype(platform, config)
+        self.resolved |= {"context_length": length, "model_impl": entry.name}
+        context = ModelContext(
+            config=config,
+            context_length=length,
+            device=platform.device,
+            dtype=dtype,
+            kernels=self._kernels(platform, dtype),
+        )
+        return cast(Model, self._setup.build(entry, context))
+
+    def attention(self, context: AttentionContext) -> tuple[AttentionBackend, Collection[str]]:
+        """The first candidate for the context's phase that accepts it."""
+        option = f"{context.phase}_attention_backend"
+        name = self._determinism.deterministic_attention_backend or getattr(
+            self._setup.get(ProviderOptions), option
+        )
+        if name not in (None, "auto"):
+            entries = [self._setup.lookup("attention", name)]
+        else:
+            entries = self._setup.candidates("attention", role=f"{context.phase}_attention")
+        refusals = []
+        for entry in self._suitable(entries):
+            try:
+                backend = self._setup.build(entry, context)
+            except ConfigurationError as error:
+                refusals.append(f"The {entry} can't serve this model: {error}")
+            else:
+                self.resolved[option] = entry.name
+                return backend, entry.provider.capabilities
+        raise ConfigurationError("\n".join(refusals))
+
+    def sampler(self, platform: Platform, vocab_size: int) -> tuple[Sampler, Collection[str]]:
+        entry = self._suitable(self._setup.candidates("sampler"))[0]
+        self.resolved["sampling_backend"] = entry.name
+        context = SamplerContext(platform=platform, vocab_size=vocab_size)
+        return self._setup.build(entry, context), entry.provider.capabilities
+
+    def policy_entry(self, with_priorities: bool) -> Entry:
+        entry = self._setup.choose("policy")
+        if with_priorities and Capability.PRIORITIES not in entry.provider.capabilities:
+            policies = self._setup.registry.entries("policy")
+            able = [e.name for e in policies if Capability.PRIORITIES in e.provider.capabilities]
+            raise ConfigurationError(
+                f"The {entry} ignores priorities, so enable_priority_scheduling can't be used "
+                f"with it. Set schedule_policy to one of: {', '.join(able) or 'none installed'}."
+            )
+        return entry
+
+    def scheduler(self, config: SchedulerConfig, num_pages: int, page_size: int) -> Scheduler:
+        cache, policy = self._setup.choose("cache"), self.policy_entry(bool(config.priority_sign))
+        self.resolved |= {"cache_backend": cache.name, "schedule_policy": policy.name}
+        pool = PagePool(
+            num_pages,
+            page_size,
+            lambda in_use: self._setup.build(
+                cache, CacheContext(page_size=page_size, in_use=in_use)
+            ),
+        )
+        context = PolicyContext(
+            page_size=page_size,
+            seed=self._model.random_seed or 0,
+            cached_pages=cast(Any, pool.cached_prefix),
+        )
+        return Scheduler(config, pool, self._setup.build(policy, context))
+
+    def _kernels(self, platform: Platform, dtype: torch.dtype) -> Kernels:
+        """A chain: the chosen provider, with the platform's other preferences behind it."""
+        first = self._suitable(self._setup.candidates("kernels"))[0]
+        preferred = self._setup.preferred("kernels")
+        rest = preferred[preferred.index(first) + 1 :] if first in preferred else preferred
+        self.resolved["kernel_backend"] = first.name
+        context = KernelContext(platform=platform, dtype=dtype, deterministic=self.deterministic)
+        for entry in reversed(self._suitable([first, *rest])):
+            context = replace(context, fallback=self._setup.build(entry, context))
+        return cast(Kernels, context.fallback)
+
+    def _suitable(self, entries: list[Entry]) -> list[Entry]:
+        if not self.deterministic:
+            return entries
+        if able := [e for e in entries if Capability.DETERMINISTIC in e.provider.capabilities]:
+            return able
+        raise ConfigurationError(
+            f"The {entries[0]} isn't deterministic. Choose another, or turn off "
+            "enable_deterministic_inference."
+        )

@@ -1,0 +1,143 @@
+"""Sends each layer's queries to the right backend for each phase."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graftwork.api import (
+    AttentionBackend,
+    AttentionBatch,
+    AttentionSpec,
+    Capability,
+    KVLayout,
+    LayerKV,
+    PageTable,
+    Phase,
+    SharedPrefix,
+)
+from graftwork.runner.replay import Replayer
+from graftwork.runner.shared_prefixes import find_shared_prefixes
+from graftwork.scheduler.plan import StepPlan
+
+BackendFactory = Callable[[Phase, AttentionSpec], tuple[AttentionBackend, Collection[str]]]
+"""Gives a backend and its capabilities."""
+
+
+@dataclass
+class _Group:
+    prefill: AttentionBackend
+    decode: AttentionBackend
+    recordable: bool
+    shares: bool
+
+
+class AttentionRouter:
+    """Also owns the KV pool, which holds only the padding page until `allocate` is called."""
+
+    def __init__(
+        self,
+        specs: Sequence[AttentionSpec],
+        build_backend: BackendFactory,
+        layout: KVLayout,
+        pages: PageTable,
+        replayer: Replayer,
+        max_tokens: int,
+    ) -> None:
+        self._specs = specs
+        self._layout = layout
+        self._pages = pages
+        self._replayer = replayer
+        groups = {spec: _build_group(spec, build_backend) for spec in dict.fromkeys(specs)}
+        self._groups = list(groups.values())
+        self._group_of = [groups[spec] for spec in specs]
+        self.finds_prefixes = any(group.shares for group in self._groups)
+        width = max(spec.num_heads * spec.head_dim for spec in specs)
+        self._queries, self._out = torch.empty(
+            2, max_tokens * width, dtype=layout.dtype, device=pages.device.device
+        )
+        self._num_decoding = 0
+        self._reading = False
+        self._shared_by: list[int] = []
+        self._shared: Sequence[SharedPrefix] = ()
+        self.allocate(0)
+
+    @property
+    def page_bytes(self) -> int:
+        elements = sum(2 * spec.num_kv_heads * spec.head_dim for spec in self._specs)
+        return elements * self._layout.page_size * self._layout.dtype.itemsize
+
+    def allocate(self, num_pages: int) -> None:
+        def layer(spec: AttentionSpec) -> LayerKV:
+            shape = (2, num_pages + 1, self._layout.page_size, spec.num_kv_heads, spec.head_dim)
+            return LayerKV(*self._out.new_empty(shape))
+
+        self.kv = [layer(spec) for spec in self._specs]
+
+    def prepare(self, plan: StepPlan, size: int) -> Hashable:
+        """Plan a step of `size` tokens, and return what a recording of it depends on."""
+        if plan.admissions:
+            self._shared_by = []
+        self._reading = bool(plan.chunks)
+        self._num_decoding = len(plan.rows) if plan.chunks else size
+        variants = self._prepare_decode(plan) if plan.rows else ()
+        if not plan.chunks:
+            return variants
+        rows, starts, counts = np.array(
+            list(zip(*((c.row, c.start, c.num_tokens) for c in plan.chunks), strict=True)), np.int32
+        )
+        batch = AttentionBatch(
+            rows=rows, query_lens=counts, kv_lens=starts + counts, num_padded=size - len(plan.rows)
+        )
+        for group in self._groups:
+            group.prefill.prepare(batch)
+        return None
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        out = self._out[: queries.numel()].view_as(queries)
+        if self._replayer.recording and (self._reading or not self._group_of[layer].recordable):
+            # A fixed copy, so that the recording needn't keep each layer's queries alive.
+            queries = self._queries[: queries.numel()].view_as(queries).copy_(queries)
+            self._replayer.recorder.interrupt(partial(self._attend, layer, queries, out))
+        else:
+            self._attend(layer, queries, out)
+        return out
+
+    def _attend(self, layer: int, queries: Tensor, out: Tensor) -> None:
+        group, kv, split = self._group_of[layer], self.kv[layer], self._num_decoding
+        if not self._reading:
+            group.decode.attend(queries, kv, out)
+        elif not split:
+            group.prefill.attend(queries, kv, out)
+        else:
+            group.decode.attend(queries[:split], kv, out[:split])
+            group.prefill.attend(queries[split:], kv, out[split:])
+
+    def _prepare_decode(self, plan: StepPlan) -> Hashable:
+        rows, positions = np.array([plan.rows, plan.positions], np.int32)
+        if self.finds_prefixes and plan.rows != self._shared_by:
+            self._shared_by = plan.rows
+            self._shared = find_shared_prefixes(
+                self._pages.host, rows, positions, self._layout.page_size
+            )
+        batch = partial(
+            AttentionBatch,
+            rows=rows,
+            query_lens=np.ones(len(rows), np.int32),
+            kv_lens=positions + 1,
+            num_padded=self._num_decoding,
+        )
+        return tuple(
+            group.decode.prepare(batch(shared=self._shared if group.shares else ()))
+            for group in self._groups
+        )
+
+
+def _build_group(spec: AttentionSpec, build_backend: BackendFactory) -> _Group:
+    prefill, _ = build_backend("prefill", spec)
+    decode, capabilities = build_backend("decode", spec)
+    shares = Capability.SHARED_PREFIXES in capabilities and spec.window is None
+    return _Group(prefill, decode, Capability.RECORDABLE in capabilities, shares)

@@ -1,0 +1,110 @@
+"""Runs planned steps on the device."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from graftwork.api import Batch, Download, Model, Platform
+from graftwork.runner.attention import AttentionRouter
+from graftwork.runner.inputs import StepInputs
+from graftwork.runner.logprobs import ROWS_AT_ONCE, Scores
+from graftwork.runner.replay import Replayer, bucket
+from graftwork.runner.rows import RowTables
+from graftwork.runner.sampling import Draw, SamplingStage
+from graftwork.scheduler.plan import StepPlan, StepResult
+
+
+@dataclass
+class LaunchedStep:
+    prompt_scores: list[tuple[int, Scores]]
+    """With the index of the chunk that each belongs to."""
+    draw: Draw | None = None
+    marker: Download | None = None
+    """Tells when a step that samples nothing has run."""
+
+
+@dataclass
+class Runner:
+    """Call `launch`, then `sample`, then `collect`. Only `collect` waits for the device.
+
+    The next `launch` may come before `collect`; the next `sample` may not.
+    """
+
+    platform: Platform
+    model: Model
+    tables: RowTables
+    inputs: StepInputs
+    attention: AttentionRouter
+    sampling: SamplingStage
+    replayer: Replayer
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        num_tokens = len(plan.rows) + sum(chunk.num_tokens for chunk in plan.chunks)
+        sizes = self.replayer.mixed_sizes if plan.chunks else self.replayer.decode_sizes
+        padded = bucket(sizes, num_tokens)
+        size = padded or num_tokens
+        self.tables.update(plan)
+        self.inputs.write(plan, size)
+        self.sampling.prepare(plan)
+        variant = self.attention.prepare(plan, size)
+        forward = partial(self._forward if plan.chunks else self._decode, size)
+        hidden = self.replayer.run((size, variant), forward) if padded else forward()
+        return LaunchedStep(self._finish_chunks(plan, hidden) if plan.chunks else [])
+
+    def sample(self, step: LaunchedStep) -> None:
+        step.draw = self.sampling.launch()
+        if step.draw is None:
+            step.marker = self.platform.download(self.inputs.last_tokens[:1])
+
+    def collect(self, step: LaunchedStep) -> StepResult:
+        result = StepResult()
+        if step.draw:
+            self.sampling.collect(step.draw, result)
+        if step.marker:
+            step.marker.wait()
+        for index, scores in step.prompt_scores:
+            result.prompt_logprobs.setdefault(index, []).extend(scores.wait())
+        return result
+
+    def _forward(self, size: int) -> Tensor:
+        token_ids, positions, slots = self.inputs.read(size)
+        return self.model.forward(
+            Batch(
+                token_ids=token_ids,
+                positions=positions,
+                slots=slots,
+                kv=self.attention.kv,
+                attend=self.attention.attend,
+            )
+        )
+
+    def _decode(self, size: int) -> Tensor:
+        hidden = self._forward(size)
+        self.model.logits(hidden, self.sampling.logits[:size])
+        return hidden
+
+    def _finish_chunks(self, plan: StepPlan, hidden: Tensor) -> list[tuple[int, Scores]]:
+        """Compute logits for just the tokens that sample, and score the prompts that ask for it."""
+        end = len(plan.rows)
+        sampled = list(range(end))
+        scored = []
+        for index, chunk in enumerate(plan.chunks):
+            start, end = end, end + chunk.num_tokens
+            if chunk.samples:
+                sampled.append(end - 1)
+            for offset in range(0, len(chunk.score_ids), ROWS_AT_ONCE):
+                targets = chunk.score_ids[offset : offset + ROWS_AT_ONCE]
+                states = hidden[start + chunk.score_offset + offset :][: len(targets)]
+                scored.append((index, self._score(chunk.row, states, targets)))
+        if sampled:
+            last = hidden.index_select(0, self.platform.upload(np.array(sampled)))
+            self.model.logits(last, self.sampling.logits[: len(sampled)])
+        return scored
+
+    def _score(self, row: int, hidden: Tensor, targets: list[int]) -> Scores:
+        logits = self.sampling.logits.new_empty(len(targets), self.sampling.logits.shape[1])
+        self.model.logits(hidden, logits)
+        specs = [self.sampling.logprob_specs[row]] * len(targets)
+        return Scores(self.platform, logits, self.platform.upload(np.array(targets)), specs)

@@ -1,0 +1,212 @@
+"""Brings the step loop up, and reports how it ends."""
+
+import logging
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+
+from graftwork.api import (
+    AttentionContext,
+    Capability,
+    ConfigurationError,
+    KVLayout,
+    Model,
+    Platform,
+    PlatformContext,
+)
+from graftwork.registry import Setup
+from graftwork.registry.settings import MemoryOptions, ProcessOptions, SchedulingOptions
+from graftwork.runner.assembly import Assembly
+from graftwork.runner.attention import AttentionRouter
+from graftwork.runner.inputs import StepInputs
+from graftwork.runner.loop import StepLoop
+from graftwork.runner.replay import Replayer
+from graftwork.runner.rows import RowTables
+from graftwork.runner.runner import Runner
+from graftwork.runner.sampling import SamplingStage
+from graftwork.runner.warmup import Warmup
+from graftwork.runner.watchdog import Watchdog
+from graftwork.runner.weights import load_weights
+from graftwork.scheduler import SchedulerConfig
+from graftwork.transport.link import Link
+from graftwork.transport.messages import Failed, FromLoop, Limits, Ready, ToLoop
+
+logger = logging.getLogger("graftwork")
+
+_GIB = 2**30
+
+
+def serve(setup: Setup, link: Link[FromLoop, ToLoop]) -> None:
+    """Send `Ready` and run until `Stop`. Whatever goes wrong is sent as `Failed`."""
+    timeout = setup.get(ProcessOptions).watchdog_timeout
+    stuck = Failed(f"A step took longer than watchdog_timeout ({timeout:g} s).", False)
+    try:
+        context = PlatformContext(memory_fraction=setup.get(MemoryOptions).mem_fraction_static)
+        platform: Platform = setup.build(setup.platform, context)
+        watchdog = Watchdog(timeout, lambda: link.send(stuck))
+        with closing(watchdog), platform.activate(), torch.inference_mode():
+            _start(setup, platform, link).run(watchdog)
+    except ConfigurationError as error:
+        link.send(Failed(str(error), misconfigured=True))
+    except Exception as error:
+        logger.exception("The step loop has failed.")
+        link.send(Failed(f"{type(error).__name__}: {error}", misconfigured=False))
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    page_size: int
+    context_length: int
+    max_requests: int
+    max_prompt_tokens: int
+
+    @property
+    def max_tokens(self) -> int:
+        return self.max_prompt_tokens + self.max_requests
+
+    @property
+    def pages_per_request(self) -> int:
+        return -(-self.context_length // self.page_size)
+
+
+def _start(setup: Setup, platform: Platform, link: Link[FromLoop, ToLoop]) -> StepLoop:
+    assembly = Assembly(setup)
+    show_progress = bool(setup.get(ProcessOptions).show_progress)
+    scheduling = _scheduler_config(setup, platform)
+    assembly.policy_entry(bool(scheduling.priority_sign))  # refused before the weights are read
+    loader = assembly.loader()
+    config = loader.config()
+    model = assembly.model(platform, config)
+    length = model.context.context_length
+    sizes = _Sizes(
+        setup.get(MemoryOptions).page_size or platform.defaults.page_size,
+        length,
+        scheduling.max_running_requests,
+        scheduling.prompt_budget if scheduling.chunked else max(scheduling.prompt_budget, length),
+    )
+    runner = _build_runner(assembly, platform, model, sizes)
+    load_weights(model, loader, show_progress)
+
+    warmup = Warmup(runner, sizes.max_requests, sizes.max_prompt_tokens, length)
+    num_pages = _pool_pages(setup, platform.kv_budget(warmup.rehearse), runner, sizes)
+    runner.attention.allocate(num_pages)
+    if platform.recorder:
+        runner.replayer.start(platform.recorder, sizes.max_requests, sizes.max_tokens)
+        warmup.record(show_progress)
+    scheduler = assembly.scheduler(scheduling, num_pages, sizes.page_size)
+
+    can_overlap = Capability.OVERLAP in setup.platform.provider.capabilities
+    overlap = can_overlap and not setup.get(SchedulingOptions).disable_overlap_schedule
+    pool_tokens = num_pages * sizes.page_size
+    memory_usage = {
+        "weight": sum(weight.nbytes for weight in model.context.weights.values()) / _GIB,
+        "kvcache": num_pages * runner.attention.page_bytes / _GIB,
+        "token_capacity": pool_tokens,
+    }
+    logger.info(
+        "Weights take %(weight).2f GiB, and %(token_capacity)d tokens of KV %(kvcache).2f GiB.",
+        memory_usage,
+    )
+    resolved = assembly.resolved | {
+        "page_size": sizes.page_size,
+        "max_running_requests": sizes.max_requests,
+        "chunked_prefill_size": scheduling.prompt_budget if scheduling.chunked else -1,
+        "enable_mixed_chunk": scheduling.mixed,
+        "disable_overlap_schedule": not overlap,
+    }
+    link.send(
+        Ready(
+            limits=Limits(
+                vocab_size=config.vocab_size, context_length=length, pool_tokens=pool_tokens
+            ),
+            architecture=config.architecture,
+            eos_token_ids=config.eos_token_ids,
+            sampling_defaults=dict(config.sampling_defaults),
+            resolved=resolved,
+            providers=sorted(setup.built),
+        )
+    )
+    return StepLoop(scheduler, runner, link, overlap=overlap, memory_usage=memory_usage)
+
+
+def _scheduler_config(setup: Setup, platform: Platform) -> SchedulerConfig:
+    options = setup.get(SchedulingOptions)
+    can_mix = Capability.MIXED_BATCHES in setup.platform.provider.capabilities
+    if options.enable_mixed_chunk and not can_mix:
+        raise ConfigurationError(
+            f"The {setup.platform} can't do enable_mixed_chunk. Leave it unset."
+        )
+    if options.chunked_prefill_size == 0:
+        raise ConfigurationError("chunked_prefill_size can't be 0. Use -1 to never split prompts.")
+    if options.schedule_low_priority_values_first and not options.enable_priority_scheduling:
+        raise ConfigurationError(
+            "schedule_low_priority_values_first needs enable_priority_scheduling."
+        )
+    chunk = options.chunked_prefill_size or platform.defaults.chunked_prefill_size
+    sign = -1 if options.schedule_low_priority_values_first else 1
+    return SchedulerConfig(
+        max_running_requests=options.max_running_requests or platform.defaults.max_running_requests,
+        prompt_budget=min(chunk, options.max_prefill_tokens)
+        if chunk > 0
+        else options.max_prefill_tokens,
+        chunked=chunk > 0,
+        mixed=can_mix and options.enable_mixed_chunk is not False,
+        conservativeness=options.schedule_conservativeness,
+        priority_sign=sign if options.enable_priority_scheduling else 0,
+        preemption_threshold=options.priority_scheduling_preemption_threshold,
+    )
+
+
+def _build_runner(assembly: Assembly, platform: Platform, model: Model, sizes: _Sizes) -> Runner:
+    vocab_size = model.context.config.vocab_size
+    replayer = Replayer()
+    tables = RowTables(platform, sizes.max_requests, sizes.pages_per_request, vocab_size)
+    inputs = StepInputs(platform, tables.pages, sizes.page_size, sizes.max_tokens)
+    layout = KVLayout(page_size=sizes.page_size, dtype=model.context.dtype)
+    attention = AttentionRouter(
+        model.context.attention_layers,
+        lambda phase, spec: assembly.attention(
+            AttentionContext(
+                platform=platform,
+                phase=phase,
+                spec=spec,
+                layout=layout,
+                page_table=tables.pages,
+                max_requests=sizes.max_requests,
+                max_tokens=sizes.max_tokens if phase == "prefill" else sizes.max_requests,
+                deterministic=assembly.deterministic,
+            )
+        ),
+        layout,
+        tables.pages,
+        replayer,
+        sizes.max_tokens,
+    )
+    sampler, capabilities = assembly.sampler(platform, vocab_size)
+    recordable = Capability.RECORDABLE in capabilities
+    sampling = SamplingStage(platform, sampler, recordable, tables, inputs.last_tokens, replayer)
+    return Runner(platform, model, tables, inputs, attention, sampling, replayer)
+
+
+def _pool_pages(setup: Setup, budget: int, runner: Runner, sizes: _Sizes) -> int:
+    num_pages = budget // runner.attention.page_bytes
+    if num_pages < 1:
+        raise ConfigurationError(
+            "No memory is left for KV. Raise mem_fraction_static, lower chunked_prefill_size or "
+            "max_running_requests, or use a smaller model."
+        )
+    # More than every row can hold at once would serve only the cache, and costs bookkeeping.
+    num_pages = min(num_pages, sizes.max_requests * sizes.pages_per_request * 4)
+    limit = setup.get(MemoryOptions).max_total_tokens
+    if limit is None:
+        return num_pages
+    if limit < sizes.page_size:
+        raise ConfigurationError(
+            f"max_total_tokens={limit} is less than one page of {sizes.page_size} tokens. Raise it."
+        )
+    if limit // sizes.page_size > num_pages:
+        logger.warning(
+            "The KV pool has %d tokens, fewer than max_total_tokens.", num_pages * sizes.page_size
+        )
+    return min(num_pages, limit // sizes.page_size)

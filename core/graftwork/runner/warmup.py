@@ -1,0 +1,70 @@
+"""Made-up steps that run before any request: to measure memory, compile and record.
+
+They all use row 0 while its pages are still the padding page, so they write no real KV.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from graftwork.runner.logprobs import ROWS_AT_ONCE
+from graftwork.runner.runner import Runner
+from graftwork.scheduler.plan import Admission, Chunk, StepPlan
+from graftwork.transport.messages import LogprobSpec, SamplingSpec
+
+_SAMPLING_MODES = (
+    SamplingSpec(),
+    SamplingSpec(temperature=1.0),
+    SamplingSpec(temperature=1.0, top_p=0.5),
+)
+_SHARED_TOKENS = 2048
+
+
+@dataclass
+class Warmup:
+    runner: Runner
+    max_requests: int
+    max_prompt_tokens: int
+    context_length: int
+
+    def rehearse(self) -> None:
+        """Run the step that needs the most memory."""
+        chunks = self._chunks(self.max_prompt_tokens)
+        chunks[0].score_ids = [0] * min(ROWS_AT_ONCE, chunks[0].num_tokens)
+        plan = self._plan(self.max_requests - len(chunks), chunks=chunks, mode=-1)
+        plan.admissions[0].logprobs = LogprobSpec(num_top=1)
+        self._run(plan)
+
+    def record(self, show_progress: bool) -> None:
+        plans = list(self._recorded_plans())
+        for plan in tqdm(plans, "Recording steps", disable=not (show_progress and plans)):
+            self._run(plan)
+
+    def _recorded_plans(self) -> Iterator[StepPlan]:
+        """Largest first, so that the smaller ones fit into its memory."""
+        replayer = self.runner.replayer
+        for size in reversed(replayer.mixed_sizes):
+            chunks = self._chunks(min(size, self.max_prompt_tokens))
+            yield self._plan(0, chunks=chunks)
+        for size in reversed(replayer.decode_sizes):
+            yield self._plan(size, mode=2)
+            yield self._plan(size, mode=1)
+            shares = self.runner.attention.finds_prefixes
+            yield self._plan(size, min(_SHARED_TOKENS, self.context_length - 1) if shares else 0)
+
+    def _chunks(self, num_tokens: int) -> list[Chunk]:
+        starts = range(0, num_tokens, self.context_length)[: self.max_requests]
+        lengths = (min(self.context_length, num_tokens - start) for start in starts)
+        return [Chunk(0, 0, bytes(4 * length), samples=True) for length in lengths]
+
+    def _plan(
+        self, num_decoding: int, position: int = 0, chunks: list[Chunk] | None = None, mode: int = 0
+    ) -> StepPlan:
+        admission = Admission(0, [0], _SAMPLING_MODES[mode], None, [])
+        return StepPlan([0] * num_decoding, [position] * num_decoding, chunks or [], [admission])
+
+    def _run(self, plan: StepPlan) -> None:
+        step = self.runner.launch(plan)
+        self.runner.sample(step)
+        self.runner.collect(step)
