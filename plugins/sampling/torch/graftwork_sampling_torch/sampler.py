@@ -28,7 +28,7 @@ class TorchSampler(Sampler):
         temperature = column(tables.temperature)
         weights = _weigh(logits, top, temperature)
         if batch.any_filtered:
-            ranked = _sort_descending(logits)
+            ranked = self._sort_descending(logits)
             num_kept = _nucleus_size(_weigh(ranked, top, temperature), column(tables.top_p))
             num_kept = torch.minimum(num_kept, column(tables.top_k)).clamp_(min=1)
             # Cutting by value keeps all the tokens that tie with the last one kept.
@@ -40,8 +40,15 @@ class TorchSampler(Sampler):
         total = cumulative[:, -1:]
         point = uniform(column(tables.seed), batch.positions.unsqueeze(1)) * total
         drawn = torch.searchsorted(cumulative, torch.minimum(point.long(), total - 1), right=True)
-        # Greedy requests have no weight at all, nor have rows whose top logit is not finite.
-        return torch.where(total > 0, drawn, greedy).flatten().int()
+        # A row has no weight at all if its top logit is not finite.
+        return torch.where((temperature > 0) & (total > 0), drawn, greedy).flatten().int()
+
+    def _sort_descending(self, logits: Tensor) -> Tensor:
+        platform = self.context.platform
+        if logits.is_cpu and platform.recorder is None:
+            # NumPy's sort is vectorized and tracks no indices, but can't be recorded.
+            return platform.upload(np.sort(platform.download(logits).wait())[:, ::-1])
+        return logits.sort(descending=True).values
 
 
 def _weigh(logits: Tensor, top: Tensor, temperature: Tensor) -> Tensor:
@@ -56,9 +63,3 @@ def _nucleus_size(ranked_weights: Tensor, top_p: Tensor) -> Tensor:
     total = cumulative[:, -1:]
     needed = torch.minimum((top_p.double() * total).ceil_().long(), total)
     return torch.searchsorted(cumulative, torch.where(top_p < 1, needed, total)) + 1
-
-
-def _sort_descending(logits: Tensor) -> Tensor:
-    if logits.is_cpu:  # NumPy's sort is vectorized and tracks no indices.
-        return torch.from_numpy(np.sort(logits.numpy())).flip(-1)
-    return logits.sort(descending=True).values
