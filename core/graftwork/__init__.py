@@ -1,0 +1,29 @@
+"""Graftwork: an LLM inference engine in which everything is a plugin."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graftwork.frontend.args import ServerArgs
+    from graftwork.frontend.engine import Engine
+
+    __version__: str
+
+__all__ = ["Engine", "ServerArgs", "__version__"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # On demand, so that a plugin's `import graftwork.api` doesn't load the front end.
+        from importlib import import_module, metadata
+
+        match name:
+            case "Engine":
+                return import_module("graftwork.frontend.engine").Engine
+            case "ServerArgs":
+                return import_module("graftwork.frontend.args").ServerArgs
+            case "__version__":
+                return metadata.version("graftwork-core")
+        raise AttributeError(f"module 'graftwork' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

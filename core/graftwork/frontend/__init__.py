@@ -1,0 +1,1 @@
+"""The caller's side of the engine: validate, tokenize, submit, detokenize, stream."""

@@ -1,0 +1,141 @@
+"""Splits the arguments of a `generate` call into those of each prompt, and checks their types."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from graftwork.api import RequestError
+from graftwork.frontend.checks import convert, plain, refuse_unsupported
+
+MAX_LOGPROBS = 1024
+MAX_METADATA_BYTES = 65536
+MAX_METADATA_DEPTH = 16
+
+_UNSUPPORTED = (
+    "image_data",
+    "audio_data",
+    "video_data",
+    "lora_path",
+    "custom_logit_processor",
+    "return_hidden_states",
+)
+_Key = Annotated[str, Meta(max_length=1024)]
+
+
+class CallOptions(Struct, kw_only=True):
+    """The arguments that hold for a whole call."""
+
+    stream: bool = False
+    incremental: bool | None = None
+    add_special_tokens: bool = True
+    continues_prompt: bool = True
+    return_text_in_logprobs: bool = False
+
+
+class PromptOptions(Struct, kw_only=True):
+    """The arguments that a batch may give once for all prompts, or as a list."""
+
+    sampling_params: Any = {}
+    return_logprob: bool = False
+    logprob_start_len: Annotated[int, Meta(ge=-1, lt=2**31)] = -1
+    top_logprobs_num: Annotated[int, Meta(ge=0, lt=2**63)] = 0
+    token_ids_logprob: Annotated[tuple[Any, ...], Meta(max_length=MAX_LOGPROBS)] = ()
+    rid: _Key = ""
+    priority: Annotated[int, Meta(ge=-(2**63), lt=2**63)] | None = None
+    cache_salt: _Key = ""
+    extra_key: _Key = ""
+    metadata: dict[str, Any] = {}
+
+    @property
+    def cache_namespace(self) -> str:
+        keys = [self.cache_salt, self.extra_key]
+        return json.dumps(keys) if any(keys) else ""
+
+
+class Arguments:
+    """`given` holds `generate`'s parameters by name."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        refuse_unsupported({name: given[name] for name in _UNSUPPORTED})
+        self._given = given
+        self.call = convert(_given_for(CallOptions, given), CallOptions)
+        self.is_text = given["prompt"] is not None
+        if self.is_text == (given["input_ids"] is not None):
+            raise RequestError("Give exactly one of prompt and input_ids.")
+        inputs = plain(given["prompt" if self.is_text else "input_ids"])
+        self.is_batch = isinstance(inputs, list | tuple) if self.is_text else _is_nested(inputs)
+        self.prompts: Sequence[Any] = inputs if self.is_batch else [inputs]
+        self.shares_rid = isinstance(given["rid"], str)
+        if not self.prompts:
+            raise RequestError("The batch is empty. Give at least one prompt.")
+        if self.is_text and not all(isinstance(prompt, str) for prompt in self.prompts):
+            raise RequestError("prompt must be a string or a list of them. Pass ids as input_ids.")
+
+    @property
+    def is_light(self) -> bool:
+        """Whether preparing the call takes about a millisecond at most."""
+        return not self.is_batch and not (self.is_text and len(self.prompts[0]) > 2048)
+
+    def per_prompt(self) -> list[PromptOptions]:
+        """One for each prompt; the same object throughout if nothing differs."""
+        shared = _given_for(PromptOptions, self._given)
+        lists = {name: v for name, v in shared.items() if self.is_batch and _is_each(name, v)}
+        count = len(self.prompts)
+        for name, values in lists.items():
+            if len(values) != count:
+                raise RequestError(
+                    f"{name} has {len(values)} items for {count} prompts. "
+                    "Give one value, or one for each prompt."
+                )
+        if not lists:
+            return [_prompt_options(shared)] * count
+        rows = zip(*lists.values(), strict=True)
+        return [_prompt_options(shared | dict(zip(lists, row, strict=True))) for row in rows]
+
+
+def _given_for(record: type[Struct], given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: plain(given[name]) for name in record.__struct_fields__}
+
+
+def _is_nested(ids: Any) -> bool:
+    return isinstance(ids, list | tuple) and bool(ids) and isinstance(plain(ids[0]), list | tuple)
+
+
+def _is_each(name: str, value: Any) -> bool:
+    if not isinstance(value, list | tuple):
+        return False
+    return name != "token_ids_logprob" or _is_nested(value) or (bool(value) and value[0] is None)
+
+
+def _prompt_options(values: Mapping[str, Any]) -> PromptOptions:
+    options = convert(values, PromptOptions)
+    if not options.rid.isprintable():
+        raise RequestError("rid must be printable text.")
+    if options.metadata:
+        options.metadata = _portable_copy(options.metadata)
+    return options
+
+
+def _portable_copy(metadata: dict[str, Any]) -> dict[str, Any]:
+    """`metadata` as the loop will decode it, so that nothing in it can fail on the way there."""
+    try:
+        payload = msgspec.msgpack.encode(metadata)
+        if len(payload) <= MAX_METADATA_BYTES:
+            copy = msgspec.msgpack.decode(payload, type=dict[str, Any])
+            if _depth(copy) <= MAX_METADATA_DEPTH:
+                return copy
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
+        pass
+    raise RequestError(
+        f"metadata must be JSON data of at most {MAX_METADATA_BYTES} bytes, "
+        f"nested at most {MAX_METADATA_DEPTH} deep."
+    )
+
+
+def _depth(value: Any) -> int:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list | tuple) else 0

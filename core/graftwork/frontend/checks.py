@@ -1,0 +1,57 @@
+"""Checks that all parts of a request share. No message repeats the caller's input at length."""
+
+from array import array
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from graftwork.api import RequestError
+
+T = TypeVar("T")
+
+
+def plain(value: Any) -> Any:
+    """An array, a tensor or one of their scalars as Python's own types."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def convert(values: Mapping[str, Any], record: type[T]) -> T:
+    """`values` as a record whose annotations they satisfy. None selects the default."""
+    given = {name: plain(value) for name, value in values.items() if value is not None}
+    try:
+        return msgspec.convert(given, record)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).replace("`", "").rpartition("$.")
+        problem = problem.partition(" - at ")[0]
+        raise RequestError(f"{place} is invalid. {problem}." if problem else place) from None
+
+
+def check_ids(name: str, token_ids: Any, vocab_size: int) -> "array[int]":
+    """The one range check for token ids, wherever in a request they are."""
+    token_ids = plain(token_ids)
+    try:
+        if isinstance(token_ids, list | tuple):
+            # The unsigned type refuses negatives as it converts.
+            packed = array("I", token_ids)
+            if not packed or np.frombuffer(packed, np.uint32).max() < vocab_size:
+                return packed
+    except (TypeError, OverflowError):
+        pass
+    raise RequestError(
+        f"{name} must hold token ids: integers from 0 to {vocab_size - 1}, "
+        f"as the vocabulary has {vocab_size} tokens."
+    )
+
+
+def refuse_unsupported(values: Mapping[str, Any]) -> None:
+    """Refuse whichever of these is in use. Clients fill unused ones with nulls and empty lists."""
+    for name, value in values.items():
+        items = value if isinstance(value, list | tuple) else [value]
+        if not all(item is None or _is_blank(item) for item in items):
+            raise RequestError(f"{name} is not supported by this engine. Leave it out.")
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, bool | str | list | tuple) and not value

@@ -1,0 +1,167 @@
+"""The front end's side of the link: it tracks live requests and hands out what the loop reports."""
+
+import itertools
+import logging
+import os
+import queue
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any, Literal
+
+from graftwork.api import EngineError, RequestError
+from graftwork.frontend.hosts import Host
+from graftwork.frontend.jobs import Job, Sample, Waiter, wake
+from graftwork.transport.messages import (
+    Abort,
+    Call,
+    Failed,
+    FromLoop,
+    Outputs,
+    Progress,
+    Reply,
+    Submit,
+)
+
+logger = logging.getLogger("graftwork")
+
+
+class Client:
+    """Safe from any thread. Its own thread reads the link, and at the end stops the host."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._pid = os.getpid()
+        self._closing = False
+        self._dropped: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._lock = threading.RLock()  # Guards sending, and all that follows.
+        self._ended: str | None = None
+        self._live: dict[str, tuple[Job, Sample]] = {}
+        self._rids: set[str] = set()
+        self._calls: dict[int, Future[Any]] = {}
+        self._call_ids = itertools.count()
+        self._reader = threading.Thread(target=self._run, name="graftwork-client", daemon=True)
+        self._reader.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return not (self._ended or self._closing)
+
+    def submit(self, job: Job) -> None:
+        rids = {sample.rid for sample in job.samples}
+        self._check_process()
+        with self._lock:
+            self._catch_up()
+            if len(rids) < len(job.samples) or not rids.isdisjoint(self._rids):
+                raise RequestError("That rid is in use. Give each live request its own.")
+            self._live.update((sample.spec.id, (job, sample)) for sample in job.samples)
+            self._rids |= rids
+            self._host.link.send(Submit([sample.spec for sample in job.samples]))
+
+    def call(self, method: Literal["flush_cache", "state"]) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()  # From now on only we can complete it.
+        self._check_process()
+        with self._lock:
+            self._catch_up()
+            call = Call(next(self._call_ids), method)
+            self._calls[call.id] = future
+            self._host.link.send(call)
+        return future
+
+    def abort(self, rid: str | None) -> None:
+        """End the requests of that name, or all. Their callers get the output so far."""
+        self._check_process()
+        with self._lock:
+            ids = [id_ for id_, (_, s) in self._live.items() if rid in (None, s.rid, s.group)]
+            if ids:
+                self._host.link.send(Abort(ids))
+
+    def cancel(self, job: Job) -> None:
+        """End a job that nobody will read any more."""
+        self._retire(job.samples, abort=True)
+        wake([job.discard()])
+
+    def cancel_soon(self, job: Job) -> None:
+        """For finalizers, which may interrupt a thread that holds any lock."""
+        self._dropped.put(job)
+
+    def close(self) -> None:
+        """Takes no lock, so it too may be called by a finalizer."""
+        self._closing = True
+        if threading.current_thread() is not self._reader:
+            self._reader.join()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError("An Engine can't be used after a fork. Build one in this process.")
+
+    def _catch_up(self) -> None:
+        """Make what is sent next follow the aborts of all streams dropped so far."""
+        with self._lock:
+            if self._ended:
+                raise EngineError(self._ended)
+            while not self._dropped.empty():
+                self.cancel(self._dropped.get())
+
+    def _retire(self, samples: Iterable[Sample], *, abort: bool) -> None:
+        with self._lock:
+            live = [sample for sample in samples if self._live.pop(sample.spec.id, None)]
+            self._rids.difference_update(sample.rid for sample in live)
+            if live and abort:
+                self._host.link.send(Abort([sample.spec.id for sample in live]))
+
+    def _run(self) -> None:
+        try:
+            while not self._closing:
+                self._catch_up()
+                for message in self._host.receive():
+                    self._handle(message)
+        except Exception as error:
+            expected = isinstance(error, EngineError)
+            logger.error("The engine has stopped. %s", error, exc_info=not expected)
+            self._end(f"The engine has stopped. {error}")
+            self._host.stop(patient=False)
+        else:
+            self._end("The engine has been shut down.")
+            self._host.stop(patient=True)
+
+    def _handle(self, message: FromLoop) -> None:
+        match message:
+            case Outputs():
+                wake([self._advance(progress) for progress in message.progress])
+            case Reply():
+                with self._lock:
+                    future = self._calls.pop(message.id)
+                future.set_result(message.value)
+            case Failed():
+                raise EngineError(message.message)
+
+    def _advance(self, progress: Progress) -> Waiter | None:
+        if not (found := self._live.get(progress.id)):
+            return None
+        job, sample = found
+        if progress.ending and progress.ending.reason == "error":
+            return self._fail(job, f"The request failed: {progress.ending.message}")
+        try:
+            piece = sample.decoder.decode(progress)
+        except Exception as error:
+            logger.exception("The output of request %r can't be decoded.", sample.rid)
+            return self._fail(job, f"The request's output can't be decoded: {error}")
+        if piece.finish_reason:
+            # Before the caller hears of it, so that whatever it sends next follows the abort.
+            self._retire([sample], abort=progress.ending is None)
+        return job.publish(sample, piece)
+
+    def _fail(self, job: Job, message: str) -> Waiter | None:
+        self._retire(job.samples, abort=True)
+        return job.fail(message)
+
+    def _end(self, reason: str) -> None:
+        with self._lock:
+            self._ended = reason
+            jobs = {job for job, _ in self._live.values()}
+            calls, self._calls, self._live = self._calls, {}, {}
+        wake([job.fail(reason) for job in jobs])
+        for future in calls.values():
+            future.set_exception(EngineError(reason))

@@ -1,0 +1,127 @@
+"""Where the step loop runs: in a child process or on a thread."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from abc import ABC, abstractmethod
+from contextlib import ExitStack, suppress
+from types import ModuleType
+
+import msgspec
+
+from graftwork.api import ConfigurationError, EngineError
+from graftwork.registry import Setup
+from graftwork.transport.link import Link
+from graftwork.transport.local import local_links
+from graftwork.transport.messages import Failed, FromLoop, Ready, Stop, ToLoop
+from graftwork.transport.sockets import frontend_link, private_directory
+
+POLL_SECONDS = 0.1
+STOP_SECONDS = 10.0
+
+
+class Host(ABC):
+    link: Link[ToLoop, FromLoop]
+
+    def receive(self) -> list[FromLoop]:
+        """What arrives within a moment. Raises `EngineError` once the loop has died unheard."""
+        fate = self._fate()  # Asked first, so that its last words are still read.
+        messages = self.link.receive(POLL_SECONDS)
+        if fate and not messages:
+            raise EngineError(f"The step loop {fate}.")
+        return messages
+
+    def wait_until_ready(self) -> Ready:
+        while not (messages := self.receive()):
+            pass
+        last = messages[-1]
+        if isinstance(last, Failed):
+            raise (ConfigurationError if last.misconfigured else EngineError)(last.message)
+        assert isinstance(last, Ready)
+        return last
+
+    @abstractmethod
+    def stop(self, *, patient: bool) -> None:
+        """End the loop and free all it holds. Only if `patient` may it finish what it's doing."""
+
+    @abstractmethod
+    def _fate(self) -> str | None:
+        """How the loop ended, or None while it runs."""
+
+
+class ThreadHost(Host):
+    def __init__(self, setup: Setup) -> None:
+        from graftwork.runner.startup import serve
+
+        self.link, loop_end = local_links()
+        self._thread = threading.Thread(
+            target=serve, args=(setup, loop_end), name="graftwork-loop", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self, *, patient: bool) -> None:
+        self.link.send(Stop())
+        self._thread.join(STOP_SECONDS if patient else POLL_SECONDS)
+
+    def _fate(self) -> str | None:
+        return None if self._thread.is_alive() else "has ended"
+
+
+class ProcessHost(Host):
+    def __init__(self, setup: Setup) -> None:
+        options = _encode_options(setup)
+        with ExitStack() as resources:
+            directory = private_directory()
+            resources.callback(shutil.rmtree, directory, ignore_errors=True)
+            (directory / "options").write_bytes(options)
+            self.link = frontend_link(directory)
+            resources.callback(self.link.close)
+            self._process = resources.enter_context(_spawn(str(directory)))
+            resources.callback(self._process.kill)
+            self._resources = resources.pop_all()
+
+    def stop(self, *, patient: bool) -> None:
+        with self._resources, suppress(subprocess.TimeoutExpired):
+            if patient:
+                self.link.send(Stop())
+                self._process.wait(STOP_SECONDS)
+
+    def _fate(self) -> str | None:
+        status = self._process.poll()
+        if status is None:
+            return None
+        if status == -9:
+            return "was killed (signal 9), perhaps for lack of memory"
+        return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def _spawn(directory: str) -> subprocess.Popen[bytes]:
+    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "graftwork.worker", directory],
+        stdin=subprocess.PIPE,
+        env={**os.environ, "PYTHONPATH": search_path},
+        start_new_session=True,  # Keeps the terminal's Ctrl-C away from it.
+    )
+
+
+def _encode_options(setup: Setup) -> bytes:
+    plugins = [_importable_name(plugin) for plugin in setup.given.get("plugins", ())]
+    try:
+        return msgspec.msgpack.encode({**setup.given, "plugins": plugins}, enc_hook=os.fspath)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ConfigurationError(
+            f"An option can't be sent to a child process ({error}). Set in_process=True."
+        ) from None
+
+
+def _importable_name(plugin: object) -> str:
+    name = plugin.__name__ if isinstance(plugin, ModuleType) else plugin
+    if not isinstance(name, str) or name == "__main__":
+        raise ConfigurationError(
+            f"A child process can't import the plugin {plugin!r}. "
+            "Put it in a module of its own, or set in_process=True."
+        )
+    return name

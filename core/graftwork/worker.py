@@ -1,0 +1,55 @@
+"""The child process that runs the step loop: `python -m graftwork.worker DIRECTORY`.
+
+The directory holds the sockets and the engine's options. Standard input is a pipe that the parent
+holds open and never writes to.
+"""
+
+import os
+import select
+import shutil
+import signal
+import sys
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from graftwork.api import ConfigurationError
+from graftwork.frontend.logs import set_log_level
+from graftwork.registry import Setup
+from graftwork.registry.options import build_options
+from graftwork.registry.settings import ProcessOptions
+from graftwork.transport.messages import Failed
+from graftwork.transport.sockets import loop_link
+
+
+def main(directory: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, args=(directory,), daemon=True).start()
+    given = msgspec.msgpack.decode((directory / "options").read_bytes())
+    set_log_level(build_options(ProcessOptions, given).log_level)
+    with closing(loop_link(directory)) as link:
+        try:
+            setup = Setup(given)
+        except ConfigurationError as error:
+            # The parent accepted these options, so only what can be imported differs.
+            hint = "A plugin that a child process can't import needs in_process=True."
+            link.send(Failed(f"{error}\n{hint}", misconfigured=True))
+            return
+        from graftwork.runner.startup import serve
+
+        serve(setup, link)
+
+
+def _exit_with_parent(directory: Path) -> None:
+    # The pipe closes when the parent dies, unless a fork of the parent still holds it.
+    parent = os.getppid()
+    while os.getppid() == parent and not select.select([sys.stdin], [], [], 1)[0]:
+        pass
+    shutil.rmtree(directory, ignore_errors=True)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
