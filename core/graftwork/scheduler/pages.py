@@ -1,6 +1,7 @@
 """Who holds which KV page."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from graftwork.api import CacheKey, PrefixCache
 from graftwork.scheduler.request import Request
@@ -51,9 +52,12 @@ class PagePool:
         users = self._users
         return self.pages_for(len(request.token_ids)) - sum(1 for page in prefix if users[page])
 
-    def num_exclusive(self, request: Request) -> int:
-        users = self._users
-        return sum(1 for page in request.pages if users[page] == 1)
+    def gains(self, requests: Iterable[Request], prefix: Sequence[int]) -> Iterator[int]:
+        """The pages that releasing each request in turn would free, apart from `prefix`."""
+        users, kept, released = self._users, set(prefix), Counter[int]()
+        for request in requests:
+            released.update(request.pages)
+            yield sum(released[page] == users[page] for page in request.pages if page not in kept)
 
     def attach(self, request: Request, prefix: Sequence[int]) -> None:
         """Give a request its cached `prefix`, and new pages for all its other known tokens."""

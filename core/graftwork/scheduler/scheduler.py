@@ -156,14 +156,16 @@ class Scheduler:
         outranked = [r for r in self._running.values() if urgent.rank > r.rank + threshold]
         if not outranked:
             return []
-        shortfall: float = self._pool.cost(urgent, self._pool.cached_prefix(urgent))
+        prefix = self._pool.cached_prefix(urgent)
+        shortfall: float = self._pool.cost(urgent, prefix)
         shortfall += self._reserve.pages([urgent]) - self._spare_pages()
         victims: list[Request] = []
-        for request in self._in_retraction_order(outranked):
+        outranked = list(self._in_retraction_order(outranked))
+        for request, gain in zip(outranked, self._pool.gains(outranked, prefix), strict=True):
             if shortfall <= 0 and (victims or self._free_rows):
                 return victims
             victims.append(request)
-            shortfall -= self._pool.num_exclusive(request) + self._reserve.pages([request])
+            shortfall -= gain + self._reserve.pages([request])
         return victims if shortfall <= 0 or len(victims) == len(self._running) else []
 
     def _grow(self, step: _Step) -> bool:
