@@ -331,10 +331,10 @@ def _norm(x: Tensor, weights: dict[str, Tensor], name: str) -> Tensor:
 
 
 def _rotate(x: Tensor, table_rows: Tensor) -> Tensor:
-    half = table_rows.shape[1] // 2
-    turns = torch.complex(table_rows[:, None, :half], table_rows[:, None, half:])
-    turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * turns
-    return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=-1)
+    width = table_rows.shape[1]
+    cos, sin = (half.repeat(1, 2)[:, None] for half in table_rows.chunk(2, dim=1))
+    quarter_turned = torch.cat([-x[..., width // 2 : width], x[..., : width // 2]], dim=-1)
+    return torch.cat([x[..., :width] * cos + quarter_turned * sin, x[..., width:]], dim=-1)
 
 
 def _gate(x: Tensor, activation: str) -> Tensor:
