@@ -41,10 +41,10 @@ class PromptOptions(Struct, kw_only=True):
     sampling_params: Any = {}
     return_logprob: bool = False
     logprob_start_len: Annotated[int, Meta(ge=-1, lt=2**31)] = -1
-    top_logprobs_num: Annotated[int, Meta(ge=0, lt=2**63)] = 0
+    top_logprobs_num: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     token_ids_logprob: Annotated[tuple[Any, ...], Meta(max_length=MAX_LOGPROBS)] = ()
     rid: _Key = ""
-    priority: Annotated[int, Meta(ge=-(2**63), lt=2**63)] | None = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     cache_salt: _Key = ""
     extra_key: _Key = ""
     metadata: dict[str, Any] = {}

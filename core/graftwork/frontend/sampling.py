@@ -29,7 +29,7 @@ _FLOATS = (
 # Scales beyond these change no draw, but would overflow or vanish in float32.
 _TINY, _HUGE = 1e-6, 1e9
 
-_Count = Annotated[int, Meta(ge=0, lt=2**63)]
+_Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOPS)]
