@@ -6,11 +6,61 @@ class TestTiled(AttentionContract):
 ```
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 import pytest
 
+if TYPE_CHECKING:
+    from graftwork.testing.attention import AttentionContract
+    from graftwork.testing.base import Contract
+    from graftwork.testing.cache import CacheContract
+    from graftwork.testing.hardware import PlatformContract
+    from graftwork.testing.kernels import KernelContract
+    from graftwork.testing.loading import LoaderContract
+    from graftwork.testing.models import ModelContract
+    from graftwork.testing.sampling import SamplerContract
+    from graftwork.testing.scheduling import PolicyContract
+    from graftwork.testing.text import DetokenizerContract, TokenizerContract
+
+__all__ = [
+    "AttentionContract",
+    "CacheContract",
+    "Contract",
+    "DetokenizerContract",
+    "KernelContract",
+    "LoaderContract",
+    "ModelContract",
+    "PlatformContract",
+    "PolicyContract",
+    "SamplerContract",
+    "TokenizerContract",
+]
+
+_MODULES = {
+    "AttentionContract": "attention",
+    "CacheContract": "cache",
+    "Contract": "base",
+    "DetokenizerContract": "text",
+    "KernelContract": "kernels",
+    "LoaderContract": "loading",
+    "ModelContract": "models",
+    "PlatformContract": "hardware",
+    "PolicyContract": "scheduling",
+    "SamplerContract": "sampling",
+    "TokenizerContract": "text",
+}
+
 # Without this, a failed assertion inside a suite would not show its values.
-pytest.register_assert_rewrite("graftwork.testing")
+pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _MODULES.values()))
 
-from graftwork.testing.base import Contract  # noqa: E402
+if not TYPE_CHECKING:
 
-__all__ = ["Contract"]
+    def __getattr__(name: str) -> Any:
+        # On demand, so that the suites without tensors load no torch.
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -18,6 +18,8 @@ SECONDS_PER_TOKEN = 0.001
 """How much of that it earns back with each token."""
 
 _POSIX_CLASS = re.compile(r"\[:\^?\w[^\]]*:\]")
+_EDGE = re.compile(r"(?P<edge>\\[bBzZ]|\$)|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)
+"""Finds the assertions that read the next character, passing over other escapes and sets."""
 
 
 class StopPatterns:
@@ -34,9 +36,9 @@ class StopPatterns:
         """Each pattern's first match or, failing that, the first that the text's end cuts short."""
         self._seconds_left = min(self._seconds_left + SECONDS_PER_TOKEN, MAX_SECONDS)
         results = []
-        for pattern, compiled in self._compiled.items():
-            found = self._timed(compiled, text, start, partial=False)
-            if found := found or self._timed(compiled, text, start, partial=True):
+        for pattern, (whole, cut_short) in self._compiled.items():
+            found = self._timed(whole, text, start, partial=False)
+            if found := found or self._timed(cut_short, text, start, partial=True):
                 results.append((pattern, found))
         return results
 
@@ -56,7 +58,8 @@ class StopPatterns:
         )
 
 
-def _compile(pattern: str, name: str) -> Any:
+def _compile(pattern: str, name: str) -> tuple[Any, Any]:
+    """The pattern, and its form for partial matching."""
     if len(pattern) > MAX_LENGTH:
         raise RequestError(f"{name} has {len(pattern)} characters. The limit is {MAX_LENGTH}.")
     try:
@@ -67,9 +70,17 @@ def _compile(pattern: str, name: str) -> Any:
         _refuse_verbose(parsed.state.flags)
         if _expansion(parsed) > MAX_EXPANSION:
             raise ValueError(f"its repeats spell out more than {MAX_EXPANSION} items")
-        return regex.compile(pattern, regex.VERSION0, cache_pattern=False)
+        return (
+            regex.compile(pattern, regex.VERSION0, cache_pattern=False),
+            regex.compile(_EDGE.sub(_await_next, pattern), regex.VERSION0, cache_pattern=False),
+        )
     except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
         raise RequestError(f"{name} can't be used: {error!s:.200}.") from None
+
+
+def _await_next(found: re.Match[str]) -> str:
+    """At the text's end `regex` would judge an edge for good, though more text may change it."""
+    return r"(?=[\s\S])" + found[0] if found["edge"] else found[0]
 
 
 def _expansion(node: Any) -> int:
