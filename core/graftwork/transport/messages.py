@@ -128,7 +128,7 @@ class Ready(Struct, tag=True, kw_only=True):
     limits: Limits
     architecture: str
     eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, float]
+    sampling_defaults: dict[str, int | float]  # With `float` alone, top_k would arrive as one.
     resolved: dict[str, Any]
     """The values chosen for options that were left automatic, provider names included."""
     providers: list[tuple[str, str]]
