@@ -17,16 +17,16 @@ from tools.members import Member, all_members
 class DeclaredImports(Contract):
     """A member may import what it requires, and what the members that it requires do.
 
-    Of core, the others see only the top level and the `public` subpackages. `ignore_imports`
+    Of core, the others see only the top level and the `public` subpackages. `ignored_imports`
     lists the exceptions.
     """
 
     public = fields.ListField(subfield=fields.StringField())
-    ignore_imports = fields.SetField(subfield=fields.ImportExpressionField())
+    ignored_imports = fields.SetField(subfield=fields.ImportExpressionField())
 
     def check(self, graph: ImportGraph, verbose: bool, **kwargs: Any) -> ContractCheck:
         contract_utils.remove_ignored_imports(
-            graph, cast(Any, self.ignore_imports), contract_utils.AlertLevel.NONE
+            graph, cast(Any, self.ignored_imports), contract_utils.AlertLevel.NONE
         )
         members, owners = all_members(), packages_distributions()
         problems = []
