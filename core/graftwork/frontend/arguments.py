@@ -1,7 +1,8 @@
 """Splits the arguments of a `generate` call into those of each prompt, and checks their types."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Annotated, Any
 
 import msgspec
@@ -79,8 +80,8 @@ class Arguments:
         """Whether preparing the call takes about a millisecond at most."""
         return not self.is_batch and not (self.is_text and len(self.prompts[0]) > 2048)
 
-    def per_prompt(self) -> list[PromptOptions]:
-        """One for each prompt; the same object throughout if nothing differs."""
+    def per_prompt(self) -> Iterator[PromptOptions]:
+        """One for each prompt, checked as it is taken; the same object if nothing differs."""
         shared = _given_for(PromptOptions, self._given)
         lists = {name: v for name, v in shared.items() if self.is_batch and _is_each(name, v)}
         count = len(self.prompts)
@@ -91,9 +92,9 @@ class Arguments:
                     "Give one value, or one for each prompt."
                 )
         if not lists:
-            return [_prompt_options(shared)] * count
+            return repeat(_prompt_options(shared), count)
         rows = zip(*lists.values(), strict=True)
-        return [_prompt_options(shared | dict(zip(lists, row, strict=True))) for row in rows]
+        return (_prompt_options(shared | dict(zip(lists, row, strict=True))) for row in rows)
 
 
 def _given_for(record: type[Struct], given: Mapping[str, Any]) -> dict[str, Any]:

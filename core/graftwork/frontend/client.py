@@ -47,16 +47,26 @@ class Client:
     def is_alive(self) -> bool:
         return not (self._ended or self._closing)
 
-    def submit(self, job: Job) -> None:
-        rids = {sample.rid for sample in job.samples}
+    def submit(self, job: Job, portions: Iterable[list[Sample]]) -> None:
+        """Send each portion as it is made. If one is refused, the earlier ones are aborted."""
         self._check_process()
-        with self._lock:
-            self._catch_up()
-            if len(rids) < len(job.samples) or not rids.isdisjoint(self._rids):
-                raise RequestError("That rid is in use. Give each live request its own.")
-            self._live.update((sample.spec.id, (job, sample)) for sample in job.samples)
-            self._rids |= rids
-            self._host.link.send(Submit([sample.spec for sample in job.samples]))
+        seen: set[str] = set()
+        try:
+            for samples in portions:
+                rids = {sample.rid for sample in samples}
+                with self._lock:
+                    self._catch_up()
+                    if len(rids) < len(samples) or rids & seen or rids & self._rids:
+                        raise RequestError("That rid is in use. Give each live request its own.")
+                    if not job.extend(samples):
+                        return
+                    self._live.update((sample.spec.id, (job, sample)) for sample in samples)
+                    self._rids |= rids
+                    self._host.link.send(Submit([sample.spec for sample in samples]))
+                seen |= rids
+        except BaseException:
+            self.cancel(job)
+            raise
 
     def call(self, method: Literal["flush_cache", "state"]) -> Future[Any]:
         future: Future[Any] = Future()
@@ -79,8 +89,9 @@ class Client:
 
     def cancel(self, job: Job) -> None:
         """End a job that nobody will read any more."""
+        waiter = job.discard()  # First, so that no portion is added after the abort.
         self._retire(job.samples, abort=True)
-        wake([job.discard()])
+        wake([waiter])
 
     def cancel_soon(self, job: Job) -> None:
         """For finalizers, which may interrupt a thread that holds any lock."""
@@ -154,8 +165,9 @@ class Client:
         return job.publish(sample, piece)
 
     def _fail(self, job: Job, message: str) -> Waiter | None:
-        self._retire(job.samples, abort=True)
-        return job.fail(message)
+        with self._lock:
+            self._retire(job.samples, abort=True)
+            return job.fail(message)
 
     def _end(self, reason: str) -> None:
         with self._lock:

@@ -106,12 +106,12 @@ class Engine:
 
         Returns a dict of `text`, `output_ids` and `meta_info`; a list of them for a batch or for
         `n` above one; or with `stream`, an iterator of them that has `close()`. Raises
-        `RequestError` before anything runs if any part of the call is invalid.
+        `RequestError`, and leaves nothing running, if any part of the call is invalid.
         """
         arguments = Arguments(locals())
-        job = self._intake.prepare(arguments)
+        job = self._intake.open(arguments)
         chunks = Stream(job, self._client, self)
-        self._client.submit(job)
+        self._client.submit(job, self._intake.portions(arguments))
         return chunks if stream else collect(chunks, show_progress=self._show_progress)
 
     async def async_generate(
@@ -143,12 +143,17 @@ class Engine:
     ) -> Any:
         """As `generate`. With `stream`, awaiting it gives an async iterator with `aclose()`."""
         arguments = Arguments(locals())
-        if arguments.is_light:
-            job = self._intake.prepare(arguments)
-        else:
-            job = await asyncio.to_thread(self._intake.prepare, arguments)
+        job = self._intake.open(arguments)
         chunks = AsyncStream(job, self._client, self)
-        self._client.submit(job)
+        portions = self._intake.portions(arguments)
+        if arguments.is_light:
+            self._client.submit(job, portions)
+        else:
+            try:
+                await asyncio.to_thread(self._client.submit, job, portions)
+            except asyncio.CancelledError:
+                await chunks.aclose()
+                raise
         return chunks if stream else await async_collect(chunks)
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:

@@ -4,7 +4,7 @@ import logging
 import random
 import uuid
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +24,8 @@ logger = logging.getLogger("graftwork")
 
 MAX_EXPANDED_SAMPLES = 2**18
 """The most requests that `n` may turn one batch into."""
+PORTION_TOKENS = 32768
+"""Prompt tokens that are sent together: about a millisecond here, and more than a step reads."""
 
 
 @dataclass(frozen=True)
@@ -49,38 +51,52 @@ class Intake:
     has_priorities: bool
     seeds: random.Random
 
-    def prepare(self, arguments: Arguments) -> Job:
+    def open(self, arguments: Arguments) -> Job:
         call = arguments.call
         self._need_tokenizer("return_text_in_logprobs", call.return_text_in_logprobs)
-        settings = self._all_settings(arguments)
-        n = _samples_per_prompt(settings)
-        is_list = arguments.is_batch or n > 1
-        samples: list[Sample] = []
+        incremental = call.incremental
+        if incremental is None:
+            incremental = self.options.incremental_streaming_output
+        return Job(is_batch=arguments.is_batch, streamed=call.stream, incremental=incremental)
+
+    def portions(self, arguments: Arguments) -> Iterator[list[Sample]]:
+        """The call's requests, a few steps' worth at a time, so that the first can start early."""
+        portion, size = [], 0
+        for sample in self._samples(arguments):
+            if size >= PORTION_TOKENS:
+                yield portion
+                portion, size = [], 0
+            portion.append(sample)
+            size += sample.prompt_tokens
+        yield portion
+
+    def _samples(self, arguments: Arguments) -> Iterator[Sample]:
+        call = arguments.call
+        settings: Iterable[_Settings] = self._all_settings(arguments)
+        if arguments.is_text:
+            settings = list(settings)  # Nothing is tokenized for a call that these will refuse.
         for place, (ids, its) in enumerate(zip(self._tokenize(arguments), settings, strict=True)):
             with _blame(place, arguments):
                 prompt = check_ids("The prompt", ids, self.limits.vocab_size)
                 template = self._template(prompt, its, call)
+                n, group = its.params.n, its.options.rid
                 for j in range(n):
+                    index, rid = place * n + j, group
+                    if rid and (n > 1 or (arguments.is_batch and arguments.shares_rid)):
+                        rid += f"_{index if arguments.shares_rid else j}"
                     spec = self._instance(template, its.params.sampling_seed, j)
-                    rid = its.options.rid
-                    if rid and (n > 1 or (is_list and arguments.shares_rid)):
-                        rid += f"_{len(samples) if arguments.shares_rid else j}"
-                    decoder = self._decoder(spec, prompt, its, call)
-                    samples.append(Sample(len(samples), rid, its.options.rid, spec, decoder))
-        incremental = call.incremental
-        if incremental is None:
-            incremental = self.options.incremental_streaming_output
-        return Job(samples, is_list=is_list, streamed=call.stream, incremental=incremental)
+                    yield Sample(index, rid, group, spec, self._decoder(spec, prompt, its, call))
 
-    def _all_settings(self, arguments: Arguments) -> list[_Settings]:
-        settings: list[_Settings] = []
-        for place, options in enumerate(arguments.per_prompt()):
-            if settings and settings[-1].options is options:
-                settings.append(settings[-1])
-            else:
-                with _blame(place, arguments):
-                    settings.append(self._settings(options))
-        return settings
+    def _all_settings(self, arguments: Arguments) -> Iterator[_Settings]:
+        each, last = arguments.per_prompt(), None
+        for place in range(count := len(arguments.prompts)):
+            with _blame(place, arguments):
+                options = next(each)
+                if last is None or last.options is not options:
+                    settings = self._settings(options)
+                    _check_n(settings.params.n, (last or settings).params.n, count)
+                    last = settings
+            yield last
 
     def _settings(self, options: PromptOptions) -> _Settings:
         vocab_size = self.limits.vocab_size
@@ -182,13 +198,11 @@ def _blame(place: int, arguments: Arguments) -> Iterator[None]:
         raise RequestError(f"Item {place} of the batch: {error}") from None
 
 
-def _samples_per_prompt(settings: Sequence[_Settings]) -> int:
-    n = settings[0].params.n
-    if any(its.params.n != n for its in settings):
+def _check_n(n: int, earlier: int, num_prompts: int) -> None:
+    if n != earlier:
         raise RequestError("n must be the same for every prompt of a batch.")
-    if n > 1 and n * len(settings) > MAX_EXPANDED_SAMPLES:
+    if n > 1 and n * num_prompts > MAX_EXPANDED_SAMPLES:
         raise RequestError(f"n times the number of prompts can be at most {MAX_EXPANDED_SAMPLES}.")
-    return n
 
 
 def _logprob_spec(its: _Settings, prompt_length: int) -> LogprobSpec | None:

@@ -31,13 +31,14 @@ class Sample:
         self.group = group
         self.spec = spec
         self.decoder = decoder
+        self.prompt_tokens = len(spec.token_ids) // 4
         self._text: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: dict[str, list[Any]] = defaultdict(list)
         self._meta: dict[str, Any] = {
             "id": self.rid,
             "finish_reason": None,
-            "prompt_tokens": len(spec.token_ids) // 4,
+            "prompt_tokens": self.prompt_tokens,
             "completion_tokens": 0,
             "weight_version": "default",
         }
@@ -73,28 +74,39 @@ class Sample:
 class Job:
     """Methods that change it return the waiter to `wake`, so that many can be woken at once."""
 
-    def __init__(
-        self, samples: list[Sample], *, is_list: bool, streamed: bool, incremental: bool
-    ) -> None:
-        self.samples = samples
-        self.is_list = is_list
+    def __init__(self, *, is_batch: bool, streamed: bool, incremental: bool) -> None:
+        self.samples: list[Sample] = []
+        self._is_batch = is_batch
         self._streamed = streamed
         self._incremental = incremental
         self._started = time.perf_counter()
         self._lock = threading.Lock()
         self._unread: OrderedDict[int, Sample] = OrderedDict()
-        self._num_unfinished = len(samples)
+        self._num_unfinished = 0
+        self._is_over = False
         self._error: str | None = None
         self._waiter: Waiter | None = None
+
+    @property
+    def is_list(self) -> bool:
+        return self._is_batch or len(self.samples) > 1
 
     @property
     def is_exhausted(self) -> bool:
         with self._lock:
             return not (self._num_unfinished or self._unread or self._error)
 
+    def extend(self, samples: list[Sample]) -> bool:
+        """Add samples, all before the first read. False if it has failed or been discarded."""
+        with self._lock:
+            if not self._is_over:
+                self.samples += samples
+                self._num_unfinished += len(samples)
+            return not self._is_over
+
     def publish(self, sample: Sample, piece: Piece) -> Waiter | None:
         with self._lock:
-            if not self._num_unfinished:
+            if self._is_over:
                 return None
             sample.add(piece, self._started)
             if piece.finish_reason:
@@ -106,12 +118,12 @@ class Job:
 
     def fail(self, message: str) -> Waiter | None:
         with self._lock:
-            self._num_unfinished, self._error = 0, message
+            self._is_over, self._num_unfinished, self._error = True, 0, message
             return self._take_waiter()
 
     def discard(self) -> Waiter | None:
         with self._lock:
-            self._num_unfinished, self._error = 0, None
+            self._is_over, self._num_unfinished, self._error = True, 0, None
             self._unread.clear()
             return self._take_waiter()
 
