@@ -34,12 +34,10 @@ class Serve(Command):
         with Listener(options.host, options.port) as listener:
             service = Service(replace(options, port=listener.port))
             listener.start(create_app(service), self.context.engine_options["log_level"])
+            logger.info("Listening on %s while the model loads.", listener.url)
             with Engine(**self.context.engine_options) as engine:
                 service.attach(engine)
                 try:
-                    logger.info(
-                        "Serving %s at %s", engine.model_info.served_model_name, listener.url
-                    )
                     logger.info("The server is fired up and ready to roll!")
                     self._watch(engine, listener)
                 finally:
@@ -70,7 +68,6 @@ class Serve(Command):
 
 
 def _drain(engine: Engine, listener: Listener) -> None:
-    logger.info("Shutting down.")
     if not listener.stop(timeout=DRAIN_SECONDS) and engine.is_alive:
         engine.abort_request(abort_all=True)
         listener.stop(timeout=2)

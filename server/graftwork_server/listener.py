@@ -29,6 +29,7 @@ class Listener:
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             ws="none",
+            lifespan="off",
         )
         server = uvicorn.Server(config)
         # A daemon, so that a client which has stopped reading can't keep the process alive.

@@ -16,6 +16,8 @@ from graftwork_server import errors
 
 logger = logging.getLogger("graftwork.server")
 
+_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
+
 T = TypeVar("T")
 Result = dict[str, Any]
 """One of the engine's results, or a chunk of one."""
@@ -55,9 +57,13 @@ class EventStream(Response):
     async def _send_all(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         ending = b"data: [DONE]\n\n"
+        sent = 0
         try:
             async for event in self._events:
                 await send({"type": "http.response.body", "body": _frame(event), "more_body": True})
+                sent += 1
+                if sent % 64 == 0:
+                    await asyncio.sleep(0)  # A stream that is behind would never give way.
         except Exception as error:
             if not isinstance(error, EngineError | RequestError):
                 logger.exception("A stream failed.")
@@ -72,9 +78,6 @@ def _frame(event: object) -> bytes:
         for character, escape in _LINE_BREAKS:
             line = line.replace(character, escape)
     return b"data: %b\n\n" % line
-
-
-_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:

@@ -25,7 +25,7 @@ _PLUGIN_OPTIONS: list[Option] = [
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status: 2 for a mistake in it, 1 for a failure."""
-    logging.basicConfig(format="[%(asctime)s] %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.basicConfig(format="[%(asctime)s] %(levelname)s %(message)s", datefmt="%X")
     try:
         return _dispatch(sys.argv[1:] if arguments is None else arguments)
     except (ConfigurationError, EngineError) as error:

@@ -88,7 +88,7 @@ async def _complete(service: Service, body: CompletionBody) -> Response:
     if body.suffix:
         raise unsupported("suffix")
     prompts = body.prompts()
-    given = prompts[0] if len(prompts) == 1 else prompts
+    given: Any = prompts[0] if len(prompts) == 1 else prompts
     output = await engine.async_generate(
         **{"prompt" if isinstance(prompts[0], str) else "input_ids": given},
         **body.keywords(body.max_tokens, defaults={}),
