@@ -1,0 +1,157 @@
+"""Connections that drop, load, signals and crashes."""
+
+import contextlib
+import http.client
+import os
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from graftwork.cli import main
+
+from tests.support.servers import READY, Server, read_events, wait_until
+
+LONG = 4000
+LONG_REQUESTS = {
+    "/generate": {
+        "input_ids": [1],
+        "sampling_params": {"max_new_tokens": LONG, "ignore_eos": True},
+    },
+    "/v1/completions": {"prompt": "Hi", "max_tokens": LONG, "ignore_eos": True},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True},
+}
+# Sixty-four long samples, one at a time, outlast any test.
+ENDLESS = {
+    "input_ids": [1],
+    "sampling_params": {"max_new_tokens": LONG, "ignore_eos": True, "n": 64},
+}
+
+
+def have_exited(processes):
+    def is_running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    return not any(map(is_running, processes))
+
+
+@pytest.fixture
+def own_server(tmp_path, served_model):
+    flags = "--skip-tokenizer-init --max-running-requests 1 --max-total-tokens 5000 --stream-output"
+    with Server(tmp_path, served_model, *flags.split()) as server:
+        yield server
+
+
+@pytest.mark.parametrize("path", LONG_REQUESTS)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_ends_a_running_request(server, path, stream):
+    with server.send(path, **LONG_REQUESTS[path], stream=stream):
+        before = server.wait_for_requests(running=1)
+    after = server.wait_for_requests(running=0)
+    assert after["num_steps"] - before["num_steps"] < LONG / 4
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_ends_a_queued_request_and_no_other(server, stream):
+    body = LONG_REQUESTS["/v1/completions"]
+    with server.send("/v1/completions", **body, n=4):
+        server.wait_for_requests(running=4)
+        with server.send("/v1/completions", **body, n=2, stream=stream):
+            server.wait_for_requests(running=4, waiting=2)
+        assert server.wait_for_requests(running=4, waiting=0)
+
+
+def test_a_disconnect_in_the_middle_of_a_body(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
+    assert server.http.get("/health_generate").status_code == 200
+
+
+def test_health_with_a_full_queue_and_long_prefills(server):
+    with contextlib.ExitStack() as connections:
+        for first in range(40):
+            body = {"prompt": [first] * 3000, "max_tokens": 1000, "ignore_eos": True}
+            connections.enter_context(server.send("/v1/completions", **body, stream=True))
+        for _ in range(10):
+            assert server.http.get("/health", timeout=1).status_code == 200
+        assert server.http.get("/health_generate").status_code == 200
+        assert server.state()["num_waiting_reqs"] > 20
+
+
+@pytest.mark.full
+def test_an_idle_connection_stays_open(server):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+        for pause in (0, 62):
+            time.sleep(pause)
+            connection.request("GET", "/health")
+            with connection.getresponse() as response:
+                assert response.status == 200
+
+
+def test_the_only_network_socket_is_the_port_on_loopback(server):
+    processes = [psutil.Process(server.process.pid), *server.children()]
+    addresses = {tuple(c.laddr) for process in processes for c in process.net_connections("inet")}
+    assert len(processes) > 1
+    assert addresses == {("127.0.0.1", server.port)}
+
+
+def test_a_port_in_use_is_found_before_the_model_is_read(server, capsys, tmp_path):
+    assert main(["serve", "--model", str(tmp_path / "absent"), "--port", str(server.port)]) == 2
+    assert f"Can't listen on 127.0.0.1 port {server.port}" in capsys.readouterr().err
+
+
+def test_a_bad_model_gives_one_message(tmp_path):
+    with Server(tmp_path, str(tmp_path / "absent")) as server:
+        assert server.process.wait(240) == 2
+    assert "absent" in server.log.splitlines()[-1]
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_start_up(own_server, number):
+    server = own_server.connect()
+    children = wait_until(server.children)
+    assert server.http.get("/health").status_code == 503
+    assert server.http.get("/v1/models").json()["code"] == 503
+    os.killpg(server.process.pid, number)  # As a terminal or systemd sends it.
+    assert server.process.wait(30) == 0
+    wait_until(lambda: have_exited(children), 10)
+    assert READY not in server.log
+    assert "Traceback" not in server.log
+
+
+def test_sigterm_ends_requests_in_flight_properly(own_server):
+    server = own_server.ready()
+    children = server.children()
+    assert "tokenizer" in server.post("/v1/completions", prompt=[1]).json()["message"]
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(server.call, "/generate", **ENDLESS, stream=True)
+        wait_until(lambda: server.state()["num_running_reqs"])
+        server.process.terminate()
+        assert answer.result()[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+    assert server.process.wait(30) == 0
+    assert have_exited(children)
+    assert "Traceback" not in server.log
+
+
+def test_sigkill_leaves_no_orphan(own_server):
+    children = own_server.ready().children()
+    assert children
+    own_server.process.kill()
+    wait_until(lambda: have_exited(children), 10)
+
+
+def test_when_the_engine_dies_requests_fail_and_the_server_exits(own_server):
+    server = own_server.ready()
+    with ThreadPoolExecutor() as pool:
+        streamed = pool.submit(server.post, "/generate", **ENDLESS, stream=True)
+        whole = pool.submit(server.post, "/generate", **ENDLESS)
+        wait_until(lambda: server.state()["num_waiting_reqs"] > 64)
+        for child in server.children():
+            child.kill()
+        assert read_events(streamed.result().text)[-1]["error"]["code"] == 500
+        assert (whole.result().status_code, whole.result().json()["code"]) == (500, 500)
+    assert server.process.wait(30) == 1

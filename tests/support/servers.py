@@ -1,0 +1,121 @@
+"""Runs `graftwork serve` on loopback, as a user would."""
+
+import contextlib
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+
+import httpx
+import openai
+import psutil
+
+READY = "The server is fired up and ready to roll!"
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def read_events(text):
+    """The events of a whole stream, whose framing is checked."""
+    *frames, done, rest = text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(frame.startswith("data: ") and len(frame.splitlines()) == 1 for frame in frames)
+    return [strict_json(frame.removeprefix("data: ")) for frame in frames]
+
+
+class Server:
+    def __init__(self, folder, model, *flags):
+        self._log = folder / "server.log"
+        command = [sys.executable, "-m", "graftwork", "serve", "--model", model, "--port", "0"]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "--device", "cpu", *flags],
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._cleanup = contextlib.ExitStack()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def connect(self):
+        """Wait until it listens, which is before the model has loaded."""
+        self.port = int(self._wait_for_log(r"http://127\.0\.0\.1:(\d+)")[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = self._cleanup.enter_context(
+            httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        )
+        self.openai = self._cleanup.enter_context(
+            openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        )
+        return self
+
+    def ready(self):
+        self._wait_for_log(READY)
+        return self.connect()
+
+    def post(self, path, **body):
+        return self.http.post(path, content=json.dumps(body))
+
+    def call(self, path, **body):
+        """The answer to a valid request: an object, or a stream's events."""
+        response = self.post(path, **body)
+        assert response.status_code == 200, response.text
+        return read_events(response.text) if body.get("stream") else strict_json(response.text)
+
+    def send(self, path, **body):
+        """Send a request and leave its answer unread. Closing the socket disconnects."""
+        content = json.dumps(body)
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n"
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        connection.sendall((head + content).encode())
+        return connection
+
+    def state(self):
+        return self.http.get("/server_info").json()["internal_states"][0]
+
+    def wait_for_requests(self, running, waiting=0):
+        def reached():
+            state = self.state()
+            counts = state["num_running_reqs"], state["num_waiting_reqs"]
+            return state if counts == (running, waiting) else None
+
+        return wait_until(reached, 15)
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def _wait_for_log(self, pattern):
+        def found():
+            assert self.process.poll() is None, self.log
+            return re.search(pattern, self.log)
+
+        return wait_until(found, 240)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
