@@ -195,9 +195,9 @@ class Scheduler:
         return True
 
     def _admit(self, step: _Step) -> None:
-        if not self._waiting or step.budget <= 0:
-            return
-        if not self._free_rows and not self._config.priority_sign:
+        has_room = self._free_rows and step.budget > 0
+        # With priorities, even a full step must find out who is blocked.
+        if not (self._waiting and (has_room or self._config.priority_sign)):
             return
         reserved = self._reserve.pages(self._running.values())
         admitted = []
@@ -210,7 +210,7 @@ class Scheduler:
                 self._blocked = request
                 break
             owed = len(request.token_ids) - len(prefix) * self._pool.page_size
-            if not self._config.chunked and step.reading and owed > step.budget:
+            if step.reading and (1 if self._config.chunked else owed) > step.budget:
                 break
             self._start(step, request, prefix)
             admitted.append(request)
