@@ -59,8 +59,10 @@ class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
             raise ValueError(f"hidden_act is {self.hidden_act!r}, not {' or '.join(ACTIVATIONS)}")
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-        if self.head_size < 2 or self.head_size % 2:
-            raise ValueError(f"head_dim is {self.head_size}, but RoPE rotates pairs")
+        if self.head_size < 4 or self.head_size % 2:
+            raise ValueError(
+                f"head_dim is {self.head_size}, but RoPE needs two or more whole pairs"
+            )
         if not self.is_causal:
             raise ValueError("is_causal is false, but only causal attention is supported")
         if len(self.windows()) != self.num_hidden_layers:

@@ -6,7 +6,7 @@ scaling that depends on the length is fixed at its value for the engine's `conte
 
 import logging
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from graftwork.api import ConfigurationError, ModelContext
 from graftwork.layers import Rotary
-from graftwork_models_standard.config import Count, DecoderConfig, Positive, parse
+from graftwork_models_standard.config import DecoderConfig, Positive, parse
 
 logger = logging.getLogger("graftwork")
 
@@ -25,8 +25,8 @@ class Rope(msgspec.Struct, kw_only=True, frozen=True):
     head_dim: int
     context_length: int
     max_position_embeddings: int
-    original_max_position_embeddings: Count
-    rope_theta: Positive = 10_000.0
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)]
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10_000.0
     partial_rotary_factor: float = 1.0
 
     def __post_init__(self) -> None:
