@@ -16,7 +16,8 @@ VALID = {
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
 }
 CONTEXT = 4096
-FLOATS = "temperature top_p min_p frequency_penalty presence_penalty repetition_penalty".split()
+FLOATS = ["temperature", "top_p", "min_p"]
+FLOATS += ["frequency_penalty", "presence_penalty", "repetition_penalty"]
 
 
 def with_sampling(path, **params):

@@ -116,7 +116,7 @@ def test_a_signal_during_start_up(own_server, number):
     children = wait_until(server.children)
     assert server.http.get("/health").status_code == 503
     assert server.http.get("/v1/models").json()["code"] == 503
-    os.killpg(server.process.pid, number)  # As a terminal or systemd sends it.
+    os.killpg(server.process.pid, number)  # To the whole group, as a terminal does.
     assert server.process.wait(30) == 0
     wait_until(lambda: have_exited(children), 10)
     assert READY not in server.log

@@ -11,6 +11,11 @@ import time
 import httpx
 import openai
 import psutil
+from graftwork import Engine
+from graftwork_server.app import create_app
+from graftwork_server.listener import Listener
+from graftwork_server.options import ServerOptions
+from graftwork_server.service import Service
 
 READY = "The server is fired up and ready to roll!"
 
@@ -38,27 +43,14 @@ def read_events(text):
     return [strict_json(frame.removeprefix("data: ")) for frame in frames]
 
 
-class Server:
-    def __init__(self, folder, model, *flags):
-        self._log = folder / "server.log"
-        command = [sys.executable, "-m", "graftwork", "serve", "--model", model, "--port", "0"]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*command, "--device", "cpu", *flags],
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+class Caller:
+    """The clients of a server on loopback."""
+
+    def __init__(self):
         self._cleanup = contextlib.ExitStack()
 
-    @property
-    def log(self):
-        return self._log.read_text()
-
-    def connect(self):
-        """Wait until it listens, which is before the model has loaded."""
-        self.port = int(self._wait_for_log(r"http://127\.0\.0\.1:(\d+)")[1])
-        self.url = f"http://127.0.0.1:{self.port}"
+    def open(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.http = self._cleanup.enter_context(
             httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         )
@@ -67,9 +59,8 @@ class Server:
         )
         return self
 
-    def ready(self):
-        self._wait_for_log(READY)
-        return self.connect()
+    def close(self):
+        self._cleanup.close()
 
     def post(self, path, **body):
         return self.http.post(path, content=json.dumps(body))
@@ -99,6 +90,47 @@ class Server:
 
         return wait_until(reached, 15)
 
+
+@contextlib.contextmanager
+def serve_here(model, middleware=None, **options):
+    """The same app on a thread of this process, which starts in a fraction of the time."""
+    engine = Engine(model_path=model, device="cpu", in_process=True, **options)
+    with engine, Listener("127.0.0.1", 0) as listener:
+        service = Service(ServerOptions())
+        service.attach(engine)
+        app = create_app(service)
+        if middleware:
+            app.middleware("http")(middleware)
+        listener.start(app, "error")
+        with contextlib.closing(Caller()) as caller:
+            yield caller.open(listener.port)
+
+
+class Server(Caller):
+    def __init__(self, folder, model, *flags):
+        super().__init__()
+        self._log = folder / "server.log"
+        command = [sys.executable, "-m", "graftwork", "serve", "--model", model, "--port", "0"]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "--device", "cpu", *flags],
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def connect(self):
+        """Wait until it listens, which is before the model has loaded."""
+        return self.open(int(self._wait_for_log(r"http://127\.0\.0\.1:(\d+)")[1]))
+
+    def ready(self):
+        self._wait_for_log(READY)
+        return self.connect()
+
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
@@ -113,7 +145,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self._cleanup.close()
+        self.close()
         self.process.terminate()
         try:
             self.process.wait(30)
