@@ -72,6 +72,8 @@ def parse_params(given: Any, preferred: Mapping[str, Any]) -> SamplingParams:
     for name in ("stop", "stop_regex"):
         if isinstance(values.get(name), str):
             values[name] = [values[name]]
+    if isinstance(biases := values.get("logit_bias"), Mapping):
+        values["logit_bias"] = {key: plain(bias) for key, bias in biases.items()}
     for name in _FLOATS:
         if isinstance(value := plain(values.get(name)), float) and not math.isfinite(value):
             raise RequestError(f"{name} must be a finite number.")
@@ -97,6 +99,13 @@ def parse_preferred(option: str | Mapping[str, Any] | None) -> Mapping[str, Any]
     except (RequestError, msgspec.DecodeError) as error:
         raise ConfigurationError(f"preferred_sampling_params can't be used: {error}") from None
     return dict(preferred)
+
+
+def check_preferred_ids(preferred: Mapping[str, Any], vocab_size: int) -> None:
+    try:
+        sampling_spec(parse_params(preferred, {}), vocab_size, frozenset())
+    except RequestError as error:
+        raise ConfigurationError(f"preferred_sampling_params can't be used: {error}") from None
 
 
 def sampling_spec(params: SamplingParams, vocab_size: int, eos: frozenset[int]) -> SamplingSpec:

@@ -11,7 +11,7 @@ from graftwork.api import (
 )
 from graftwork.frontend.hosts import Host, ProcessHost, ThreadHost
 from graftwork.frontend.intake import Intake
-from graftwork.frontend.sampling import parse_preferred
+from graftwork.frontend.sampling import check_preferred_ids, parse_preferred
 from graftwork.registry import Setup
 from graftwork.registry.settings import (
     FrontendOptions,
@@ -39,6 +39,7 @@ def start(setup: Setup) -> tuple[Host, Ready, Intake]:
         ready = host.wait_until_ready() if in_process else None
         tokenizer, detokenizer = (None, None) if options.skip_tokenizer_init else _load_text(setup)
         ready = ready or host.wait_until_ready()
+        check_preferred_ids(preferred_params, ready.limits.vocab_size)
         setup.warn_about_unused_options({*setup.built, *ready.providers})
         eos = (*ready.eos_token_ids, *(tokenizer.eos_token_ids if tokenizer else ()))
         intake = Intake(

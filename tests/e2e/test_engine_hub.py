@@ -1,0 +1,129 @@
+"""Hub ids, against a mock of the Hub on loopback."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from graftwork.api import Chat
+from tests.support.checkpoints import edit_config
+from tests.support.engines import assert_at_rest, small_engine
+
+MAIN, V2 = "a" * 40, "b" * 40
+
+# In a process of its own, since the Hub's client reads its address as it is imported.
+SCRIPT = """
+import json, sys
+from graftwork import Engine
+from graftwork.api import Chat, ConfigurationError
+
+for options in json.loads(sys.argv[1]):
+    try:
+        with Engine(device="cpu", in_process=True, **options) as engine:
+            ids = engine.tokenizer.encode_chat(Chat(messages=[{"role": "user", "content": "Hi"}]))
+            engine.generate(input_ids=ids, sampling_params={"max_new_tokens": 1})
+            print(engine.model_info.context_length, repr(engine.tokenizer.decode(ids)))
+    except ConfigurationError as error:
+        print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.answer()
+
+    def do_GET(self):
+        self.wfile.write(self.answer())
+
+    def answer(self):
+        repository, _, rest = self.path.partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        commit = {"main": MAIN, "v2": V2}.get(revision, revision)
+        body, headers = b"", {"X-Repo-Commit": commit}
+        if repository.startswith("/api/"):
+            headers = {"X-Error-Code": "EntryNotFound"}
+        elif repository != "/acme/tiny":
+            headers = {"X-Error-Code": "GatedRepo" if "gated" in repository else "RepoNotFound"}
+        elif commit not in self.server.commits:
+            headers = {"X-Error-Code": "RevisionNotFound"}
+        elif not (file := self.server.commits[commit] / name).is_file():
+            headers["X-Error-Code"] = "EntryNotFound"
+        else:
+            body = file.read_bytes()
+            headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+        self.send_response(404 if "X-Error-Code" in headers else 200)
+        for header in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        return body
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def run(tiny_llama, tmp_path):
+    second = shutil.copytree(tiny_llama, tmp_path / "v2")
+    edit_config(second, max_position_embeddings=99)
+    (second / "chat_template.jinja").write_text("Second: {{ messages[0].content }}")
+    (second / "pytorch_model.bin").write_text("never needed")
+
+    def run(*engines, **variables):
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
+        address = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "127.0.0.1"}
+        env = inherited | address | {"HF_HOME": str(tmp_path / "home")} | variables
+        command = [sys.executable, "-c", SCRIPT, json.dumps(engines)]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.commits = {MAIN: Path(tiny_llama), V2: second}
+        threading.Thread(target=hub.serve_forever, args=(0.05,), daemon=True).start()
+        yield run
+        hub.shutdown()
+
+
+def test_revision_and_download_dir_hold_for_weights_and_tokenizer(run, tmp_path):
+    downloads = tmp_path / "downloads"
+    tiny = {"model_path": "acme/tiny", "download_dir": str(downloads)}
+    main, second, no_revision, no_model, gated = run(
+        tiny,
+        tiny | {"revision": "v2"},
+        tiny | {"revision": "v3"},
+        tiny | {"model_path": "acme/typo"},
+        tiny | {"model_path": "acme/gated"},
+    )
+    assert (main, second) == (r"512 'user\nHiassistant\n'", "99 'Second: Hi'")
+    assert "no branch, tag or commit 'v3'" in no_revision
+    assert "neither a directory nor a model" in no_model
+    assert "is gated" in gated
+    fetched = {path.name for path in downloads.glob(f"*/snapshots/{V2}/*")}
+    assert {"model.safetensors", "tokenizer.json"} < fetched
+    assert "pytorch_model.bin" not in fetched
+    assert not list((tmp_path / "home").rglob("snapshots"))
+
+
+@pytest.mark.full
+def test_a_cached_model_loads_offline(run):
+    tiny = {"model_path": "acme/tiny"}
+    online = run(tiny)
+    cached, uncached = run(tiny, tiny | {"revision": "v2"}, HF_HUB_OFFLINE="1")
+    assert [cached] == online
+    assert "not in the cache" in uncached
+
+
+def test_smollm_answers_a_chat(smollm):
+    question = {"role": "user", "content": "What is the capital of France?"}
+    with small_engine(smollm) as engine:
+        ids = engine.tokenizer.encode_chat(Chat(messages=[question]))
+        result = engine.generate(None, {"temperature": 0, "stop": "."}, ids)
+        assert "Paris" in result["text"]
+        assert_at_rest(engine)
