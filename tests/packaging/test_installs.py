@@ -1,0 +1,202 @@
+"""Graftwork as a user installs it, away from the checkout."""
+
+import json
+import sys
+import zipfile
+from email import message_from_bytes
+
+import pytest
+
+from tests.support.environments import BUILD_TOOLS, Environment, run, snapshot
+from tools.members import ROOT, all_members, installed_with
+
+MEMBERS = all_members()
+VERSION = (ROOT / "VERSION").read_text().strip()
+PROMPT, NEW_TOKENS = "Grafts take", 6
+
+HAND_PICKED = [
+    "graftwork-attention-torch-native",
+    "graftwork-cache-none",
+    "graftwork-hardware-cpu",
+    "graftwork-kernels-torch",
+    "graftwork-loaders-standard",
+    "graftwork-models-standard",
+    "graftwork-sampling-torch",
+    "graftwork-schedulers-basic",
+    "graftwork-text-huggingface",
+    "graftwork-text-incremental",
+]
+
+GENERATE = f"""
+import json, sys
+import graftwork
+
+assert graftwork.__file__.startswith(sys.prefix), graftwork.__file__
+with graftwork.Engine(model_path=sys.argv[1], **json.loads(sys.argv[2])) as engine:
+    sampling = dict(temperature=0, max_new_tokens={NEW_TOKENS}, ignore_eos=True)
+    print(engine.generate({PROMPT!r}, sampling)["output_ids"])
+"""
+
+START = """
+import sys
+from graftwork import Engine
+from graftwork.api import ConfigurationError
+
+try:
+    Engine(model_path=sys.argv[1])
+except ConfigurationError as error:
+    print(error)
+"""
+
+OUTSIDE_PROJECT = """
+[build-system]
+requires = ["hatchling"]
+build-backend = "hatchling.build"
+
+[project]
+name = "acme-trickle"
+version = "1"
+dependencies = ["graftwork-core", "graftwork-schedulers-basic"]
+
+[project.entry-points.graftwork]
+trickle = "acme_trickle"
+"""
+
+OUTSIDE_POLICY = '''
+from dataclasses import dataclass
+
+from graftwork.api import Provider, SchedulingPolicy, hookimpl, option
+
+
+@dataclass(frozen=True)
+class Options:
+    trickle_log: str = option("", "Where each step's grants are written.")
+
+
+class Trickle(SchedulingPolicy):
+    """In order of arrival, three prompt tokens a step."""
+
+    def __init__(self, context):
+        super().__init__(context)
+        self.inner = context.build("fcfs")
+
+    def add(self, request):
+        self.inner.add(request)
+
+    def remove(self, request):
+        self.inner.remove(request)
+
+    def candidates(self):
+        return self.inner.candidates()
+
+    def limit_grant(self, request, num_tokens):
+        return min(num_tokens, 3)
+
+    def served(self, requests, num_tokens):
+        with open(self.context.options.trickle_log, "a") as log:
+            print(*num_tokens, file=log)
+
+
+@hookimpl
+def graftwork_policies():
+    yield Provider("trickle", Trickle, options=Options)
+'''
+
+
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    """The file of each member, by name."""
+    directory = tmp_path_factory.mktemp("wheels")
+    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", "-d", directory]
+    for member in MEMBERS.values():
+        run(*build, cwd=member.path)
+    return {name: next(directory.glob(f"{name.replace('-', '_')}-*.whl")) for name in MEMBERS}
+
+
+@pytest.fixture(scope="module")
+def expected_ids(tiny_llama):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    inputs = AutoTokenizer.from_pretrained(tiny_llama)(PROMPT, return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    output = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None)
+    return output[0, -NEW_TOKENS:].tolist()
+
+
+def from_wheels(path, wheels, names):
+    environment = Environment(path, [MEMBERS[name] for name in names], BUILD_TOOLS)
+    environment.install(*(wheels[name] for name in names))
+    return environment
+
+
+def generate(environment, model, **options):
+    return json.loads(environment.run("python", "-c", GENERATE, model, json.dumps(options)))
+
+
+def test_each_wheel_holds_its_whole_package_and_nothing_else(wheels):
+    for name, member in MEMBERS.items():
+        files = (file for file in (member.path / member.module).rglob("*") if file.is_file())
+        sources = {str(f.relative_to(member.path)) for f in files if "__pycache__" not in f.parts}
+        with zipfile.ZipFile(wheels[name]) as wheel:
+            assert {file for file in wheel.namelist() if ".dist-info/" not in file} == sources
+        assert f"{member.module}/py.typed" in sources
+    with zipfile.ZipFile(wheels["graftwork-core"]) as wheel:
+        assert "graftwork/registry/catalog.toml" in wheel.namelist()
+
+
+def test_members_require_each_other_at_a_version_that_no_index_can_serve(wheels):
+    assert "+" in VERSION
+    for name in MEMBERS.keys() - {"graftwork-core"}:
+        with zipfile.ZipFile(wheels[name]) as wheel:
+            file = next(file for file in wheel.namelist() if file.endswith("/METADATA"))
+            metadata = message_from_bytes(wheel.read(file))
+        assert metadata["Version"] == VERSION
+        assert f"graftwork-core=={VERSION}" in metadata.get_all("Requires-Dist")
+
+
+@pytest.mark.full
+def test_core_alone_names_the_missing_packages(tmp_path, wheels, tiny_llama):
+    environment = from_wheels(tmp_path, wheels, ["graftwork-core"])
+    message = environment.run("python", "-c", START, tiny_llama)
+    assert [name for name in HAND_PICKED if name not in message] == []
+    assert "plugins" in environment.run("graftwork", "--help")
+
+
+@pytest.mark.full
+def test_hand_picked_plugins_generate_under_a_policy_from_outside(
+    tmp_path, wheels, tiny_llama, expected_ids
+):
+    environment = from_wheels(tmp_path, wheels, ["graftwork-core", *HAND_PICKED])
+    assert generate(environment, tiny_llama) == expected_ids
+
+    project, log = tmp_path / "acme", tmp_path / "grants.txt"
+    project.mkdir()
+    (project / "pyproject.toml").write_text(OUTSIDE_PROJECT)
+    (project / "acme_trickle.py").write_text(OUTSIDE_POLICY)
+    environment.install(project)
+    assert "acme-trickle" in environment.run("graftwork", "plugins")
+    options = {"schedule_policy": "trickle", "trickle_log": str(log)}
+    assert generate(environment, tiny_llama, **options) == expected_ids
+    grants = [int(word) for word in log.read_text().split()]
+    assert grants[:3] == [3, 3, 3]
+
+
+@pytest.mark.full
+def test_the_default_install_generates_from_wheels(tmp_path, wheels, tiny_llama, expected_ids):
+    environment = from_wheels(tmp_path, wheels, [member.name for member in installed_with()])
+    assert generate(environment, tiny_llama) == expected_ids
+    assert "--port" in environment.run("graftwork", "serve", "--help")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("extra", ["all", "cuda"])
+def test_an_install_from_a_git_url_generates(tmp_path, tiny_llama, expected_ids, extra):
+    # Older releases of pip refuse a URL without a host.
+    url = snapshot(tmp_path / "repository").as_uri().replace("file://", "file://localhost")
+    members = installed_with(extra)
+    environment = Environment(tmp_path / "user", members, BUILD_TOOLS)
+    environment.install(f"graftwork[{extra}] @ git+{url}")
+    assert generate(environment, tiny_llama, device="cpu") == expected_ids
+    listing = environment.run("graftwork", "plugins")
+    plugins = {member.name for member in members} - {"graftwork-core"}
+    assert {name for name in MEMBERS if name in listing} - {"graftwork-core"} == plugins
