@@ -27,12 +27,11 @@ class Scores:
         if chosen.size:
             wanted.append(platform.upload(chosen))
         self._top_start = 1 + chosen.shape[1]
-        logprobs = logits.log_softmax(dim=-1)
+        logprobs = logits.log_softmax(dim=-1).nan_to_num_(LOGPROB_FLOOR).clamp_min_(LOGPROB_FLOOR)
         if num_top := max(spec.num_top for spec in specs):
-            wanted.append(logprobs.topk(num_top).indices)
+            wanted.append(_top_ids(logprobs, num_top))
         ids = torch.cat(wanted, dim=1)
-        values = logprobs.gather(1, ids).nan_to_num(LOGPROB_FLOOR).clamp_min(LOGPROB_FLOOR)
-        self._downloads = platform.download(values), platform.download(ids)
+        self._downloads = platform.download(logprobs.gather(1, ids)), platform.download(ids)
 
     def wait(self) -> list[TokenLogprobs]:
         all_values, all_ids = (download.wait().tolist() for download in self._downloads)
@@ -43,3 +42,14 @@ class Scores:
             best = sorted(top, key=lambda entry: (-entry[0], entry[1]))[: spec.num_top]
             scores.append(TokenLogprobs(values[0], best, values[1 : 1 + len(spec.token_ids)]))
         return scores
+
+
+def _top_ids(logprobs: Tensor, count: int) -> Tensor:
+    """The likeliest tokens of each row, in no order. A tie for last place goes to the lowest ids.
+
+    `topk` alone breaks ties in a way that depends on `count`, and so on the rest of the batch.
+    """
+    last = logprobs.topk(count).values[:, -1:]
+    by_id = -torch.arange(logprobs.shape[1], dtype=torch.float32, device=logprobs.device)
+    merit = torch.where(logprobs == last, by_id, -torch.inf).masked_fill_(logprobs > last, 1)
+    return merit.topk(count, sorted=False).indices
