@@ -20,7 +20,10 @@ class Capability(StrEnum):
     SHARED_PREFIXES = "shared_prefixes"
     """Attention: makes use of `AttentionBatch.shared`."""
     DETERMINISTIC = "deterministic"
-    """Attention, kernels and samplers: on request, a token's result ignores its batch."""
+    """Attention, kernels and samplers: on request, a token's result ignores its batch.
+
+    Models: the same holds whenever it does for their kernels and attention.
+    """
     PRIORITIES = "priorities"
     """Policy: offers requests of a higher `rank` first."""
 

@@ -91,7 +91,7 @@ class Assembly:
                 f"context_length={length} is past the model's limit of {config.max_length}. Lower "
                 "it, or raise the limit in the model's config with json_model_override_args."
             )
-        entry = self._setup.choose("model", subject=config.architecture)
+        [entry] = self._suitable([self._setup.choose("model", subject=config.architecture)])
         dtype = self.dtype(platform, config)
         self.resolved |= {"context_length": length, "model_impl": entry.name}
         context = ModelContext(

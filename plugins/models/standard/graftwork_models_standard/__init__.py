@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from graftwork.api import Provider, hookimpl
+from graftwork.api import Capability, Provider, hookimpl
 
 
 @hookimpl
@@ -18,5 +18,6 @@ def _provider(family: str, summary: str) -> Provider:
         family.lower(),
         f"graftwork_models_standard.architectures:{family}",
         summary=summary,
+        capabilities={Capability.DETERMINISTIC},
         handles=lambda architecture: architecture in (f"{family}ForCausalLM", f"{family}Model"),
     )
