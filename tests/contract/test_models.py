@@ -1,6 +1,11 @@
-import pytest
+import dataclasses
 
+import pytest
+import torch
+
+from graftwork.testing import Contract
 from graftwork.testing.models import ModelContract
+from graftwork_models_standard.architectures import Qwen2
 from tests.support.reference import Reference
 from tests.support.variants import ALL
 
@@ -37,3 +42,50 @@ class TestQwen2(AgainstTransformers):
 @variants_of("qwen3")
 class TestQwen3(AgainstTransformers):
     provider = "qwen3"
+
+
+class ForgetsABias(Qwen2):
+    def __init__(self, context):
+        super().__init__(context)
+        del context.weights["model.layers.0.self_attn.k_proj.bias"]
+
+
+class IgnoresPositions(Qwen2):
+    def forward(self, batch):
+        positions = torch.arange(len(batch.positions), dtype=torch.int32)
+        return super().forward(dataclasses.replace(batch, positions=positions))
+
+
+class MixesInPadding(Qwen2):
+    def forward(self, batch):
+        hidden = super().forward(batch)
+        return hidden + 0 * hidden.sum()
+
+
+class WaitsForTheDevice(Qwen2):
+    def forward(self, batch):
+        assert batch.positions.min() >= 0
+        return super().forward(batch)
+
+
+@pytest.mark.parametrize(
+    ("broken", "check", "fixtures"),
+    [
+        (ForgetsABias, "test_declares_exactly_the_stored_weights", ["model", "loader"]),
+        (IgnoresPositions, "test_chunks_agree_with_the_whole", ["bench"]),
+        (MixesInPadding, "test_a_padded_mixed_batch_agrees_with_its_requests_alone", ["bench"]),
+        (WaitsForTheDevice, "test_never_reads_a_value_on_the_host", ["bench"]),
+    ],
+)
+class TestTheSuiteFailsABrokenModel(Contract):
+    loader, model, bench = ModelContract.loader, ModelContract.model, ModelContract.bench
+
+    @pytest.fixture
+    def checkpoint(self, variant):
+        return variant("qwen2")
+
+    def test_fails(self, request, broken, check, fixtures):
+        self.build = broken
+        arguments = [request.getfixturevalue(name) for name in fixtures]
+        with pytest.raises(AssertionError):
+            getattr(ModelContract(), check)(*arguments)

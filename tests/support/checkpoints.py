@@ -79,3 +79,11 @@ def edit_config(path, drop=(), **values):
     file = Path(path, "config.json")
     config = {key: value for key, value in json.loads(file.read_bytes()).items() if key not in drop}
     file.write_text(json.dumps(config | values))
+
+
+def edit_weights(path, edit):
+    """Replace the stored tensors with what `edit` makes of them, both by name."""
+    from safetensors.torch import load_file, save_file
+
+    file = Path(path, "model.safetensors")
+    save_file({name: tensor.clone() for name, tensor in edit(load_file(file)).items()}, file)

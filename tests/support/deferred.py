@@ -3,6 +3,7 @@
 ```python
 deferred = Deferred()
 engine = Engine(model_path=path, **deferred.keywords)
+deferred.counters.reset()
 ...
 assert deferred.counters.replays
 ```
@@ -32,7 +33,6 @@ from tests.support.launch_queue import Capture, LaunchQueue, immediately, poison
 
 @dataclass
 class Counters:
-    recordings: int = 0
     replays: int = 0
     overlapped_replays: int = 0
     """Replays launched before an earlier download was waited for."""
@@ -42,6 +42,11 @@ class Counters:
     shared_spans: int = 0
     hidden_syncs: list[str] = field(default_factory=list)
     """The ops that waited for the device behind the platform's back, once it was sized."""
+
+    def reset(self):
+        """Forget the made-up steps of start-up, so that the counts are of real requests."""
+        self.replays = self.overlapped_replays = self.interrupts = 0
+        self.padded_steps = self.shared_spans = 0
 
 
 class Deferred:
@@ -62,7 +67,7 @@ class Deferred:
             capabilities={Capability.OVERLAP, Capability.MIXED_BATCHES},
             prefers={
                 "attention": ["torch_native"],
-                "decode_attention": ["fixed"],
+                "decode_attention": ["fixed", "torch_native"],
                 "kernels": ["torch"],
                 "sampler": ["torch"],
             },
@@ -162,7 +167,6 @@ class DeferredRecorder(Recorder):
             result = step()
         finally:
             self._queue.capture = None
-        self._counters.recordings += 1
         return functools.partial(self._replay, capture, result)
 
     def interrupt(self, work):

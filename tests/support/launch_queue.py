@@ -12,6 +12,8 @@ aten = torch.ops.aten
 
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 _READS_BEHIND_THE_DISPATCHER = {"tolist", "numpy", "__array__", "cpu"}
+_layouts = {}
+"""Meta tensors for each op and input layout seen so far, since meta kernels are slow."""
 
 
 def poison(tensor):
@@ -45,7 +47,6 @@ class LaunchQueue(TorchDispatchMode):
         self.capture = None
         self.syncs = []
         """The ops that needed values on the host, and so would have waited for a device."""
-        self._layouts = {}
 
     @contextmanager
     def installed(self):
@@ -84,18 +85,9 @@ class LaunchQueue(TorchDispatchMode):
         if kind == "mutation":
             self.launch(op)
             return _mutated(func, args, kwargs)
-        outputs = _map(self._allocate, self._output_layouts(func, args, kwargs))
+        outputs = _map(self._allocate, _output_layouts(func, args, kwargs))
         self.launch(functools.partial(_fill, _freeze(outputs), op))
         return outputs
-
-    def _output_layouts(self, func, args, kwargs):
-        key = (func, repr(_map(_layout, [*args, *kwargs.values()])), *kwargs)
-        if key not in self._layouts:
-            meta = {name: _map(_to_meta, value) for name, value in kwargs.items()}
-            if any(argument.name == "device" for argument in func._schema.arguments):
-                meta["device"] = torch.device("meta")
-            self._layouts[key] = func(*_map(_to_meta, args), **meta)
-        return self._layouts[key]
 
     def _allocate(self, like):
         return self._track(poison(torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)))
@@ -130,6 +122,16 @@ def _classify(func):
     if needs_values & set(func.tags) and func is not aten.index.Tensor:
         return "sync"
     return "mutation" if func._schema.is_mutable else "function"
+
+
+def _output_layouts(func, args, kwargs):
+    key = (func, repr(_map(_layout, [*args, *kwargs.values()])), *kwargs)
+    if key not in _layouts:
+        meta = {name: _map(_to_meta, value) for name, value in kwargs.items()}
+        if any(argument.name == "device" for argument in func._schema.arguments):
+            meta["device"] = torch.device("meta")
+        _layouts[key] = func(*_map(_to_meta, args), **meta)
+    return _layouts[key]
 
 
 def _has_mask(indices):

@@ -1,0 +1,123 @@
+"""Seeded random traffic. `Simulation` checks the pages at each step, and the outputs at the end."""
+
+import random
+from array import array
+from collections import Counter
+
+import pytest
+
+from graftwork.transport.messages import LogprobSpec
+from tests.support.simulation import VOCAB_SIZE, Simulation, run_alone
+
+POLICIES = ["fcfs", "lof", "random", "lpm", "dfs-weight"]
+CACHES = [
+    {"radix_eviction_policy": "lru"},
+    {"radix_eviction_policy": "lfu"},
+    {"disable_radix_cache": True},
+]
+
+
+def random_simulation(rng, policy, page_size, depth):
+    [cache] = rng.choices(CACHES, weights=[3, 3, 1])
+    return Simulation(
+        num_pages=rng.choice([48, 96, 192]) // page_size,
+        page_size=page_size,
+        depth=depth,
+        options={"schedule_policy": policy, **cache},
+        max_running_requests=rng.choice([1, 3, 8, 8]),
+        prompt_budget=rng.choice([3, 16, 24, 512]),
+        chunked=rng.random() < 0.7,
+        mixed=rng.random() < 0.6,
+        conservativeness=rng.choice([0, 0, 0.3, 1]),
+        priority_sign=rng.choice([0, 1, -1]) if policy in ("fcfs", "lof") else 0,
+        preemption_threshold=rng.choice([0, 10]),
+    )
+
+
+def random_prompt(rng, simulation):
+    """A new prompt, a repeat, a branch off an earlier one, or the next turn after its answer."""
+    fresh = rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 24))
+    recent = list(simulation.specs.values())[-4:]
+    if not recent or rng.random() < 0.25:
+        return fresh
+    earlier = rng.choice(recent)
+    prompt = array("i", earlier.token_ids).tolist()
+    branch = prompt[: rng.randint(1, len(prompt))] + fresh
+    return rng.choice([prompt, branch, prompt + run_alone(earlier).token_ids + fresh[:3]])
+
+
+def submit_random(rng, simulation):
+    # Some requests fill the whole pool.
+    limit = min(simulation.pool.num_pages * simulation.pool.page_size, 96)
+    prompt = random_prompt(rng, simulation)[: rng.choice([limit // 3, limit // 2, limit])]
+    scoring = [None, LogprobSpec(), LogprobSpec(prompt_start=rng.randrange(len(prompt)))]
+    simulation.submit(
+        prompt,
+        min(rng.choice([0, 1, 2, 8, 20, 40]), limit - len(prompt)),
+        namespace=int(rng.random() < 0.15),
+        stops=range(rng.choice([0, 0, VOCAB_SIZE // 10])),
+        priority=rng.choice([None, 0, 5, 20, 40]),
+        report_interval=rng.choice([0, 1, 3]),
+        logprobs=rng.choices(scoring, weights=[3, 1, 1])[0],
+    )
+
+
+def watch(rng, simulation):
+    """Count preemptions, and let some policies cap their grants."""
+    scheduler, policy = simulation.scheduler, simulation.policy
+    preempt = scheduler._preempt
+
+    def counted_preempt():
+        before = scheduler._num_retractions
+        answer = preempt()
+        simulation.events["preemptions"] += scheduler._num_retractions - before
+        return answer
+
+    scheduler._preempt = counted_preempt
+    if rng.random() < 0.2:
+        policy.limit_grant = lambda request, num_tokens: rng.randint(1, num_tokens)
+
+
+def run_traffic(seed, policy, page_size, depth):
+    rng = random.Random(f"{seed} {policy} {page_size} {depth}")
+    simulation = random_simulation(rng, policy, page_size, depth)
+    scheduler, events = simulation.scheduler, simulation.events
+    watch(rng, simulation)
+    failure_rate = 0.1 if seed % 2 else 0
+    while len(simulation.specs) < 30:
+        for _ in range(rng.choice([0, 1, 1, 4])):
+            submit_random(rng, simulation)
+        simulation.step(rng.choice([1, 1, 2, 5, 30]))
+        if simulation.specs and rng.random() < 0.2:
+            simulation.abort(rng.choice(list(simulation.specs)[-6:]))
+        if rng.random() < 0.15:
+            assert scheduler.flush_cache() == scheduler.idle
+        if rng.random() < failure_rate:
+            before = scheduler._num_retractions - events["preemptions"]
+            simulation.fail()
+            events["retractions"] -= scheduler._num_retractions - events["preemptions"] - before
+    simulation.finish()
+    outcomes = simulation.outcomes.values()
+    assert sum(o.num_retractions for o in outcomes) == scheduler.state()["num_retractions"]
+    events["retractions"] += scheduler.state()["num_retractions"] - events["preemptions"]
+    events["hits"] += sum(outcome.cached_tokens > 0 for outcome in outcomes)
+    events["scored prompts"] += sum(bool(outcome.prompt_logprobs) for outcome in outcomes)
+    events.update(outcome.ending.reason for outcome in outcomes)
+    return events
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(8), pytest.param(range(8, 150), marks=pytest.mark.full)], ids=["few", "many"]
+)
+@pytest.mark.parametrize("depth", [1, 2], ids=["in_turn", "overlapped"])
+@pytest.mark.parametrize("page_size", [1, 4, 16])
+@pytest.mark.parametrize("policy", POLICIES)
+def test_random_traffic_changes_no_output_and_loses_no_page(policy, page_size, depth, seeds):
+    events = Counter()
+    for seed in seeds:
+        events += run_traffic(seed, policy, page_size, depth)
+    expected = {"retractions", "hits", "evicted pages", "scored prompts"}
+    expected |= {"stop", "length", "abort", "error"}
+    if policy in ("fcfs", "lof"):
+        expected.add("preemptions")
+    assert set(events) == expected
