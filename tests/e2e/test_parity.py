@@ -1,17 +1,20 @@
 """Greedy tokens and logprobs match transformers, however the engine arranges the work."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import pytest
-from transformers import AutoTokenizer
-
-from graftwork.api import Capability, Provider, hookimpl
+import torch
+from graftwork.api import Capability, EngineError, Provider, hookimpl
 from graftwork_schedulers_basic._policies import FirstComeFirstServed
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
 from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 from tests.support.variants import MAIN, WINDOW, rope
 
+WRONG_BASE = rope("default", rope_theta=20_000.0)
 SYSTEM = (
     "You are a careful assistant. Answer in one short sentence, and say so when you are unsure."
 )
@@ -26,7 +29,8 @@ class Subject:
     new_tokens: int
 
     def open(self, platform, **options):
-        return open_engine(self.path, platform, **options)
+        # The deferring platform keeps every tensor of a recording, so long contexts are costly.
+        return open_engine(self.path, platform, context_length=384, **options)
 
     def check(self, engine, prompts=None, **keywords):
         prompts = prompts or self.prompts
@@ -199,6 +203,44 @@ def test_preempted(subject, platform):
     assert [meta["num_retractions"] for meta in metas] == [0, 1, 0]
 
 
+class Flaky:
+    """A plugin whose attention raises once, after `calls_left` more calls."""
+
+    calls_left = math.inf
+
+    @hookimpl
+    def graftwork_attention_backends(self):
+        yield Provider("flaky", self.build)
+
+    def build(self, context):
+        backend = context.build("torch_native")
+        attend = backend.attend
+
+        def attend_or_raise(*arguments):
+            self.calls_left -= 1
+            if self.calls_left == -1:
+                raise MemoryError("A made-up fault.")
+            attend(*arguments)
+
+        backend.attend = attend_or_raise
+        return backend
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("model", ["qwen2"])
+def test_after_a_step_that_failed_halfway(subject, platform):
+    flaky = Flaky()
+    options = {"plugins": [flaky], "attention_backend": "flaky", "chunked_prefill_size": 24}
+    with subject.open(platform, **options) as (engine, _):
+        # In the first step, in a later chunk, and while decoding. Each leaves a layer unwritten.
+        for calls_left in (0, 2, 10):
+            assert engine.flush_cache().success
+            flaky.calls_left = calls_left
+            with pytest.raises(EngineError, match="A made-up fault"):
+                subject.check(engine, subject.prompts[:1])
+            assert cached_tokens(subject.check(engine, subject.prompts[:1])) == [0]
+
+
 @pytest.mark.parametrize("model", [pytest.param("llama", marks=pytest.mark.full), "qwen2"])
 class TestDeferredPlatform:
     def test_shared_prefixes_without_logprobs(self, subject):
@@ -229,7 +271,7 @@ class TestDeferredPlatform:
 @pytest.mark.parametrize(
     ("model", "mistake"),
     [
-        ("llama", rope("default", rope_theta=20_000.0)),
+        ("llama", WRONG_BASE),
         ("llama-yarn", rope("default")),
         ("mistral", {"sliding_window": WINDOW + 1}),
     ],
@@ -240,3 +282,12 @@ def test_the_comparison_catches_a_wrong_config(subject, platform, mistake):
         pytest.raises(AssertionError, match=r"logprob \d+|Token \d+ is"),
     ):
         subject.check(engine)
+
+
+def test_default_initialization_would_hide_the_wrong_base(tiny_llama, tmp_path):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tiny_llama))
+    model.save_pretrained(tmp_path)
+    with open_engine(str(tmp_path), "cpu", json_model_override_args=WRONG_BASE) as (engine, _):
+        check_greedy(engine, Reference(tmp_path), branching_prompts(), 8, logprob_start_len=0)

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-
 from graftwork.api import (
     AttentionBackend,
     Capability,
@@ -28,6 +27,7 @@ from graftwork.api import (
     Recorder,
     hookimpl,
 )
+
 from tests.support.launch_queue import Capture, LaunchQueue, immediately, poison
 
 

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-
 from graftwork.api import PlatformContext, SamplerContext
 from graftwork.testing.sampling import Bench, Request
 from graftwork.testing.tensors import Tensors

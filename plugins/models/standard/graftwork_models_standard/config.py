@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-
 from graftwork.api import AttentionSpec, ConfigurationError
 
 T = TypeVar("T")
