@@ -1,30 +1,35 @@
 """Finds and loads the transformers tokenizer."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, TokenizersBackend
-from transformers.utils import cached_file
-
 from graftwork.api import ConfigurationError, Source
+from transformers import AutoTokenizer, TokenizersBackend
+from transformers.utils.hub import cached_file
+
+from graftwork_text_huggingface.files import find_unreadable, without_byte_order_marks
 
 _OTHER_WAYS = "Set tokenizer_path to where it is, or use skip_tokenizer_init and send ids."
 
 
 def load_pretrained(source: Source, *, slow: bool) -> Any:
     local = Path(source.path).expanduser()
-    path = str(local) if local.exists() else source.path
     hub = {
         "revision": source.revision,
         "cache_dir": source.download_dir and str(Path(source.download_dir).expanduser()),
     }
+    place = without_byte_order_marks(local) if local.exists() else nullcontext(source.path)
     try:
-        tokenizer = _load_sentencepiece(path, hub) if slow else None
-        if tokenizer is None:
-            tokenizer = AutoTokenizer.from_pretrained(
-                path, trust_remote_code=source.trust_remote_code, **hub
-            )
+        with place as path:
+            tokenizer = _load_sentencepiece(str(path), hub) if slow else None
+            if tokenizer is None:
+                tokenizer = AutoTokenizer.from_pretrained(
+                    str(path), trust_remote_code=source.trust_remote_code, **hub
+                )
     except Exception as error:
+        if problem := find_unreadable(local):
+            raise ConfigurationError(problem) from error
         missing = "" if local.exists() else " There is no directory of that name."
         raise ConfigurationError(
             f"No tokenizer can be loaded from {source.path}.{missing} {_OTHER_WAYS}\n"

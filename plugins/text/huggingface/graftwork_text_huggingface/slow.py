@@ -34,7 +34,7 @@ class SentencePieceTokenizer(SentencePieceBackend):
                 settings.setdefault(f"{role}_token", model.id_to_piece(token_id))
         # With `legacy`, SentencePiece puts the prefix after every special token too.
         legacy = bool(legacy and self._prefix)
-        super().__init__(vocab_file=vocab_file, legacy=legacy, **settings)
+        super().__init__(vocab_file=vocab_file, legacy=legacy, **settings)  # type: ignore[no-untyped-call]
 
     def prepare_for_tokenization(
         self, text: str, is_split_into_words: bool = False, **kwargs: Any

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from graftwork.api import Chat, ConfigurationError, RequestError
 from jinja2 import TemplateSyntaxError
 
-from graftwork.api import Chat, ConfigurationError, RequestError
 from graftwork_text_huggingface.messages import normalize_messages
 
 _CHATML = (
@@ -89,6 +89,8 @@ class ChatTemplate:
                 f"chat_template {choice[:_MAX_ERROR_LENGTH]!r} can't be read: {error.strerror}. "
                 f"Give {self._choices()}."
             ) from None
+        except UnicodeDecodeError:
+            raise ConfigurationError(f"{path} is not UTF-8. Save it in that encoding.") from None
         except ValueError as error:
             raise ConfigurationError(f"The chat template {path} is not valid: {error}.") from None
 
@@ -127,4 +129,9 @@ def _by_name(templates: Any) -> dict[str, str]:
         templates = {str(item.get("name")): item.get("template") for item in templates}
     if not isinstance(templates, Mapping):
         templates = {"default": templates}
-    return {name: text for name, text in templates.items() if isinstance(text, str) and text}
+    # transformers leaves a file's byte-order mark in, and it would start every prompt.
+    return {
+        name: text.removeprefix("\ufeff")
+        for name, text in templates.items()
+        if isinstance(text, str) and text
+    }

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Sequence
 
+from graftwork.api import Chat, RequestError, Tokenizer, TokenizerContext
 from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from graftwork.api import Chat, RequestError, Tokenizer, TokenizerContext
 from graftwork_text_huggingface.codecs import REPLACEMENT, Codec, PythonCodec, RustCodec
 from graftwork_text_huggingface.pretrained import load_pretrained
 from graftwork_text_huggingface.template import ChatTemplate
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-_BYTE_LEVEL_ALPHABET = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_BYTE_LEVEL_ALPHABET = {letter: byte for byte, letter in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
 
 
 class HuggingFaceTokenizer(Tokenizer):

@@ -11,6 +11,10 @@ from its end."""
 
 
 class WindowDecoder:
+    _window: list[int]
+    _text: str
+    _limit: int
+
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt_ids: Sequence[int]) -> None:
         self._decode = decode
         self._keep_tail(prompt_ids)

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-import regex
-
+import regex  # type: ignore[import-untyped]
 from graftwork.api import RequestError
 
 MAX_LENGTH = 1000

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graftwork.api import RequestError
+
 from graftwork_text_incremental.patterns import StopPatterns
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from graftwork.api import Detokenizer, TextDelta, TextRequest, TextStream
+
 from graftwork_text_incremental.decoder import WindowDecoder
 from graftwork_text_incremental.stops import StopWatcher
 
