@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 
 import pytest
-
 from graftwork.api import Chat, RequestError
+
 from tests.support.checkpoints import BOS_ID, EOS_ID, VOCAB_SIZE
 from tests.support.engines import (
     ENDLESS,
@@ -21,7 +21,14 @@ from tests.support.reference import Reference
 from tests.support.tokenizers import load_tokenizer, write_sentencepiece
 
 CONTEXT = 64
-FLOATS = "temperature top_p min_p frequency_penalty presence_penalty repetition_penalty".split()
+FLOATS = [
+    "temperature",
+    "top_p",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +49,7 @@ def engine(shared):
 
 @pytest.fixture(scope="module")
 def shared_reciter(tmp_path_factory):
-    """Goes on from ^, ~, 1, 3 or 5. Its generation config has two EOS ids, its tokenizer a third."""
+    """Goes on from ^, ~, 1, 3 or 5. Two EOS ids are the model's, and a third the tokenizer's."""
     chains = [b"^go END!", "~한글😊.".encode(), [*b"12", 260], [*b"34", 261], [*b"56", EOS_ID]]
     path = write_reciter(tmp_path_factory.mktemp("reciter"), *chains, eos_token_id=260)
     Path(path, "generation_config.json").write_text('{"eos_token_id": [260, 261]}')
@@ -274,6 +281,12 @@ def test_invalid_parameters_get_a_short_message(engine, params, message):
 def test_invalid_calls(engine, call, message):
     with pytest.raises(RequestError, match=message):
         engine.generate(**{"prompt": "a"} | call)
+
+
+def test_a_stop_pattern_that_is_too_slow_fails_only_its_own_call(engine):
+    params = ENDLESS | {"logit_bias": {ord("a"): 100}, "stop_regex": r"(a|aa|a?a)+\1\d"}
+    with pytest.raises(RequestError, match="stop_regex takes too long"):
+        engine.generate("a", params)
 
 
 def test_a_seed_decides_the_draw_wherever_the_request_sits(engine):

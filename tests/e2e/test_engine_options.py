@@ -1,15 +1,16 @@
 """The options that `Engine` starts with."""
 
+import gc
 import logging
 import shutil
 import threading
 
 import pytest
 import torch
-
 from graftwork import Engine, ServerArgs
 from graftwork.api import ConfigurationError, EngineError, Provider, RequestError, hookimpl
 from graftwork.frontend import streams
+
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import (
     ENDLESS,
@@ -28,6 +29,10 @@ class LocalPlugin:
     @hookimpl
     def graftwork_loaders(self):
         yield Provider("local", object)
+
+
+def started_since(threads):
+    return {thread for thread in threading.enumerate() if "graftwork" in thread.name} - threads
 
 
 def test_server_args_are_checked_attributes_that_keywords_override(tiny_llama):
@@ -70,7 +75,7 @@ def test_a_refused_start_names_the_cause_and_leaves_nothing(tiny_llama, options,
     threads = set(threading.enumerate())
     with pytest.raises(ConfigurationError, match=message):
         Engine(**{"model_path": tiny_llama, "device": "cpu", "in_process": True} | options)
-    wait_until(lambda: not {t for t in threading.enumerate() if "graftwork" in t.name} - threads)
+    wait_until(lambda: not started_since(threads))
 
 
 def test_without_a_tokenizer(tmp_path):
@@ -179,6 +184,15 @@ def test_shutdown_ends_live_requests_and_refuses_new_ones(tiny_llama):
     for use in (lambda: list(stream), lambda: engine.generate("a"), engine.flush_cache):
         with pytest.raises(EngineError, match="shut down"):
             use()
+
+
+def test_an_engine_lives_as_long_as_it_or_a_stream_is_held(tiny_llama):
+    threads = set(threading.enumerate())
+    stream = small_engine(tiny_llama).generate("a", GREEDY, stream=True)
+    gc.collect()
+    assert len(list(stream)[-1]["output_ids"]) == 8
+    del stream
+    wait_until(lambda: not started_since(threads))
 
 
 def test_a_thread_leaves_the_callers_state_alone(tiny_llama):

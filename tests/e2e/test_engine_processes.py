@@ -9,11 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import graftwork
 import psutil
 import pytest
-
-import graftwork
 from graftwork.api import ConfigurationError, EngineError
+
 from tests.support.engines import (
     ENDLESS,
     GREEDY,
@@ -62,11 +62,17 @@ def script(tmp_path, tiny_llama):
         yield start
 
 
-def test_build_close_rebuild_and_lose_the_child(tiny_llama):
+@pytest.fixture
+def new_workers():
+    earlier = set(workers_of())
+    return lambda: set(workers_of()) - earlier
+
+
+def test_build_close_rebuild_and_lose_the_child(tiny_llama, new_workers):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
         with small_engine(tiny_llama, **CHILD) as engine:
             expected = plain_request(engine)
-            (worker,) = workers_of()
+            (worker,) = new_workers()
             directory = Path(worker.cmdline()[-1])
             assert stat.S_IMODE(directory.stat().st_mode) == 0o700
             assert not worker.net_connections("inet")
@@ -82,7 +88,7 @@ def test_build_close_rebuild_and_lose_the_child(tiny_llama):
     with small_engine(tiny_llama, **CHILD, **ROOMY) as engine:
         assert plain_request(engine) == expected
         stream = engine.generate(None, ENDLESS, PROMPT, stream=True)
-        (worker,) = workers_of()
+        (worker,) = new_workers()
         worker.kill()
         for use in (lambda: list(stream), lambda: plain_request(engine)):
             with pytest.raises(EngineError, match="signal 9"):
@@ -90,10 +96,10 @@ def test_build_close_rebuild_and_lose_the_child(tiny_llama):
         assert not engine.is_alive
 
 
-def test_a_failed_start_leaves_no_child(tiny_llama):
+def test_a_failed_start_leaves_no_child(tiny_llama, new_workers):
     with pytest.raises(ConfigurationError, match="limit of 512"):
         small_engine(tiny_llama, context_length=513, **CHILD)
-    assert not workers_of()
+    assert not new_workers()
 
 
 def test_a_script_needs_no_main_guard_and_survives_ctrl_c_and_a_fork(script, tmp_path):

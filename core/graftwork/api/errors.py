@@ -6,7 +6,7 @@ class ConfigurationError(ValueError):
 
 
 class RequestError(ValueError):
-    """One request is invalid. Nothing of it has run, and no other request is affected."""
+    """One request is invalid. None of its call is left running, and no other is affected."""
 
 
 class EngineError(RuntimeError):

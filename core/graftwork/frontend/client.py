@@ -153,27 +153,29 @@ class Client:
             return None
         job, sample = found
         if progress.ending and progress.ending.reason == "error":
-            return self._fail(job, f"The request failed: {progress.ending.message}")
+            return self._fail(job, EngineError(f"The request failed: {progress.ending.message}"))
         try:
             piece = sample.decoder.decode(progress)
+        except RequestError as error:
+            return self._fail(job, error)
         except Exception as error:
             logger.exception("The output of request %r can't be decoded.", sample.rid)
-            return self._fail(job, f"The request's output can't be decoded: {error}")
+            return self._fail(job, EngineError(f"The request's output can't be decoded: {error}"))
         if piece.finish_reason:
             # Before the caller hears of it, so that whatever it sends next follows the abort.
             self._retire([sample], abort=progress.ending is None)
         return job.publish(sample, piece)
 
-    def _fail(self, job: Job, message: str) -> Waiter | None:
+    def _fail(self, job: Job, error: Exception) -> Waiter | None:
         with self._lock:
             self._retire(job.samples, abort=True)
-            return job.fail(message)
+            return job.fail(error)
 
     def _end(self, reason: str) -> None:
         with self._lock:
             self._ended = reason
             jobs = {job for job, _ in self._live.values()}
             calls, self._calls, self._live = self._calls, {}, {}
-        wake([job.fail(reason) for job in jobs])
+        wake([job.fail(EngineError(reason)) for job in jobs])
         for future in calls.values():
             future.set_exception(EngineError(reason))

@@ -14,6 +14,7 @@ from graftwork.frontend.args import ServerArgs, engine_options
 from graftwork.frontend.arguments import Arguments
 from graftwork.frontend.client import Client
 from graftwork.frontend.logs import startup_logging
+from graftwork.frontend.sampling import usable_defaults
 from graftwork.frontend.startup import start
 from graftwork.frontend.streams import AsyncStream, Stream, async_collect, collect
 from graftwork.registry import Setup
@@ -55,10 +56,10 @@ class Engine:
         with startup_logging(process.log_level):
             setup = Setup(given)
             host, ready, self._intake = start(setup)
+            self._model_info = _describe_model(setup.get(ModelOptions), ready)
         self._client = Client(host)
         weakref.finalize(self, self._client.close)
         self._show_progress = bool(process.show_progress)
-        self._model_info = _describe_model(setup.get(ModelOptions), ready)
         self._server_info = _describe_server(setup, ready, self._model_info)
 
     @property
@@ -195,7 +196,7 @@ def _describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:
         architecture=ready.architecture,
         vocab_size=ready.limits.vocab_size,
         context_length=ready.limits.context_length,
-        sampling_defaults=ready.sampling_defaults,
+        sampling_defaults=usable_defaults(ready.sampling_defaults),
     )
 
 

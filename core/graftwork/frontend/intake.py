@@ -61,7 +61,8 @@ class Intake:
 
     def portions(self, arguments: Arguments) -> Iterator[list[Sample]]:
         """The call's requests, a few steps' worth at a time, so that the first can start early."""
-        portion, size = [], 0
+        portion: list[Sample] = []
+        size = 0
         for sample in self._samples(arguments):
             if size >= PORTION_TOKENS:
                 yield portion

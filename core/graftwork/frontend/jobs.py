@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from graftwork.api import EngineError
 from graftwork.frontend.decoding import Decoder, Piece
 from graftwork.transport.messages import RequestSpec
 
@@ -84,7 +83,7 @@ class Job:
         self._unread: OrderedDict[int, Sample] = OrderedDict()
         self._num_unfinished = 0
         self._is_over = False
-        self._error: str | None = None
+        self._error: Exception | None = None
         self._waiter: Waiter | None = None
 
     @property
@@ -116,9 +115,9 @@ class Job:
             self._unread[sample.index] = sample
             return self._take_waiter()
 
-    def fail(self, message: str) -> Waiter | None:
+    def fail(self, error: Exception) -> Waiter | None:
         with self._lock:
-            self._is_over, self._num_unfinished, self._error = True, 0, message
+            self._is_over, self._num_unfinished, self._error = True, 0, error
             return self._take_waiter()
 
     def discard(self) -> Waiter | None:
@@ -134,7 +133,7 @@ class Job:
                 index, sample = self._unread.popitem(last=False)
                 return index, sample.render(forget=self._incremental)
             if self._error:
-                raise EngineError(self._error)
+                raise self._error
             return None
 
     def watch(self, waiter: Waiter) -> bool:

@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import logging
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -12,6 +13,8 @@ from msgspec import Meta, Struct
 from graftwork.api import ConfigurationError, RequestError
 from graftwork.frontend.checks import check_ids, convert, plain, refuse_unsupported
 from graftwork.transport.messages import SamplingSpec
+
+logger = logging.getLogger("graftwork")
 
 MAX_SAMPLES = 1024
 MAX_STOPS = 32
@@ -106,6 +109,18 @@ def check_preferred_ids(preferred: Mapping[str, Any], vocab_size: int) -> None:
         sampling_spec(parse_params(preferred, {}), vocab_size, frozenset())
     except RequestError as error:
         raise ConfigurationError(f"preferred_sampling_params can't be used: {error}") from None
+
+
+def usable_defaults(recommended: Mapping[str, float]) -> dict[str, float]:
+    """A checkpoint's sampling defaults, less any for which every request would be refused."""
+    usable = {}
+    for name, value in recommended.items():
+        try:
+            parse_params({name: value}, {})
+            usable[name] = value
+        except RequestError as error:
+            logger.warning("The checkpoint's default %s=%s is ignored: %s", name, value, error)
+    return usable
 
 
 def sampling_spec(params: SamplingParams, vocab_size: int, eos: frozenset[int]) -> SamplingSpec:
