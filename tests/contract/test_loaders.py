@@ -1,9 +1,8 @@
 import json
 
 import torch
-from safetensors.torch import save_file
-
 from graftwork.testing import LoaderContract
+from safetensors.torch import save_file
 
 
 def write_config(directory, config):

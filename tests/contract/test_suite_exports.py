@@ -1,0 +1,16 @@
+import subprocess
+import sys
+
+from graftwork import testing
+from graftwork.registry.kinds import KINDS
+
+
+def test_every_kind_of_engine_provider_has_an_exported_suite():
+    suites = [getattr(testing, name) for name in testing.__all__ if name != "Contract"]
+    assert sorted(suite.kind for suite in suites) == sorted(set(KINDS) - {"command"})
+
+
+def test_suites_without_tensors_load_no_torch():
+    suites = "CacheContract, DetokenizerContract, PolicyContract, TokenizerContract"
+    code = f"import sys; from graftwork.testing import {suites}; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
