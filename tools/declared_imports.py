@@ -38,6 +38,7 @@ class DeclaredImports(Contract):
                     allowed, rule = self._is_public(imported), "is private to core"
                 else:
                     names = {canonicalize_name(name) for name in (top, *owners.get(top, ()))}
+                    names.add(f"{top}-python")  # A usual name, for one that isn't installed.
                     allowed = top in sys.stdlib_module_names or bool(names & declared)
                     rule = f"{member.name} does not declare"
                 if not allowed:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from tools.members import ROOT, all_members, installed_with
+from tools.members import ROOT, Member, all_members, installed_with
 
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
@@ -55,9 +55,18 @@ def install(
         wanted = ["-r", REQUIREMENTS.name]
     else:
         members = installed_with("cuda") if gpu else installed_with()
-        wanted = [f"--editable=./{member.path.relative_to(ROOT)}" for member in members]
+        wanted = [editable(member) for member in members]
     # One build environment for all members saves pip seconds on each.
-    return pip([*pins, "hatchling", "editables"]) and pip([*pins, "--no-build-isolation", *wanted])
+    steps = [[*pins, "hatchling", "editables"], [*pins, "--no-build-isolation", *wanted]]
+    if purpose == "dev":
+        # The remaining members are there to be linted and listed, without their large libraries.
+        rest = set(all_members().values()) - set(installed_with("cuda", "all"))
+        steps.append([*pins, "--no-deps", "--no-build-isolation", *sorted(map(editable, rest))])
+    return all(map(pip, steps))
+
+
+def editable(member: Member) -> str:
+    return f"--editable=./{member.path.relative_to(ROOT)}"
 
 
 def fingerprint(gpu: bool) -> str:

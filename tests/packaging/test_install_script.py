@@ -43,7 +43,7 @@ def test_only_torch_comes_from_the_fallback_index():
 
 def test_without_any_cpu_build_the_default_one_is_announced(capsys):
     calls = calls_for("dev", has_cpu_build=lambda call: False)
-    assert calls[-1] == "--no-build-isolation -r requirements-dev.txt"
+    assert "--no-build-isolation -r requirements-dev.txt" in calls
     assert "no CPU build of torch. Taking the default" in capsys.readouterr().out
 
 

@@ -1,1 +1,24 @@
 """Runs Graftwork on an NVIDIA GPU."""
+
+from collections.abc import Iterator
+
+from graftwork.api import Capability, PlatformProvider, hookimpl
+from graftwork_hardware_cuda.detection import why_unusable
+from graftwork_hardware_cuda.options import GraphOptions
+
+
+@hookimpl
+def graftwork_platforms() -> Iterator[PlatformProvider]:
+    yield PlatformProvider(
+        "cuda",
+        "graftwork_hardware_cuda.platform:CudaPlatform",
+        summary="An NVIDIA GPU, with CUDA graphs",
+        options=GraphOptions,
+        check=why_unusable,
+        capabilities={Capability.OVERLAP, Capability.MIXED_BATCHES},
+        prefers={
+            "attention": ["triton", "torch_native"],
+            "kernels": ["triton", "torch"],
+            "sampler": ["triton", "torch"],
+        },
+    )

@@ -1,0 +1,117 @@
+"""Projections on the matrix units, with the bias, gate or residual applied to each finished tile.
+
+One program sums an output over all its inputs, in order. So a token's result is the same in any
+batch, which deterministic mode relies on.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, prefetch
+from graftwork_kernels_triton.rowwise import activate
+
+
+@dataclass(frozen=True)
+class Tile:
+    tokens: int
+    rows: int
+    """Of the weights."""
+    depth: int
+    warps: int
+    stages: int
+    early_columns: int = 0
+    """How much of each row to fetch while earlier kernels finish."""
+
+
+@triton.jit(do_not_specialize=["tokens", "early_columns"])
+def _matmul_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    early_columns: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WHOLE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    TARGETS: tl.constexpr = ROWS if ACTIVATION is None else ROWS // 2
+    # Programs that run together cover a band of token tiles, and so share their reads.
+    BAND: tl.constexpr = 16
+    in_band = BAND * tl.cdiv(outputs, TARGETS)
+    band, index = tl.program_id(0) // in_band, tl.program_id(0) % in_band
+    height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * BAND, BAND)
+    token_tile, row_tile = band * BAND + index % height, index // height
+
+    lanes = row_tile * ROWS + tl.arange(0, ROWS)
+    if ACTIVATION is None:
+        rows = tl.minimum(lanes, outputs - 1)
+    else:
+        rows = tl.minimum(lanes // 2, outputs - 1) + lanes % 2 * outputs
+    starts = weight + rows.to(tl.int64) * inputs
+    if token_tile == 0:
+        for offset in range(0, tl.minimum(early_columns, inputs), 512):
+            lines = tl.minimum(offset + tl.arange(0, 8) * 64, inputs - 1)
+            prefetch(starts[:, None] + lines[None, :], CHAINED)
+    await_inputs(CHAINED)
+
+    members = token_tile * TOKENS + tl.arange(0, TOKENS)[:, None]
+    columns = tl.arange(0, DEPTH)
+    left = x + members.to(tl.int64) * stride + columns[None, :]
+    right = starts[None, :] + columns[:, None]
+    sums = tl.zeros((TOKENS, ROWS), tl.float32)
+    for offset in range(0, inputs, DEPTH):
+        if WHOLE:
+            a = tl.load(left, members < tokens, 0.0)
+            b = tl.load(right)
+        else:
+            inside = columns < inputs - offset
+            a = tl.load(left, (members < tokens) & inside[None, :], 0.0)
+            b = tl.load(right, inside[:, None], 0.0)
+        sums = tl.dot(a, b, sums, input_precision="ieee")
+        left += DEPTH
+        right += DEPTH
+
+    if bias is not None:
+        sums += tl.load(bias + rows).to(tl.float32)[None, :]
+    if ACTIVATION is not None:
+        gates, ups = sums.reshape(TOKENS, TARGETS, 2).split()
+        result = activate(gates, ACTIVATION) * ups
+    else:
+        result = sums
+    targets = row_tile * TARGETS + tl.arange(0, TARGETS)[None, :]
+    cells = out + members.to(tl.int64) * outputs + targets
+    wanted = (members < tokens) & (targets < outputs)
+    if ACCUMULATE:
+        result = result.to(out.dtype.element_ty) + tl.load(cells, wanted)
+    tl.store(cells, result, wanted)
+
+
+def matmul(
+    gpu: Gpu,
+    tile: Tile,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    *,
+    activation: str | None = None,
+    accumulate: bool = False,
+) -> None:
+    """Project into the contiguous `out`, through a gate if there is an `activation`."""
+    tokens, (rows, inputs) = x.shape[0], weight.shape
+    _matmul_kernel[(ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows),)](
+        x, weight, bias, out, x.stride(0), tokens, out.shape[1], inputs, tile.early_columns,
+        activation, accumulate, tile.tokens, tile.rows, tile.depth, inputs % tile.depth == 0,
+        num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,
+    )  # fmt: skip

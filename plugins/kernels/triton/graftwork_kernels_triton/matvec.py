@@ -1,0 +1,185 @@
+"""Projections of a token or two, whose only real cost is reading the weights.
+
+A program takes a few rows of the weights for one token, and asks for their first columns before its
+input exists. So memory stays busy while earlier kernels finish.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from graftwork.api import Batch
+from graftwork.layers import AttentionInput, RMSNorm
+from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, power_of_two
+from graftwork_kernels_triton.heads import load_angles, pair_elements, store_heads
+from graftwork_kernels_triton.rowwise import activate
+
+
+@dataclass(frozen=True)
+class Strip:
+    """The part of the weights that a program holds at once."""
+
+    rows: int
+    columns: int
+    warps: int
+
+
+@cache
+def choose_strip(outputs: int, inputs: int) -> Strip:
+    columns = min(power_of_two(inputs), 2048)
+    return Strip(rows=4, columns=columns, warps=4)
+
+
+@triton.jit
+def _project(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> tl.tensor:
+    """The float32 outputs `rows` for the token at `x`, which is first normalized if asked."""
+    columns = tl.arange(0, COLUMNS)[None, :]
+    starts = weight + rows.to(tl.int64)[:, None] * INPUTS
+    for offset in tl.static_range(0, INPUTS, COLUMNS):
+        inside = columns < INPUTS - offset
+        strip = tl.load(starts + offset + columns, inside, 0.0, eviction_policy="evict_first")
+        if norm is not None:
+            scale = tl.load(norm + offset + columns, inside, 0.0)
+        if offset == 0:
+            await_inputs(CHAINED)
+        values = tl.load(x + offset + columns, inside, 0.0).to(tl.float32)
+        if norm is not None:
+            squares = values * values if offset == 0 else squares + values * values  # noqa: F821
+            values *= scale.to(tl.float32)
+        terms = strip.to(tl.float32) * values
+        sums = terms if offset == 0 else sums + terms  # noqa: F821
+    result = tl.sum(sums, 1)
+    if norm is not None:
+        result *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
+    if bias is not None:
+        result += tl.load(bias + rows).to(tl.float32)
+    return result
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _matvec_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    # Neighbouring programs take the same rows, so that a second token finds them in the cache.
+    token, strip = tl.program_id(0) % tokens, tl.program_id(0) // tokens
+    if ACTIVATION is None:
+        targets = strip * ROWS + tl.arange(0, ROWS)
+        rows = tl.minimum(targets, outputs - 1)
+    else:
+        targets = strip * (ROWS // 2) + tl.arange(0, ROWS // 2)
+        lanes = strip * ROWS + tl.arange(0, ROWS)
+        rows = tl.minimum(lanes // 2, outputs - 1) + lanes % 2 * outputs
+    result = _project(x + token * stride, weight, bias, norm, eps, rows, INPUTS, COLUMNS, CHAINED)
+    if ACTIVATION is not None:
+        gates, ups = result.reshape(ROWS // 2, 2).split()
+        result = activate(gates, ACTIVATION) * ups
+    cells = out + token * outputs + targets
+    if ACCUMULATE:
+        result += tl.load(cells, targets < outputs).to(tl.float32)
+    tl.store(cells, result, targets < outputs)
+
+
+def matvec(
+    gpu: Gpu,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    *,
+    norm: RMSNorm | None = None,
+    activation: str | None = None,
+    accumulate: bool = False,
+) -> None:
+    """Project into the contiguous `out`, through a gate if there is an `activation`."""
+    tokens, strip = x.shape[0], choose_strip(*weight.shape)
+    _matvec_kernel[(tokens * ceil_div(weight.shape[0], strip.rows),)](
+        x, weight, bias, norm.weight if norm else None, norm.eps if norm else 0.0,
+        out, x.stride(0), tokens, out.shape[1], weight.shape[1], activation, accumulate,
+        strip.rows, strip.columns, num_warps=strip.warps, **gpu.launch,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _qkv_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    table: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    stride: tl.tensor,
+    tokens: tl.tensor,
+    INPUTS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A program takes both rows of each pair that rotary mixes."""
+    PAIRS: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD_DIM // 2
+    token, strip = tl.program_id(0) % tokens, tl.program_id(0) // tokens
+    lanes = strip * ROWS + tl.arange(0, ROWS)
+    index = tl.minimum(lanes // 2, PAIRS - 1)
+    heads, pairs = index // (HEAD_DIM // 2), index % (HEAD_DIM // 2)
+    first, second = pair_elements(pairs, HEAD_DIM, ROTATED)
+    elements = tl.where(lanes % 2 == 0, first, second)
+    rows = heads * HEAD_DIM + elements
+    slot = tl.load(slots + token)
+    cos, sin = load_angles(table, tl.load(positions + token), pairs, ROTATED)
+    plain = _project(x + token * stride, weight, bias, norm, eps, rows, INPUTS, COLUMNS, CHAINED)
+    a, b = plain.reshape(ROWS // 2, 2).split()
+    turned = plain * cos + tl.join(-b, a).reshape(ROWS) * sin
+    store_heads(
+        tl.where(heads < HEADS + KV_HEADS, turned, plain), heads, elements, lanes < 2 * PAIRS,
+        queries, keys, values, token, slot, HEADS, KV_HEADS, HEAD_DIM,
+    )  # fmt: skip
+
+
+def attention_input(gpu: Gpu, block: AttentionInput, hidden: Tensor, batch: Batch) -> Tensor:
+    """All of a block that has no per-head norms, in one kernel."""
+    spec, kv, table = block.spec, batch.kv[block.layer], block.rotary.table
+    tokens, weight = hidden.shape[0], block.qkv.weight
+    strip = choose_strip(*weight.shape)
+    queries = hidden.new_empty(tokens, spec.num_heads, spec.head_dim)
+    _qkv_kernel[(tokens * ceil_div(weight.shape[0], strip.rows),)](
+        hidden, weight, block.qkv.bias, block.norm.weight, block.norm.eps,
+        table, batch.positions, batch.slots, queries, kv.keys, kv.values, hidden.stride(0), tokens,
+        weight.shape[1], spec.num_heads, spec.num_kv_heads, spec.head_dim, table.shape[1] // 2,
+        strip.rows, strip.columns, num_warps=strip.warps, **gpu.launch,
+    )  # fmt: skip
+    return queries

@@ -1,0 +1,110 @@
+"""Claims each block, and picks its kernels by the number of tokens."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from graftwork.api import Batch, KernelContext, Kernels
+from graftwork.layers import AttentionInput, GatedProjection, ResidualProjection, RMSNorm
+from graftwork_kernels_triton import matvec, rowwise
+from graftwork_kernels_triton.device import describe
+from graftwork_kernels_triton.heads import finish_heads
+from graftwork_kernels_triton.matmul import matmul
+from graftwork_kernels_triton.tiling import choose_tile
+
+
+class TritonKernels(Kernels):
+    def __init__(self, context: KernelContext) -> None:
+        super().__init__(context)
+        self._gpu = describe(context.platform.device)
+        # The matrix-vector kernels sum in an order of their own.
+        self._max_matvec_tokens = 0 if context.deterministic else 2
+
+    def claim(self, block: object) -> Callable[..., Tensor] | None:
+        # A subclass may compute something else.
+        if type(block) is AttentionInput and _has_usual_heads(block):
+            return partial(self._attention_input, block)
+        if type(block) is GatedProjection:
+            return partial(self._gated_projection, block)
+        if type(block) is ResidualProjection:
+            return partial(self._residual_projection, block)
+        return None
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._project(x, weight, bias, x.new_empty(x.shape[0], weight.shape[0]))
+
+    def logits(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        self._project(x, weight, None, out)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rowwise.rms_norm(self._gpu, x, weight, eps)
+
+    def gate(self, x: Tensor, activation: str) -> Tensor:
+        return rowwise.gate(self._gpu, x, activation)
+
+    def _attention_input(self, block: AttentionInput, hidden: Tensor, batch: Batch) -> Tensor:
+        tokens, qkv = hidden.shape[0], block.qkv
+        if tokens <= self._max_matvec_tokens and not block.query_norm:
+            return matvec.attention_input(self._gpu, block, hidden, batch)
+        projected = hidden.new_empty(tokens, qkv.weight.shape[0])
+        self._project(hidden, qkv.weight, qkv.bias, projected, norm=block.norm)
+        return finish_heads(self._gpu, block, projected, batch)
+
+    def _gated_projection(self, block: GatedProjection, hidden: Tensor) -> Tensor:
+        weight, bias = block.gate_up.weight, block.gate_up.bias
+        out = hidden.new_empty(hidden.shape[0], weight.shape[0] // 2)
+        return self._project(hidden, weight, bias, out, block.norm, block.activation)
+
+    def _residual_projection(self, block: ResidualProjection, x: Tensor, hidden: Tensor) -> Tensor:
+        linear = block.linear
+        return self._project(x, linear.weight, linear.bias, hidden.contiguous(), accumulate=True)
+
+    def _project(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        norm: RMSNorm | None = None,
+        activation: str | None = None,
+        accumulate: bool = False,
+    ) -> Tensor:
+        """Returns the result, which is in `out` unless there is an `activation`."""
+        gpu, tokens, weight = self._gpu, x.shape[0], weight.contiguous()
+        if tokens <= self._max_matvec_tokens:
+            matvec.matvec(
+                gpu, x, weight, bias, out, norm=norm, activation=activation, accumulate=accumulate
+            )
+            return out
+        if norm:
+            x = self.rms_norm(x, norm.weight, norm.eps)
+        gated, deterministic = activation is not None, self.context.deterministic
+        if tile := choose_tile(gpu, tokens, *weight.shape, x.itemsize, gated, deterministic):
+            matmul(gpu, tile, x, weight, bias, out, activation=activation, accumulate=accumulate)
+            return out
+        if activation:
+            return self.gate(torch.nn.functional.linear(x, weight, bias), activation)
+        return _project_by_library(x, weight, bias, out, accumulate)
+
+
+def _project_by_library(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool
+) -> Tensor:
+    if accumulate:
+        out.addmm_(x, weight.T)
+        return out if bias is None else out.add_(bias)
+    if bias is not None:
+        return torch.addmm(bias, x, weight.T, out=out)
+    if out.dtype == x.dtype:
+        return torch.mm(x, weight.T, out=out)
+    if x.is_cuda:
+        return torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+    return out.copy_(x @ weight.T)
+
+
+def _has_usual_heads(block: AttentionInput) -> bool:
+    """An even width, and either no per-head norms or two alike."""
+    norms = {norm and (norm.eps, *norm.weight.shape) for norm in (block.query_norm, block.key_norm)}
+    return block.spec.head_dim % 2 == 0 and len(norms) == 1

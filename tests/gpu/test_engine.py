@@ -1,0 +1,138 @@
+"""Whole engines in bfloat16, with graphs and overlap on unless a test says otherwise."""
+
+import functools
+import random
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from graftwork import Engine
+from tests.gpu.checkpoints import SIZED, VOCAB_SIZE
+from tests.support.determinism import DeterminismSuite
+from tests.support.parity import assert_no_page_lost, check_greedy
+from tests.support.reference import Reference
+
+# Of a logprob, against float32. `test_a_small_mistake_is_noticed` shows that it is tight enough.
+TOLERANCE = 0.25
+SMALL = {
+    "skip_tokenizer_init": True,
+    "max_total_tokens": 32768,
+    "max_running_requests": 48,
+    "chunked_prefill_size": 1024,
+    "piecewise_cuda_graph_max_tokens": 256,
+    "prefill_attention_backend": "triton",
+    "shared_prefix_min_saving": 0,
+    "in_process": True,
+}
+
+
+@contextmanager
+def open_engine(path, **options):
+    with Engine(model_path=path, **SMALL | options) as engine:
+        yield engine
+        assert_no_page_lost(engine)
+
+
+@pytest.fixture(scope="module")
+def reference(sized):
+    return functools.cache(lambda name: Reference(sized(name), device="cuda"))
+
+
+def draw(rng, count):
+    return [rng.randrange(VOCAB_SIZE) for _ in range(count)]
+
+
+def forest(seed=0):
+    """Unequal groups under a common root, and loners, that end all round the page edges."""
+    rng = random.Random(seed)
+    root = draw(rng, 160)
+    documents = [root + draw(rng, length) for length in (700, 16, 333)]
+    prompts = [
+        document + draw(rng, rng.randrange(1, 40))
+        for document, size in zip(documents, (23, 2, 6), strict=True)
+        for _ in range(size)
+    ]
+    prompts += [draw(rng, length) for length in (1, 15, 16, 17, 127, 128, 129, 1500)]
+    rng.shuffle(prompts)
+    return prompts
+
+
+def check(engine, reference, prompts, new_tokens=40, **keywords):
+    return check_greedy(engine, reference, prompts, new_tokens, tolerance=TOLERANCE, **keywords)
+
+
+@pytest.mark.parametrize("name", SIZED)
+def test_matches_transformers(sized, reference, name):
+    with open_engine(sized(name)) as engine:
+        info = engine.get_server_info()
+        assert (info["device"], info["dtype"]) == ("cuda", "bfloat16")
+        assert info["kernel_backend"] == info["decode_attention_backend"] == "triton"
+        assert not info["disable_overlap_schedule"]
+        check(engine, reference(name), forest())
+        assert all(meta["cached_tokens"] for meta in check(engine, reference(name), [forest()[0]]))
+        check(engine, reference(name), [draw(random.Random(1), 1300)], logprob_start_len=0)
+
+
+PLAIN = {
+    "kernel_backend": "torch",
+    "sampling_backend": "torch",
+    "prefill_attention_backend": "torch_native",
+    "decode_attention_backend": "torch_native",
+}
+VARIATIONS = {
+    "no graphs or overlap": {"disable_cuda_graph": True, "disable_overlap_schedule": True},
+    "no sharing": {"disable_shared_prefix_attention": True, "enable_mixed_chunk": False},
+    "small chunks": {"chunked_prefill_size": 100, "cuda_graph_bs": [3, 20]},
+    "preferred prefill": {"prefill_attention_backend": "auto"},
+    "plain providers in graphs": PLAIN,
+    "float16": {"dtype": "float16", "page_size": 1},
+    "child process": {"in_process": False},
+}
+
+
+@pytest.mark.parametrize("variation", VARIATIONS)
+def test_other_paths_match_too(sized, reference, variation):
+    with open_engine(sized("llama"), **VARIATIONS[variation]) as engine:
+        check(engine, reference("llama"), forest())
+
+
+def test_retraction(sized, reference):
+    rng = random.Random(0)
+    with open_engine(sized("llama"), max_total_tokens=1024, schedule_conservativeness=0) as engine:
+        metas = check(engine, reference("llama"), [draw(rng, 90) for _ in range(12)], 100)
+    assert sum(meta["num_retractions"] for meta in metas)
+
+
+def test_a_small_mistake_is_noticed(sized, reference):
+    wrong = {"sliding_window": SIZED["mistral"]["sliding_window"] + 1}
+    with (
+        open_engine(sized("mistral"), json_model_override_args=wrong) as engine,
+        pytest.raises(AssertionError, match=r"logprob|Token"),
+    ):
+        check(engine, reference("mistral"), forest())
+
+
+def test_closing_returns_the_memory(sized):
+    path, held = sized("llama"), []
+    for _ in range(2):
+        with open_engine(path, max_total_tokens=500_000) as engine:
+            engine.generate(input_ids=[1, 2, 3], sampling_params={"max_new_tokens": 4})
+            during = torch.cuda.memory_reserved()
+        held.append(torch.cuda.memory_reserved())
+        assert during - held[-1] > 2**29
+    assert held[1] - held[0] < 2**27
+
+
+class TestDeterminism(DeterminismSuite):
+    scale = 8
+
+    @pytest.fixture(scope="class", params=["llama", "qwen3"])
+    @classmethod
+    def keywords(cls, sized, request):
+        return {
+            "model_path": sized(request.param),
+            "max_running_requests": 16,
+            "piecewise_cuda_graph_max_tokens": 256,
+            "in_process": True,
+        }

@@ -1,0 +1,142 @@
+"""Compiles what the Triton providers would launch on a GPU that isn't here: `python -m ... TARGET`.
+
+It drives the real providers on tensors without storage, and prints a line for each kernel.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from graftwork import api, layers
+from graftwork.registry import Setup
+
+# Each with the shared memory that a program may use.
+TARGETS = {
+    "sm_90": (GPUTarget("cuda", 90, 32), 232_448),
+    "sm_86": (GPUTarget("cuda", 86, 32), 101_376),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 65_536),
+}
+SPEC = api.AttentionSpec(num_heads=32, num_kv_heads=8, head_dim=128, scale=0.1)
+HIDDEN, INNER, VOCAB, DTYPE = 4096, 14336, 128_256, torch.bfloat16
+DEVICE = torch.device("meta")
+PLATFORM = SimpleNamespace(device=DEVICE, upload=lambda array, into: into)
+
+
+def empty(*shape, dtype=DTYPE):
+    return torch.empty(shape, dtype=dtype, device=DEVICE)
+
+
+def compile_instead_of_launching(name):
+    """Returns a dict that fills with the compiled kernels."""
+    target, shared_memory = TARGETS[name]
+    facts = {"multiprocessor_count": 132, "max_shared_mem": shared_memory}
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+            utils=SimpleNamespace(get_device_properties=lambda index: facts),
+        )
+    )
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **keywords):
+        kernel = run(self, *args, warmup=True, **keywords)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    return compiled
+
+
+def build(kind, context):
+    setup = Setup({"shared_prefix_min_saving": 0})
+    return setup.build(setup.lookup(kind, "triton"), context)
+
+
+def pool():
+    return api.LayerKV(*(empty(4, 16, SPEC.num_kv_heads, SPEC.head_dim) for _ in range(2)))
+
+
+def run_blocks(deterministic, token_counts=(1, 9, 100, 4000)):
+    kernels = build(
+        "kernels", api.KernelContext(platform=PLATFORM, dtype=DTYPE, deterministic=deterministic)
+    )
+    config = api.ModelConfig(architecture="Any", vocab_size=VOCAB, max_length=64)
+    context = api.ModelContext(
+        config=config, context_length=64, device=DEVICE, dtype=DTYPE, kernels=kernels
+    )
+    norm = layers.RMSNorm(context, "norm", HIDDEN, 1e-5)
+    qkv = layers.Linear(context, HIDDEN, {"qkv": 48 * SPEC.head_dim})
+    rotary = layers.Rotary(context, torch.ones(SPEC.head_dim // 2))
+    inputs = [
+        layers.AttentionInput(
+            context, SPEC, norm=norm, qkv=qkv, rotary=rotary, query_norm=each, key_norm=each
+        )
+        for each in (None, layers.RMSNorm(context, "head", SPEC.head_dim, 1e-5))
+    ]
+    gate_up = layers.Linear(context, HIDDEN, {"gate_up": 2 * INNER})
+    gated = layers.GatedProjection(context, norm=norm, gate_up=gate_up, activation="silu")
+    down = layers.ResidualProjection(context, layers.Linear(context, INNER, {"down": HIDDEN}))
+    for tokens in token_counts:
+        hidden, integers = empty(tokens, HIDDEN), empty(tokens, dtype=torch.int32)
+        batch = api.Batch(
+            token_ids=integers, positions=integers, slots=integers, kv=[pool()] * 2, attend=None
+        )
+        for block in inputs:
+            block.run(hidden, batch)
+        down.run(gated.run(hidden), hidden)
+
+
+def run_attention(phase, deterministic):
+    host = np.zeros((4, 64), np.int32)
+    context = api.AttentionContext(
+        platform=PLATFORM,
+        phase=phase,
+        spec=SPEC,
+        layout=api.KVLayout(page_size=16, dtype=DTYPE),
+        page_table=api.PageTable(empty(4, 64, dtype=torch.int32), host),
+        max_requests=4,
+        max_tokens=4,
+        deterministic=deterministic,
+    )
+    backend, rows = build("attention", context), np.arange(2)
+    shared = [api.SharedPrefix(0, 512, rows)]
+    backend.prepare(
+        api.AttentionBatch(
+            rows=rows, query_lens=rows * 0 + 1, kv_lens=rows + 600, num_padded=2, shared=shared
+        )
+    )
+    queries = empty(2, SPEC.num_heads, SPEC.head_dim)
+    backend.attend(queries, pool(), queries)
+
+
+def run_sampler():
+    sampler = build("sampler", api.SamplerContext(platform=PLATFORM, vocab_size=VOCAB))
+    floats, integers = empty(2, dtype=torch.float32), empty(2, dtype=torch.int32)
+    tables = api.SamplingTables(
+        temperature=floats, top_k=integers, top_p=floats, min_p=floats, seed=integers.long()
+    )
+    logits = empty(2, VOCAB, dtype=torch.float32)
+    sampler.sample(
+        api.SamplingBatch(logits=logits, rows=integers, positions=integers, tables=tables)
+    )
+
+
+def main(name):
+    compiled = compile_instead_of_launching(name)
+    for deterministic in (False, True):
+        run_blocks(deterministic)
+        run_attention("prefill", deterministic)
+    run_attention("decode", deterministic=False)
+    run_sampler()
+    for kernel in compiled.values():
+        print(kernel.name, kernel.metadata.shared)
+    return compiled
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,33 @@
+"""The Triton providers' tests. `test_without_a_gpu.py` runs them with the interpreter on.
+
+Its bfloat16 arithmetic is wrong, so that type is left to `tests/gpu`.
+"""
+
+import pytest
+
+from graftwork.testing import attention, kernels, sampling
+from tests.support.parity import branching_prompts, check_greedy, open_engine
+from tests.support.reference import Reference
+
+SHARE_EVERYTHING = {"shared_prefix_min_saving": 0}
+
+
+class TestKernels(kernels.KernelContract):
+    provider = "triton"
+
+
+class TestAttention(attention.AttentionContract):
+    provider = "triton"
+    options = SHARE_EVERYTHING
+
+
+class TestSampler(sampling.SamplerContract):
+    provider = "triton"
+    draws = 256
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_engine_matches_transformers(variant, name):
+    chosen = dict.fromkeys(["kernel_backend", "attention_backend", "sampling_backend"], "triton")
+    with open_engine(variant(name), "cpu", **chosen, **SHARE_EVERYTHING) as (engine, _):
+        check_greedy(engine, Reference(variant(name)), branching_prompts()[:5], 5)
