@@ -37,8 +37,8 @@ class DeclaredImports(Contract):
                 if top == "graftwork":
                     allowed, rule = self._is_public(imported), "is private to core"
                 else:
-                    names = {canonicalize_name(name) for name in (top, *owners.get(top, ()))}
-                    names.add(f"{top}-python")  # A usual name, for one that isn't installed.
+                    guess = f"{top}-python"  # A usual name, for one that isn't installed.
+                    names = {canonicalize_name(name) for name in (top, guess, *owners.get(top, ()))}
                     allowed = top in sys.stdlib_module_names or bool(names & declared)
                     rule = f"{member.name} does not declare"
                 if not allowed:
