@@ -11,6 +11,9 @@ from graftwork_server.errors import FieldError, SchemaError
 
 T = TypeVar("T")
 
+MAX_PROMPTS = 16384
+"""A body within its limit could hold millions, each of which costs far more than its bytes."""
+
 
 class BodyLimit:
     """Middleware that fails the reading of a body longer than `limit` bytes."""
@@ -53,6 +56,12 @@ async def read_body(request: Request, schema: type[T]) -> T:
         raise HTTPException(
             400, f"The body must be strict JSON in UTF-8, without NaN or Infinity: {error}"
         ) from None
+
+
+def check_batch_size(field: str, value: object) -> None:
+    """`value` is one prompt, as a text or ids, or a list of them."""
+    if isinstance(value, list) and len(value) > MAX_PROMPTS and not isinstance(value[0], int):
+        raise FieldError(field, f"can hold at most {MAX_PROMPTS} prompts. Send several requests.")
 
 
 def unsupported(field: str, advice: str = "Leave it out.") -> FieldError:

@@ -60,6 +60,8 @@ class Listener:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    if not host:  # It would mean every interface, and is more likely a variable that isn't set.
+        raise ConfigurationError("--host is empty. Give 127.0.0.1, or 0.0.0.0 for every interface.")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # asyncio turns off Nagle's algorithm, which delays chunks, only if the protocol is spelt out.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -68,9 +70,10 @@ def _listen(host: str, port: int) -> socket.socket:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))
         listener.listen(BACKLOG)
-    except OSError as error:
+    except (OSError, TypeError) as error:  # The latter for a name that can't be encoded.
         listener.close()
+        reason = getattr(error, "strerror", None) or error
         raise ConfigurationError(
-            f"Can't listen on {host} port {port}: {error.strerror}. Give another --host or --port."
+            f"Can't listen on {host} port {port}: {reason}. Give another --host or --port."
         ) from None
     return listener

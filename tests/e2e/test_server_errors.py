@@ -203,6 +203,19 @@ def test_bounds_on_samples_and_stops(refusal, path):
     assert "32" in refusal(path, with_sampling(path, stop=[f"stop {i}" for i in range(33)]))
 
 
+@pytest.mark.parametrize(
+    ("path", "field", "prompt"),
+    [(NATIVE, "text", "a"), (NATIVE, "input_ids", [1]), (COMPLETIONS, "prompt", "a")],
+)
+def test_the_bound_on_prompts(refusal, path, field, prompt):
+    assert f"{field} can hold at most 16384" in refusal(path, {field: [prompt] * 16385})
+
+
+def test_generate_asks_for_its_prompt_by_the_name_that_it_takes(refusal):
+    for body in ({"prompt": "Hi"}, {"text": "Hi", "input_ids": [1]}):
+        assert "text and input_ids" in refusal(NATIVE, body)
+
+
 def test_the_body_limit_is_exact_and_holds_without_a_length(server):
     at_limit = json.dumps(VALID[CHAT]).encode().ljust(200_000)
     assert server.http.post(CHAT, content=at_limit).status_code == 200

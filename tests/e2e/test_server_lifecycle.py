@@ -103,6 +103,13 @@ def test_a_port_in_use_is_found_before_the_model_is_read(server, capsys, tmp_pat
     assert f"Can't listen on 127.0.0.1 port {server.port}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("host", ["", "é" * 100])
+def test_a_host_that_is_no_name_gives_one_message(capsys, tiny_llama, host):
+    assert main(["serve", "--model", tiny_llama, "--port", "0", "--host", host]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert "--host" in message
+
+
 def test_a_bad_model_gives_one_message(tmp_path):
     with Server(tmp_path, str(tmp_path / "absent")) as server:
         assert server.process.wait(240) == 2
@@ -132,6 +139,21 @@ def test_sigterm_ends_requests_in_flight_properly(own_server):
         wait_until(lambda: server.state()["num_running_reqs"])
         server.process.terminate()
         assert answer.result()[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+    assert server.process.wait(30) == 0
+    assert have_exited(children)
+    assert "Traceback" not in server.log
+
+
+def test_a_second_signal_skips_the_wait(own_server):
+    server = own_server.ready()
+    children = server.children()
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(server.post, "/generate", **ENDLESS)
+        wait_until(lambda: server.state()["num_running_reqs"])
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Shutting down" in server.log)
+        server.process.send_signal(signal.SIGINT)
+        assert "shut down" in answer.result().json()["message"]
     assert server.process.wait(30) == 0
     assert have_exited(children)
     assert "Traceback" not in server.log

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from graftwork.api import Tokenizer
 from msgspec import Meta
 
-from graftwork_server.bodies import read_body, unsupported
+from graftwork_server.bodies import check_batch_size, read_body, unsupported
 from graftwork_server.errors import FieldError
 from graftwork_server.openai.common import OpenAIBody, tokenizer_of
 from graftwork_server.openai.logprobs import CompletionLogprobs, Spelling
@@ -31,6 +31,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
         """A list of texts, or of id lists."""
         if isinstance(self.prompt, str):
             return [self.prompt]
+        check_batch_size("prompt", self.prompt)
         kinds = set(map(type, self.prompt))
         if len(kinds) != 1:
             raise FieldError("prompt", "must hold texts, ids or id lists: one kind, and not empty.")

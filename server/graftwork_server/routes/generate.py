@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from graftwork.api import RequestError
 
-from graftwork_server.bodies import Routed, read_body, unsupported
+from graftwork_server.bodies import Routed, check_batch_size, read_body, unsupported
 from graftwork_server.errors import SchemaError, shorten
 from graftwork_server.responses import EventStream, Json, while_connected
 from graftwork_server.service import Service
@@ -44,6 +44,10 @@ class GenerateBody(Routed, kw_only=True):
         self.refuse_routing()
         if self.input_embeds is not None:
             raise unsupported("input_embeds", "Send text or input_ids.")
+        if (self.text is None) == (self.input_ids is None):
+            raise RequestError("Give exactly one of text and input_ids.")
+        check_batch_size("text", self.text)
+        check_batch_size("input_ids", self.input_ids)
         names = set(self.__struct_fields__) - set(Routed.__struct_fields__)
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         given["prompt"] = given.pop("text", None)
