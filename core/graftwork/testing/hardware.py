@@ -1,6 +1,6 @@
 """The suite for a `Platform`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -118,7 +118,8 @@ class PlatformContract(TensorContract):
     def test_replays_read_new_inputs(self, platform: Platform, recorder: Recorder) -> None:
         buffer = platform.upload(np.zeros(4, dtype=np.float32))
         replays = []
-        for step in (lambda: buffer * 2 + 1, lambda: buffer * 3 - 1):
+        steps: list[Callable[[], Tensor]] = [lambda: buffer * 2 + 1, lambda: buffer * 3 - 1]
+        for step in steps:
             step()
             replays.append(recorder.record(step))
         downloads = []

@@ -1,6 +1,6 @@
 """The CPU as a device: work is done by the time that the launching call returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psutil
@@ -60,6 +60,6 @@ class _FinishedDownload(Download):
 
 def _has_native_bfloat16() -> bool:
     """Emulated bfloat16 is slower than float32, and torch reaches the real thing by oneDNN."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     has_onednn: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
     return has_onednn and any(features.get(name) for name in _BFLOAT16_FEATURES)
