@@ -18,7 +18,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def open_engine(shape: str, options: dict[str, Any]) -> Engine:
-    defaults = {
+    defaults: dict[str, Any] = {
         "model_path": str(SHAPES / shape),
         "load_format": "dummy",
         "skip_tokenizer_init": True,

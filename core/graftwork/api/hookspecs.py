@@ -62,6 +62,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_routes(self) -> Iterable[Provider]:
+        """HTTP routes, as `graftwork_server.api` describes them."""
+        return ()
+
+    @hookspec
     def graftwork_commands(self) -> Iterable[Provider]:
         """`Command` classes, run as `graftwork NAME`."""
         return ()

@@ -5,7 +5,7 @@ An options class is a frozen dataclass whose fields are made with `option`. Each
 """
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -28,4 +28,4 @@ def option(
 ) -> T:
     """Declare a field of an options class. The bounds are inclusive."""
     metadata: dict[str, Any] = {"graftwork": OptionInfo(help, aliases, minimum, maximum)}
-    return cast(T, field(default=default, metadata=metadata))
+    return field(default=default, metadata=metadata)

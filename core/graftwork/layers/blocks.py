@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from graftwork.api import AttentionSpec, Batch, ModelContext
@@ -47,7 +48,7 @@ class AttentionInput(Block):
 
     def run_by_ops(self, hidden: Tensor, batch: Batch) -> Tensor:
         spec = self.spec
-        heads = self.qkv(self.norm(hidden)).unflatten(1, (-1, spec.head_dim))
+        heads = torch.unflatten(self.qkv(self.norm(hidden)), 1, (-1, spec.head_dim))
         queries, keys, values = heads.split_with_sizes(
             [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
         )

@@ -11,7 +11,7 @@ from graftwork.api import ModelContext
 def _allocate(context: ModelContext, rows: Mapping[str, int], *row_shape: int) -> Tensor:
     """One tensor that stacks the named checkpoint tensors along the first dimension."""
     whole = torch.empty(sum(rows.values()), *row_shape, dtype=context.dtype, device=context.device)
-    context.weights.update(zip(rows, whole.split(list(rows.values())), strict=True))
+    context.weights.update(zip(rows, whole.split_with_sizes(list(rows.values())), strict=True))
     return whole
 
 

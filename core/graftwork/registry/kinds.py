@@ -24,6 +24,7 @@ KINDS = {
         Kind("model", "graftwork_models", "model_impl", "model"),
         Kind("tokenizer", "graftwork_tokenizers", "tokenizer_backend", "tokenizer"),
         Kind("detokenizer", "graftwork_detokenizers", "detokenizer_backend", "detokenizer"),
+        Kind("routes", "graftwork_routes", None, "set of routes"),
         Kind("command", "graftwork_commands", None, "command"),
     )
 }

@@ -97,7 +97,7 @@ class AttentionRouter:
         return None
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
-        out = self._out[: queries.numel()].view_as(queries)
+        out: Tensor = self._out[: queries.numel()].view_as(queries)
         if self._replayer.recording and (self._reading or not self._group_of[layer].recordable):
             # A fixed copy, so that the recording needn't keep each layer's queries alive.
             queries = self._queries[: queries.numel()].view_as(queries).copy_(queries)

@@ -1,7 +1,10 @@
 """The device tables in which each running request has a fixed row."""
 
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from graftwork.api import PageTable, Platform, SamplingTables
 from graftwork.scheduler.plan import Admission, StepPlan
@@ -19,7 +22,7 @@ class RowTables:
             torch.zeros(size, max_pages, dtype=torch.int32, device=platform.device),
             np.zeros((size, max_pages), np.int32),
         )
-        self._host = {
+        self._host: dict[str, NDArray[Any]] = {
             "temperature": np.zeros(size, np.float32),
             "top_k": np.full(size, vocab_size, np.int32),
             "top_p": np.ones(size, np.float32),
