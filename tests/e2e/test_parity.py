@@ -152,8 +152,10 @@ def test_retracted(subject, platform, cache, page_size):
 
 @on_every_model(quick=ARCHITECTURES)
 def test_retracted_while_sharing_pages(subject, platform):
-    longest = max(map(len, subject.prompts)) + subject.new_tokens
-    pool = {"max_total_tokens": longest + 12, "schedule_conservativeness": 0, "page_size": 2}
+    # The prompts fit at once only because they share, and their outputs don't fit.
+    prefixes = {tuple(p[: end + 1]) for p in subject.prompts for end in range(len(p))}
+    room = len(prefixes) + 2 * len(subject.prompts)
+    pool = {"max_total_tokens": room, "schedule_conservativeness": 0, "page_size": 2}
     with subject.open(platform, **pool) as (engine, _):
         metas = subject.check(engine)
         assert sum(meta["num_retractions"] for meta in metas) > 0
