@@ -10,7 +10,7 @@ from tests.support.site import empty_site
 
 ACME = '''
 import json
-from graftwork.api import Command, ConfigurationError
+from graftwork.api import Command, CommandProvider, ConfigurationError
 
 @dataclass(frozen=True)
 class ShowOptions:
@@ -22,6 +22,16 @@ class TiledOptions:
     tile_sizes: tuple[int, ...] | None = option(None, "Sizes.", aliases=("tiles",))
     tile_names: dict[str, int] | None = option(None, "Names.")
 
+@dataclass(frozen=True)
+class CopyOptions:
+    source: str = option("", "What to read.")
+    output: str = option("", "Where to write.", aliases=("o",))
+
+class Copy(Command):
+    def run(self):
+        print(self.context.options.source, self.context.options.output)
+        return 0
+
 class Show(Command):
     def run(self):
         print(json.dumps(self.context.engine_options))
@@ -31,6 +41,9 @@ class Show(Command):
 def graftwork_commands():
     yield Provider("show", Show, summary="Print the options.", options=ShowOptions)
     yield Provider("wrapped", lambda context: context.build("show"), options=ShowOptions)
+    yield CommandProvider(
+        "xcopy", Copy, options=CopyOptions, positionals=["source"], engine_flags=False
+    )
     yield Provider("absent", "acme_absent:Command")
     yield Provider("blocked", Show, check=lambda: "it is raining")
 
@@ -172,6 +185,12 @@ def test_plugins_marks_the_defaults(run):
     assert defaults("").items() >= {"policy": "fcfs", "cache": "radix"}.items()
     assert defaults("--disable-plugins graftwork-cache-radix")["cache"] == "none"
     assert ["fcfs", "default"] in [line.split()[:2] for line in run("plugins").splitlines()]
+
+
+def test_a_command_with_a_bare_word_and_no_engine_flags(site, run):
+    assert run("xcopy a -o b") == run("xcopy --output b a") == "a b\n"
+    assert "SOURCE" in run("xcopy -o b", status=2)
+    assert "no flag --page-size" in run("xcopy a --page-size 2", status=2)
 
 
 def test_version(run):

@@ -12,7 +12,7 @@ from graftwork.api.attention import (
     SharedPrefix,
 )
 from graftwork.api.cache import CacheContext, CacheKey, PrefixCache, PrefixMatch
-from graftwork.api.commands import Command, CommandContext
+from graftwork.api.commands import Command, CommandContext, CommandProvider
 from graftwork.api.errors import ConfigurationError, EngineError, RequestError
 from graftwork.api.hardware import Download, Platform, PlatformContext, PlatformDefaults, Recorder
 from graftwork.api.hookspecs import hookimpl
@@ -47,6 +47,7 @@ __all__ = [
     "Chat",
     "Command",
     "CommandContext",
+    "CommandProvider",
     "ConfigurationError",
     "Context",
     "Detokenizer",

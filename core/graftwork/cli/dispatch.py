@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from graftwork.api import Command, CommandContext, ConfigurationError, EngineError
+from graftwork.api import Command, CommandContext, CommandProvider, ConfigurationError, EngineError
 from graftwork.cli import listing
 from graftwork.cli.flags import FlagParser
 from graftwork.registry import Entry, Setup
@@ -84,12 +84,17 @@ def _list_plugins(setup: Setup, arguments: Sequence[str]) -> int:
 
 def _run_command(setup: Setup, entry: Entry, arguments: Sequence[str]) -> int:
     prog = f"graftwork {entry.name}"
-    parser = FlagParser(prog, usage=f"{prog} [FLAGS]", description=entry.provider.summary)
-    if entry.provider.options:
-        parser.add_class(entry.provider.options, entry.package)
+    record = entry.provider
+    shape = record if isinstance(record, CommandProvider) else CommandProvider(record.name, "")
+    usage = " ".join([prog, *map(str.upper, shape.positionals), "[FLAGS]"])
+    parser = FlagParser(prog, usage=usage, description=record.summary)
+    if record.options:
+        parser.add_class(record.options, entry.package, shape.positionals)
+    if not shape.engine_flags:
+        parser.add_options("Plugins", _PLUGIN_OPTIONS)
     owners = {other.provider.options: other.package for other in setup.registry}
     engine_names: set[str] = set()
-    for options_class in options_classes(setup.registry):
+    for options_class in options_classes(setup.registry) if shape.engine_flags else ():
         parser.add_class(options_class, owners.get(options_class, "graftwork-core"))
         engine_names.update(option.name for option in declared_options(options_class))
 

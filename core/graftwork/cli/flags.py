@@ -22,12 +22,17 @@ class FlagParser(argparse.ArgumentParser):
         self._options: dict[str, Option] = {}
         self._flags: set[str] = set()
 
-    def add_class(self, options_class: type, owner: str) -> None:
+    def add_class(self, options_class: type, owner: str, positionals: Sequence[str] = ()) -> None:
         summary = (inspect.getdoc(options_class) or "").partition("\n")[0].rstrip(".")
         # A dataclass without a docstring is given its signature as one.
         is_written = not summary.startswith(f"{options_class.__name__}(")
         title = f"{summary} ({owner})" if is_written else owner
-        self.add_options(title, declared_options(options_class))
+        options = {option.name: option for option in declared_options(options_class)}
+        for option in map(options.pop, positionals):
+            shape = {"nargs": "+"} if _shape(option).get("nargs") == "+" else {}
+            self.add_argument(option.name, metavar=option.name.upper(), help=_help(option), **shape)
+            self._options[option.name] = option
+        self.add_options(title, options.values())
 
     def add_options(self, title: str, options: Iterable[Option]) -> None:
         """An option that several classes declare becomes one flag, which sets them all."""
@@ -68,7 +73,7 @@ class FlagParser(argparse.ArgumentParser):
 
 
 def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return f"-{name}" if len(name) == 1 else "--" + name.replace("_", "-")
 
 
 def _help(option: Option) -> str:
