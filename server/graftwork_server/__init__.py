@@ -2,16 +2,31 @@
 
 from collections.abc import Iterator
 
-from graftwork.api import Provider, hookimpl
+from graftwork.api import CommandProvider, Provider, hookimpl
 
 from graftwork_server.options import ServerOptions
 
 
 @hookimpl
 def graftwork_commands() -> Iterator[Provider]:
-    yield Provider(
+    yield CommandProvider(
         "serve",
         "graftwork_server.command:Serve",
         summary="Serve a model over HTTP, with SGLang's and OpenAI's routes.",
         options=ServerOptions,
+        builds=("routes",),
+    )
+
+
+@hookimpl
+def graftwork_routes() -> Iterator[Provider]:
+    yield Provider(
+        "sglang",
+        "graftwork_server.routes.native:NativeRoutes",
+        summary="/generate, probes, status and control.",
+    )
+    yield Provider(
+        "openai",
+        "graftwork_server.openai.routes:OpenAIRoutes",
+        summary="Completions, chat, models, scores and tokens.",
     )

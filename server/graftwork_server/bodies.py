@@ -1,5 +1,6 @@
 """Reads request bodies, within a limit."""
 
+import math
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,8 +16,26 @@ MAX_PROMPTS = 16384
 """A body within its limit could hold millions, each of which costs far more than its bytes."""
 
 
+MAX_SECONDS = 3600
+
+_LIMIT = "graftwork.body_limit"
+
+
+class _Limit(msgspec.Struct):
+    size: int
+    flag: str
+
+    def check(self, size: int) -> None:
+        if size > self.size:
+            reason = f"The body is over {self.size} bytes. Send less, or raise {self.flag}."
+            raise HTTPException(413, reason)
+
+
 class BodyLimit:
-    """Middleware that fails the reading of a body longer than `limit` bytes."""
+    """Middleware that fails the reading of a body longer than `limit` bytes.
+
+    A route may change that for its own request with `set_body_limit`.
+    """
 
     def __init__(self, app: ASGIApp, limit: int) -> None:
         self._app = app
@@ -27,27 +46,30 @@ class BodyLimit:
             return await self._app(scope, receive, send)
         announced = int(Headers(scope=scope).get("content-length", 0))
         received = 0
+        limit = scope[_LIMIT] = _Limit(self._limit, "--max-body-bytes")
 
         async def receive_within_limit() -> Message:
             nonlocal received
-            self._check(announced)
+            limit.check(announced)
             message = await receive()
             received += len(message.get("body", b""))
-            self._check(received)
+            limit.check(received)
             return message
 
         return await self._app(scope, receive_within_limit, send)
 
-    def _check(self, size: int) -> None:
-        if size > self._limit:
-            raise HTTPException(
-                413, f"The body is over {self._limit} bytes. Send less, or raise --max-body-bytes."
-            )
+
+def set_body_limit(request: Request, size: int, flag: str) -> None:
+    limit = request.scope[_LIMIT]
+    limit.size, limit.flag = size, flag
 
 
-async def read_body(request: Request, schema: type[T]) -> T:
-    """The JSON body as `schema`. Keys that it lacks are ignored, as SGLang's clients expect."""
-    body = await request.body()
+async def read_body(request: Request, schema: type[T], *, optional: bool = False) -> T:
+    """The JSON body as `schema`, a type that msgspec can decode. Keys that it lacks are ignored.
+
+    An `optional` body that is empty counts as `{}`.
+    """
+    body = await request.body() or (b"{}" if optional else b"")
     try:
         return msgspec.json.decode(body.decode("utf-8-sig"), type=schema)
     except msgspec.ValidationError as error:
@@ -56,6 +78,17 @@ async def read_body(request: Request, schema: type[T]) -> T:
         raise HTTPException(
             400, f"The body must be strict JSON in UTF-8, without NaN or Infinity: {error}"
         ) from None
+
+
+def read_seconds(request: Request, name: str, default: float) -> float:
+    """A duration in the query string."""
+    try:
+        seconds = float(request.query_params.get(name, default))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= MAX_SECONDS:
+        raise FieldError(name, f"must be a number of seconds from 0 to {MAX_SECONDS}.")
+    return seconds
 
 
 def check_batch_size(field: str, value: object) -> None:

@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from fastapi import FastAPI
 from graftwork import Engine
-from graftwork.api import Command, EngineError
+from graftwork.api import Chat, Command, ConfigurationError, EngineError, RequestError
 
 from graftwork_server.app import create_app
+from graftwork_server.contract import RoutesContext
 from graftwork_server.listener import Listener
 from graftwork_server.options import ServerOptions
 from graftwork_server.service import Service
 
 logger = logging.getLogger("graftwork.server")
 
-DRAIN_SECONDS = 5
-"""How long requests in flight may go on after a signal, before they are aborted."""
+DEFAULT_ROUTES = ("openai", "sglang")
 
 
 class Serve(Command):
@@ -33,15 +34,29 @@ class Serve(Command):
         # Listening comes first, so that a busy port is found before the model has been loaded.
         with Listener(options.host, options.port) as listener:
             service = Service(replace(options, port=listener.port))
-            listener.start(create_app(service), self.context.engine_options["log_level"])
+            listener.start(self._create_app(service), self.context.engine_options["log_level"])
             logger.info("Listening on %s while the model loads.", listener.url)
             with Engine(**self.context.engine_options) as engine:
+                if not options.skip_server_warmup:
+                    _warm_up(engine)
                 service.attach(engine)
                 try:
                     logger.info("The server is fired up and ready to roll!")
                     self._watch(engine, listener)
                 finally:
-                    _drain(engine, listener)
+                    _drain(engine, listener, options.drain_timeout)
+
+    def _create_app(self, service: Service) -> FastAPI:
+        options = service.options
+        if unknown := set(options.disable_routes) - set(DEFAULT_ROUTES):
+            raise ConfigurationError(
+                f"disable_routes names {', '.join(sorted(unknown))}. "
+                f"The default sets are {', '.join(DEFAULT_ROUTES)}."
+            )
+        defaults = [name for name in DEFAULT_ROUTES if name not in options.disable_routes]
+        context = RoutesContext(service=service)
+        routes = self.context.build_enabled("routes", [*defaults, *options.routes], context)
+        return create_app(service, routes)
 
     def _watch(self, engine: Engine, listener: Listener) -> None:
         while not self._signalled:
@@ -67,7 +82,17 @@ class Serve(Command):
                 signal.signal(number, handler)
 
 
-def _drain(engine: Engine, listener: Listener) -> None:
-    if not listener.stop(timeout=DRAIN_SECONDS) and engine.is_alive:
+def _warm_up(engine: Engine) -> None:
+    """Pay for what is done on first use before a client has to. It leaves nothing in the cache."""
+    params = {"max_new_tokens": 2, "min_new_tokens": 0, "n": 1, "sampling_seed": 0}
+    with suppress(RequestError):  # The context may be tiny, or the model have no chat template.
+        engine.generate(input_ids=[0], sampling_params=params)
+        if engine.tokenizer:
+            engine.tokenizer.encode_chat(Chat(messages=[{"role": "user", "content": "Hello"}]))
+    engine.flush_cache()
+
+
+def _drain(engine: Engine, listener: Listener, seconds: float) -> None:
+    if not listener.stop(timeout=seconds if engine.is_alive else 2) and engine.is_alive:
         engine.abort_request(abort_all=True)
         listener.stop(timeout=2)

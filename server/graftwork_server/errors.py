@@ -26,8 +26,8 @@ class FieldError(RequestError):
         self.field = field
 
 
-def describe(error: Exception) -> dict[str, Any]:
-    """The error in OpenAI's form."""
+def describe_error(error: Exception) -> dict[str, Any]:
+    """The error in OpenAI's form. Its `code` is the HTTP status."""
     status, message = _classify(error)
     name = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error")
     return {
@@ -46,7 +46,12 @@ def shorten(message: str) -> str:
 
 
 async def respond(request: Request, error: Exception) -> Response:
-    body = describe(error)
+    return error_response(error)
+
+
+def error_response(error: Exception) -> Response:
+    """What a route answers if it lets `error` escape."""
+    body = describe_error(error)
     headers = error.headers if isinstance(error, HTTPException) else None
     return Response(msgspec.json.encode(body), body["code"], headers, "application/json")
 

@@ -18,6 +18,8 @@ logger = logging.getLogger("graftwork.server")
 
 _LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 
+_encode = msgspec.json.Encoder().encode
+
 T = TypeVar("T")
 Result = dict[str, Any]
 """One of the engine's results, or a chunk of one."""
@@ -39,7 +41,10 @@ class Json(Response):
 
 
 class EventStream(Response):
-    """Sends `events`, which are made from `source`. Closes `source` however the response ends."""
+    """Sends `events`, which are made from `source`. Closes `source` however the response ends.
+
+    Another dialect of events overrides `frame` and `ending`.
+    """
 
     media_type = "text/event-stream"
 
@@ -54,34 +59,39 @@ class EventStream(Response):
             with suppress(ClientDisconnect):
                 await while_connected(receive, self._send_all(send))
 
+    def frame(self, event: object) -> bytes:
+        line = _encode(event)
+        if not line.isascii():
+            # JSON allows these bare, but clients that use `str.splitlines` would cut the event.
+            for character, escape in _LINE_BREAKS:
+                line = line.replace(character, escape)
+        return b"data: %b\n\n" % line
+
+    def ending(self, error: Exception | None) -> bytes:
+        """The last bytes of the stream, which `error` may have cut short."""
+        report = self.frame({"error": errors.describe_error(error)}) if error else b""
+        return report + b"data: [DONE]\n\n"
+
     async def _send_all(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        ending = b"data: [DONE]\n\n"
+        failure = None
         sent = 0
         try:
             async for event in self._events:
-                await send({"type": "http.response.body", "body": _frame(event), "more_body": True})
+                body = self.frame(event)
+                await send({"type": "http.response.body", "body": body, "more_body": True})
                 sent += 1
                 if sent % 64 == 0:
                     await asyncio.sleep(0)  # A stream that is behind would never give way.
         except Exception as error:
             if not isinstance(error, EngineError | RequestError):
                 logger.exception("A stream failed.")
-            ending = _frame({"error": errors.describe(error)}) + ending
-        await send({"type": "http.response.body", "body": ending})
-
-
-def _frame(event: object) -> bytes:
-    line = msgspec.json.encode(event)
-    if not line.isascii():
-        # JSON allows these bare, but clients that use `str.splitlines` would cut the event there.
-        for character, escape in _LINE_BREAKS:
-            line = line.replace(character, escape)
-    return b"data: %b\n\n" % line
+            failure = error
+        await send({"type": "http.response.body", "body": self.ending(failure)})
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Await `work`, or cancel it and raise `ClientDisconnect`. The body must have been read."""
+    """Await `work`, or cancel it and raise `ClientDisconnect`. Read the body first, if at all."""
     task = asyncio.create_task(work)
     watcher = asyncio.create_task(_wait_for_disconnect(receive))
     try:

@@ -31,6 +31,7 @@ class Service:
 
     @property
     def engine(self) -> Engine:
+        """While the model loads, this raises what becomes a 503."""
         if self._engine is None:
             raise HTTPException(503, "The model is still loading. Wait until /health answers 200.")
         return self._engine

@@ -41,6 +41,7 @@ def have_exited(processes):
 @pytest.fixture
 def own_server(tmp_path, served_model):
     flags = "--skip-tokenizer-init --max-running-requests 1 --max-total-tokens 5000 --stream-output"
+    flags += " --drain-timeout 2"
     with Server(tmp_path, served_model, *flags.split()) as server:
         yield server
 
@@ -133,7 +134,7 @@ def test_a_signal_during_start_up(own_server, number):
 def test_sigterm_ends_requests_in_flight_properly(own_server):
     server = own_server.ready()
     children = server.children()
-    assert "tokenizer" in server.post("/v1/completions", prompt=[1]).json()["message"]
+    assert "tokenizer" in server.post("/v1/completions", prompt="Hi").json()["message"]
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(server.call, "/generate", **ENDLESS, stream=True)
         wait_until(lambda: server.state()["num_running_reqs"])

@@ -6,6 +6,7 @@ import sys
 import pytest
 from graftwork.registry import Registry, catalog
 from graftwork.registry.options import declared_options
+from graftwork.registry.setup import COMMAND_KINDS
 
 from tools.members import all_members, installed_with
 
@@ -27,7 +28,7 @@ def test_the_catalog_says_what_a_plugin_declares(registry, package):
     declared = {}
     for entry in (entry for entry in registry if entry.package == package):
         declared.setdefault(entry.kind.name, set()).update([entry.name, *entry.provider.aliases])
-        if entry.provider.options and entry.kind.name != "command":
+        if entry.provider.options and entry.kind.name not in COMMAND_KINDS:
             for option in declared_options(entry.provider.options):
                 declared.setdefault("options", set()).update([option.name, *option.info.aliases])
     assert {key: set(names) for key, names in catalog.PACKAGES[package].items()} == declared

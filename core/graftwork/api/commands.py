@@ -1,9 +1,9 @@
 """The contract for a subcommand of `graftwork`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from graftwork.api.providers import Context, Provider
 
@@ -19,12 +19,21 @@ class CommandProvider(Provider):
     """Those of its options that are given as bare words, in order. Each is required."""
     engine_flags: bool = True
     """Whether it also takes the engine's flags and `--config`."""
+    builds: Sequence[str] = ()
+    """Kinds of provider that it builds with `build_enabled`. Their options are its flags too."""
+
+
+def _no_registry(kind: str, names: Sequence[str], context: Context) -> NoReturn:
+    raise LookupError(f"Can't build {kind}: this context was made without a registry.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CommandContext(Context):
     engine_options: Mapping[str, Any]
     """The engine flags on the command line, as keywords for `Engine`."""
+    build_enabled: Callable[[str, Sequence[str], Context], dict[str, Any]] = _no_registry
+    """Given a kind, names and a context, builds those providers, then the others that their
+    `selected_by` option turns on. Returns them by name, in that order."""
 
 
 class Command(ABC):

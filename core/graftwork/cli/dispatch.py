@@ -2,17 +2,17 @@
 
 import argparse
 import logging
-import pkgutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
-from graftwork.api import Command, CommandContext, CommandProvider, ConfigurationError, EngineError
+from graftwork.api import CommandProvider, ConfigurationError, EngineError
 from graftwork.cli import listing
+from graftwork.cli.building import Builder
 from graftwork.cli.flags import FlagParser
 from graftwork.registry import Entry, Setup
-from graftwork.registry.options import Option, build_options, declared_options
+from graftwork.registry.options import Option, declared_options
 from graftwork.registry.settings import ProcessOptions
 from graftwork.registry.setup import options_classes
 
@@ -93,30 +93,12 @@ def _run_command(setup: Setup, entry: Entry, arguments: Sequence[str]) -> int:
     if not shape.engine_flags:
         parser.add_options("Plugins", _PLUGIN_OPTIONS)
     owners = {other.provider.options: other.package for other in setup.registry}
-    engine_names: set[str] = set()
-    for options_class in options_classes(setup.registry) if shape.engine_flags else ():
+    built = [e.provider.options for kind in shape.builds for e in setup.registry.entries(kind)]
+    engine = options_classes(setup.registry) if shape.engine_flags else ()
+    for options_class in filter(None, (*built, *engine)):
         parser.add_class(options_class, owners.get(options_class, "graftwork-core"))
-        engine_names.update(option.name for option in declared_options(options_class))
 
     # `Engine` is quiet unless told otherwise; a command is not.
     values = {"log_level": "info"} | parser.read(arguments)
     logging.getLogger("graftwork").setLevel(values["log_level"].upper())
-    engine_options = {name: value for name, value in values.items() if name in engine_names}
-    return _build(setup, entry, values, engine_options).run()
-
-
-def _build(
-    setup: Setup, entry: Entry, values: Mapping[str, Any], engine_options: Mapping[str, Any]
-) -> Command:
-    target, options_class = entry.provider.target, entry.provider.options
-    try:
-        factory = pkgutil.resolve_name(target) if isinstance(target, str) else target
-    except Exception as error:
-        raise ConfigurationError(f"The {entry} can't be imported: {error}") from error
-    context = CommandContext(
-        options=build_options(options_class, values) if options_class else None,
-        engine_options=engine_options,
-        build=lambda name: _build(setup, setup.lookup("command", name), values, engine_options),
-    )
-    command: Command = factory(context)
-    return command
+    return Builder(setup, values).command(entry).run()

@@ -8,6 +8,7 @@ from typing import Any
 from graftwork.api import ConfigurationError, option
 from graftwork.registry import Entry, Setup, catalog
 from graftwork.registry.kinds import KINDS
+from graftwork.registry.setup import COMMAND_KINDS
 
 SUMMARY = "List each provider, its package, and whether it is usable here."
 
@@ -66,7 +67,7 @@ def _defaults(setup: Setup) -> set[Entry]:
     chosen = set()
     with suppress(ConfigurationError):
         chosen.add(setup.platform)
-    for kind in KINDS.keys() - {"platform", "command"}:
+    for kind in KINDS.keys() - {"platform", *COMMAND_KINDS}:
         for role in ("prefill_attention", "decode_attention") if kind == "attention" else (None,):
             with suppress(ConfigurationError):
                 chosen.add(setup.candidates(kind, role=role)[0])

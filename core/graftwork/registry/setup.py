@@ -19,6 +19,9 @@ logger = logging.getLogger("graftwork")
 
 T = TypeVar("T")
 
+COMMAND_KINDS = ("command", "routes")
+"""An engine builds none of these, so their options are not its own."""
+
 
 class Setup:
     """Checks `given`, the engine's keywords. Equal keywords give equal choices in any process."""
@@ -139,7 +142,7 @@ class Setup:
         used = {e.provider.options for e in self.registry if (e.kind.name, e.name) in built}
         read = {option.name for cls in used if cls for option in declared_options(cls)}
         for entry in self.registry:
-            if not entry.provider.options or entry.kind.name == "command":
+            if not entry.provider.options or entry.kind.name in COMMAND_KINDS:
                 continue
             for option in declared_options(entry.provider.options):
                 changed = getattr(self._options_of(entry), option.name) != option.default
@@ -190,7 +193,7 @@ class Setup:
 
 def options_classes(registry: Registry) -> list[type]:
     """The engine's options classes: core's, then those of the providers."""
-    plugins = (e.provider.options for e in registry if e.kind.name != "command")
+    plugins = (e.provider.options for e in registry if e.kind.name not in COMMAND_KINDS)
     return list(dict.fromkeys([*CORE_OPTIONS, *filter(None, plugins)]))
 
 

@@ -1,15 +1,16 @@
 """`/v1/chat/completions`."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
+import msgspec
 from fastapi import APIRouter, Request, Response
-from graftwork.api import Chat, Tokenizer
+from graftwork.api import Chat
 from msgspec import Meta
 
 from graftwork_server.bodies import read_body, unsupported
-from graftwork_server.errors import FieldError
+from graftwork_server.errors import FieldError, SchemaError
 from graftwork_server.openai.common import OpenAIBody, tokenizer_of
 from graftwork_server.openai.logprobs import Spelling, chat_logprobs
 from graftwork_server.openai.reply import Choice, Reply, ending
@@ -32,6 +33,7 @@ class ChatBody(OpenAIBody, kw_only=True):
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
+    return_prompt_token_ids: bool | None = None
     modalities: list[str] | None = None
     chat_template: Any = None
     functions: Any = None
@@ -71,23 +73,33 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, tokenizer: Tokenizer, *, report_cache: bool) -> None:
-        super().__init__(body, report_cache=report_cache)
-        self._spelling = Spelling(tokenizer) if body.logprobs else None
+    def __init__(self, body: ChatBody, service: Service, prompt_ids: list[int]) -> None:
+        super().__init__(body, service.options)
+        self._spelling = Spelling(tokenizer_of(service.engine)) if body.logprobs else None
+        if self.has_token_ids or body.return_prompt_token_ids:
+            self.prompt_ids = [prompt_ids]
 
     def whole_choice(self, index: int, result: Result) -> Choice:
         message = {"role": "assistant", "content": result["text"]}
         logprobs = self._logprobs(result)
-        return {"index": index, "message": message, "logprobs": logprobs, **ending(result)}
+        choice = {"index": index, "message": message, "logprobs": logprobs, **ending(result)}
+        return choice | self._extras(index, result, is_first=True)
 
     def chunk_choices(self, index: int, chunk: Result, is_first: bool) -> Iterator[Choice]:
         if is_first:
             yield _delta(index, {"role": "assistant", "content": ""})
         logprobs = self._logprobs(chunk)
-        if chunk["text"] or (logprobs and logprobs["content"]):
-            yield _delta(index, {"content": chunk["text"]}, logprobs)
+        extras = self._extras(index, chunk, is_first)
+        if chunk["text"] or extras or (logprobs and logprobs["content"]):
+            yield _delta(index, {"content": chunk["text"]}, logprobs) | extras
         if chunk["meta_info"]["finish_reason"]:
             yield _delta(index, {}) | ending(chunk)
+
+    def _extras(self, index: int, result: Result, is_first: bool) -> Choice:
+        extras = self.extras(index, result, is_first)
+        if self.has_token_ids:
+            extras["response_token_ids"] = extras["token_ids"]  # SGLang's name, in chat.
+        return extras
 
     def _logprobs(self, result: Result) -> dict[str, Any] | None:
         return chat_logprobs(self._spelling, result["meta_info"]) if self._spelling else None
@@ -103,17 +115,46 @@ async def chat(request: Request) -> Response:
     return await while_connected(request.receive, _chat(Service.of(request), body))
 
 
+async def encode_chat(service: Service, request: Mapping[str, Any]) -> list[int]:
+    """The prompt of `request`, which is a body for `/v1/chat/completions`."""
+    return await _encode(service, _as_body(request))
+
+
+async def generate_chat(service: Service, request: Mapping[str, Any]) -> Any:
+    """Run such a body, with that route's checks and defaults.
+
+    Gives what `Engine.async_generate` does. If the body has `stream`, the chunks are deltas.
+    """
+    body = _as_body(request)
+    return await _generate(service, body, await _encode(service, body))
+
+
 async def _chat(service: Service, body: ChatBody) -> Response:
+    prompt_ids = await _encode(service, body)
+    reply = ChatReply(body, service, prompt_ids)
+    return await reply.respond(await _generate(service, body, prompt_ids))
+
+
+def _as_body(request: Mapping[str, Any]) -> ChatBody:
+    try:
+        return msgspec.convert(request, ChatBody)
+    except msgspec.ValidationError as error:
+        raise SchemaError(str(error)) from None
+
+
+async def _encode(service: Service, body: ChatBody) -> list[int]:
+    tokenizer = tokenizer_of(service.engine)
+    body.refuse_unsupported(service.engine.model_info.served_model_name)
+    return await asyncio.to_thread(tokenizer.encode_chat, body.chat())
+
+
+async def _generate(service: Service, body: ChatBody, prompt_ids: list[int]) -> Any:
     engine, options = service.engine, service.options
-    tokenizer = tokenizer_of(engine)
-    body.refuse_unsupported(engine.model_info.served_model_name)
     defaults = engine.model_info.sampling_defaults if options.sampling_defaults == "model" else {}
-    output = await engine.async_generate(
-        input_ids=await asyncio.to_thread(tokenizer.encode_chat, body.chat()),
+    return await engine.async_generate(
+        input_ids=prompt_ids,
         **body.keywords(body.token_limit, dict(defaults)),
         return_logprob=bool(body.logprobs),
         top_logprobs_num=body.top_logprobs,
         continues_prompt=bool(body.continue_final_message),
     )
-    reply = ChatReply(body, tokenizer, report_cache=options.enable_cache_report)
-    return await reply.respond(output)

@@ -61,6 +61,7 @@ class OpenAIBody(Routed, kw_only=True):
     best_of: int | None = None
     seed: int | None = None
     min_tokens: int | None = None
+    return_token_ids: bool | None = None
 
     temperature: float | None = None
     top_p: float | None = None
@@ -120,8 +121,8 @@ class OpenAIBody(Routed, kw_only=True):
 def tokenizer_of(engine: Engine) -> Tokenizer:
     if engine.tokenizer is None:
         raise RequestError(
-            "This route needs a tokenizer, and the server has --skip-tokenizer-init. "
-            "Send input_ids to /generate."
+            "This request needs a tokenizer, and the server has --skip-tokenizer-init. "
+            "Send ids to /generate, or to /v1/completions without echo and logprobs."
         )
     return engine.tokenizer
 

@@ -1,11 +1,11 @@
 """`/v1/completions`."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from graftwork.api import Tokenizer
 from msgspec import Meta
 
 from graftwork_server.bodies import check_batch_size, read_body, unsupported
@@ -41,14 +41,17 @@ class CompletionBody(OpenAIBody, kw_only=True):
 class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, tokenizer: Tokenizer, *, report_cache: bool) -> None:
-        super().__init__(body, report_cache=report_cache)
-        self._tokenizer = tokenizer
+    def __init__(self, body: CompletionBody, service: Service) -> None:
+        super().__init__(body, service.options)
+        self._engine = engine = service.engine
+        if body.echo:
+            tokenizer_of(engine)
+        self.has_token_ids |= engine.tokenizer is None  # They are then the only output.
         self._skip_special_tokens = skip = body.skip_special_tokens is not False
         self._echoed_prompts = body.prompts() if body.echo else None
         self._logprobs: dict[int, CompletionLogprobs] | None = None
         if body.logprobs is not None:
-            spelling = Spelling(tokenizer)
+            spelling = Spelling(tokenizer_of(engine))
             self._logprobs = defaultdict(
                 lambda: CompletionLogprobs(spelling, skip_special_tokens=skip)
             )
@@ -64,8 +67,9 @@ class CompletionReply(Reply):
         logprobs = None
         if self._logprobs is not None:
             logprobs = self._logprobs[index].take(result["meta_info"], echoed)
-        text = (echoed or "") + result["text"]
-        return {"index": index, "text": text, "logprobs": logprobs, **ending(result)}
+        text = (echoed or "") + result.get("text", "")
+        choice = {"index": index, "text": text, "logprobs": logprobs, **ending(result)}
+        return choice | self.extras(index, result, is_first)
 
     def _echo(self, index: int) -> str | None:
         if self._echoed_prompts is None:
@@ -73,7 +77,8 @@ class CompletionReply(Reply):
         prompt = self._echoed_prompts[index // self._body.num_samples]
         if isinstance(prompt, str):
             return prompt
-        return self._tokenizer.decode(prompt, skip_special_tokens=self._skip_special_tokens)
+        tokenizer = tokenizer_of(self._engine)
+        return tokenizer.decode(prompt, skip_special_tokens=self._skip_special_tokens)
 
 
 @router.post("/v1/completions")
@@ -84,11 +89,19 @@ async def complete(request: Request) -> Response:
 
 async def _complete(service: Service, body: CompletionBody) -> Response:
     engine = service.engine
-    tokenizer = tokenizer_of(engine)
     body.refuse_unsupported(engine.model_info.served_model_name)
     if body.suffix:
         raise unsupported("suffix")
-    prompts = body.prompts()
+    prompts, reply = body.prompts(), CompletionReply(body, service)
+    add_special_tokens = body.add_special_tokens is not False
+    if reply.has_token_ids:
+        if isinstance(prompts[0], str):
+            encode = tokenizer_of(engine).encode
+            prompts = await asyncio.to_thread(
+                encode, prompts, add_special_tokens=add_special_tokens
+            )
+        if engine.tokenizer or body.return_token_ids:
+            reply.prompt_ids = prompts
     given: Any = prompts[0] if len(prompts) == 1 else prompts
     output = await engine.async_generate(
         **{"prompt" if isinstance(prompts[0], str) else "input_ids": given},
@@ -96,7 +109,6 @@ async def _complete(service: Service, body: CompletionBody) -> Response:
         return_logprob=body.logprobs is not None,
         top_logprobs_num=body.logprobs,
         logprob_start_len=0 if body.echo and body.logprobs is not None else None,
-        add_special_tokens=body.add_special_tokens is not False,
+        add_special_tokens=add_special_tokens,
     )
-    reply = CompletionReply(body, tokenizer, report_cache=service.options.enable_cache_report)
     return await reply.respond(output)

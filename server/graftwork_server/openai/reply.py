@@ -3,12 +3,13 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from fastapi import Response
 
 from graftwork_server.openai.common import OpenAIBody, StreamOptions
+from graftwork_server.options import ServerOptions
 from graftwork_server.responses import EventStream, Json, Result, ResultStream
 
 Choice = dict[str, Any]
@@ -20,9 +21,13 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: OpenAIBody, *, report_cache: bool) -> None:
+    def __init__(self, body: OpenAIBody, options: ServerOptions) -> None:
         self._body = body
-        self._report_cache = report_cache
+        self._report_cache = options.enable_cache_report
+        wanted = body.return_token_ids
+        self.has_token_ids = options.return_token_ids if wanted is None else wanted
+        self.prompt_ids: Sequence[list[int]] = ()
+        """Those of each prompt, if the choices are to carry them."""
 
     @abstractmethod
     def whole_choice(self, index: int, result: Result) -> Choice: ...
@@ -30,6 +35,15 @@ class Reply(ABC):
     @abstractmethod
     def chunk_choices(self, index: int, chunk: Result, is_first: bool) -> Iterable[Choice]:
         """The choices, one to an event, that carry a delta from the engine."""
+
+    def extras(self, index: int, result: Result, is_first: bool) -> Choice:
+        """The fields that a choice has only on request."""
+        extras = {}
+        if self.has_token_ids:
+            extras["token_ids"] = result["output_ids"]
+        if is_first and self.prompt_ids:
+            extras["prompt_token_ids"] = self.prompt_ids[index // self._body.num_samples]
+        return extras
 
     async def respond(self, output: Any) -> Response:
         """`output` is what `Engine.async_generate` gave."""

@@ -1,0 +1,13 @@
+"""The provider of OpenAI's routes."""
+
+from collections.abc import Iterable
+
+from fastapi import APIRouter
+
+from graftwork_server.contract import Routes
+from graftwork_server.openai import chat, completions, models, tokens
+
+
+class OpenAIRoutes(Routes):
+    def routers(self) -> Iterable[APIRouter]:
+        return completions.router, chat.router, models.router, tokens.router

@@ -1,0 +1,13 @@
+"""The provider of SGLang's own routes."""
+
+from collections.abc import Iterable
+
+from fastapi import APIRouter
+
+from graftwork_server.contract import Routes
+from graftwork_server.routes import control, generate, health, status
+
+
+class NativeRoutes(Routes):
+    def routers(self) -> Iterable[APIRouter]:
+        return generate.router, health.router, status.router, control.router
