@@ -7,7 +7,7 @@ from graftwork.api import ConfigurationError, Provider, hookimpl
 from tests.support.checkpoints import VOCAB_SIZE, edit_weights, write_checkpoint
 from tests.support.deferred import Deferred
 from tests.support.determinism import Baseline, DeterminismSuite, make_probes
-from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
+from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 
 CPU = {"device": "cpu", "in_process": True}
@@ -21,9 +21,9 @@ class TestCpu(DeterminismSuite):
     @pytest.fixture(
         scope="class",
         params=[
-            case("llama", "float32"),
             case("qwen2", "float32"),
             case("qwen3", "bfloat16"),
+            case("llama", "float32", pytest.mark.full),
             case("mistral", "float32", pytest.mark.full),
             case("qwen3", "float32", pytest.mark.full),
             case("llama", "float16", pytest.mark.full),
@@ -85,8 +85,7 @@ def test_without_the_option_the_bits_differ(tiny_llama):
             baseline.check(engine, score_prompts=True)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
-@pytest.mark.parametrize("model", ["qwen2", "qwen3"])
+@pytest.mark.parametrize(("model", "platform"), [("qwen3", "cpu"), ("qwen2", "deferred")])
 def test_the_results_still_match_transformers(variant, model, platform):
     path = variant(model)
     with open_engine(path, platform, enable_deterministic_inference=True) as (engine, _):

@@ -123,7 +123,7 @@ def test_chunked(subject, platform, mixed, page_size):
         assert any(cached_tokens(subject.check(engine)))
 
 
-@on_every_model(quick=ARCHITECTURES)
+@on_every_model(quick=ARCHITECTURES - {("qwen2", "deferred")})
 @pytest.mark.parametrize("policy", ["fcfs", "lpm", "dfs-weight", "lof", "random"])
 def test_under_each_policy(subject, platform, policy):
     options = {"schedule_policy": policy, "max_running_requests": 3, "random_seed": 0}

@@ -17,18 +17,18 @@ CACHES = [
 ]
 
 
-def random_simulation(rng, policy, page_size, depth):
+def random_simulation(rng, policy, page_size, depth, crowded):
     [cache] = rng.choices(CACHES, weights=[3, 3, 1])
     return Simulation(
         num_pages=rng.choice([48, 96, 192]) // page_size,
         page_size=page_size,
         depth=depth,
         options={"schedule_policy": policy, **cache},
-        max_running_requests=rng.choice([1, 3, 8, 8]),
+        max_running_requests=8 if crowded else rng.choice([1, 3, 8]),
         prompt_budget=rng.choice([3, 16, 24, 512]),
         chunked=rng.random() < 0.7,
         mixed=rng.random() < 0.6,
-        conservativeness=rng.choice([0, 0, 0.3, 1]),
+        conservativeness=0 if crowded else rng.choice([0, 0.3, 1]),
         priority_sign=rng.choice([0, 1, -1]) if policy in ("fcfs", "lof") else 0,
         preemption_threshold=rng.choice([0, 10]),
     )
@@ -80,7 +80,8 @@ def watch(rng, simulation):
 
 def run_traffic(seed, policy, page_size, depth):
     rng = random.Random(f"{seed} {policy} {page_size} {depth}")
-    simulation = random_simulation(rng, policy, page_size, depth)
+    # The seed itself picks the rarer conditions, so that a few seeds are sure to meet them.
+    simulation = random_simulation(rng, policy, page_size, depth, crowded=seed % 3 == 0)
     scheduler, events = simulation.scheduler, simulation.events
     watch(rng, simulation)
     failure_rate = 0.1 if seed % 2 else 0
