@@ -1,4 +1,4 @@
-"""The requests that are timed. Their lengths are fixed, and their ids come from the caller's RNG."""
+"""The requests that are timed. Their lengths are fixed, and the caller's RNG gives their ids."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -2,8 +2,8 @@
 
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
-
 from graftwork.testing import attention, hardware, kernels, sampling
 
 
@@ -14,6 +14,16 @@ class OnCuda:
 
 class TestPlatform(OnCuda, hardware.PlatformContract):
     provider = "cuda"
+
+    def test_a_step_that_waits_for_the_device_runs_unrecorded(self, platform, recorder, caplog):
+        buffer = platform.upload(np.ones(4, np.float32))
+        replays = []
+        for step in (lambda: buffer * buffer.sum().item(), lambda: buffer * 8):
+            step()
+            replays.append(recorder.record(step))
+        buffer.fill_(2)
+        assert [platform.download(replay()).wait()[0] for replay in replays] == [16, 16]
+        assert caplog.text.count("can't be captured") == 1
 
 
 class TestKernels(OnCuda, kernels.KernelContract):

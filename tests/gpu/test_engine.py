@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-
 from graftwork import Engine
+
 from tests.gpu.checkpoints import SIZED, VOCAB_SIZE
 from tests.support.determinism import DeterminismSuite
 from tests.support.parity import assert_no_page_lost, check_greedy
@@ -70,7 +70,8 @@ def test_matches_transformers(sized, reference, name):
         assert info["kernel_backend"] == info["decode_attention_backend"] == "triton"
         assert not info["disable_overlap_schedule"]
         check(engine, reference(name), forest())
-        assert all(meta["cached_tokens"] for meta in check(engine, reference(name), [forest()[0]]))
+        [again] = check(engine, reference(name), [max(forest(), key=len)])
+        assert again["cached_tokens"] > 1000
         check(engine, reference(name), [draw(random.Random(1), 1300)], logprob_start_len=0)
 
 
@@ -84,6 +85,7 @@ VARIATIONS = {
     "no graphs or overlap": {"disable_cuda_graph": True, "disable_overlap_schedule": True},
     "no sharing": {"disable_shared_prefix_attention": True, "enable_mixed_chunk": False},
     "small chunks": {"chunked_prefill_size": 100, "cuda_graph_bs": [3, 20]},
+    "long chunks": {"chunked_prefill_size": 8192, "disable_radix_cache": True},
     "preferred prefill": {"prefill_attention_backend": "auto"},
     "plain providers in graphs": PLAIN,
     "float16": {"dtype": "float16", "page_size": 1},
@@ -95,6 +97,12 @@ VARIATIONS = {
 def test_other_paths_match_too(sized, reference, variation):
     with open_engine(sized("llama"), **VARIATIONS[variation]) as engine:
         check(engine, reference("llama"), forest())
+
+
+def test_long_prompts_in_wide_tiles(sized, reference):
+    prompts = [draw(random.Random(length), length) for length in (3001, 2048, 700)]
+    with open_engine(sized("qwen3"), chunked_prefill_size=4096) as engine:
+        check(engine, reference("qwen3"), prompts, 4, logprob_start_len=0)
 
 
 def test_retraction(sized, reference):

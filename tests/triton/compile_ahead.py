@@ -9,10 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-
 from graftwork import api, layers
 from graftwork.registry import Setup
+from triton.backends.compiler import GPUTarget
 
 # Each with the shared memory that a program may use.
 TARGETS = {
@@ -91,7 +90,7 @@ def run_blocks(deterministic, token_counts=(1, 9, 100, 4000)):
         down.run(gated.run(hidden), hidden)
 
 
-def run_attention(phase, deterministic):
+def run_attention(phase, deterministic, queries=1):
     host = np.zeros((4, 64), np.int32)
     context = api.AttentionContext(
         platform=PLATFORM,
@@ -100,18 +99,15 @@ def run_attention(phase, deterministic):
         layout=api.KVLayout(page_size=16, dtype=DTYPE),
         page_table=api.PageTable(empty(4, 64, dtype=torch.int32), host),
         max_requests=4,
-        max_tokens=4,
+        max_tokens=2 * queries,
         deterministic=deterministic,
     )
     backend, rows = build("attention", context), np.arange(2)
     shared = [api.SharedPrefix(0, 512, rows)]
-    backend.prepare(
-        api.AttentionBatch(
-            rows=rows, query_lens=rows * 0 + 1, kv_lens=rows + 600, num_padded=2, shared=shared
-        )
-    )
-    queries = empty(2, SPEC.num_heads, SPEC.head_dim)
-    backend.attend(queries, pool(), queries)
+    lengths = {"query_lens": np.full(2, queries), "kv_lens": np.full(2, 1000)}
+    backend.prepare(api.AttentionBatch(rows=rows, **lengths, num_padded=2 * queries, shared=shared))
+    heads = empty(2 * queries, SPEC.num_heads, SPEC.head_dim)
+    backend.attend(heads, pool(), heads)
 
 
 def run_sampler():
@@ -131,6 +127,7 @@ def main(name):
     for deterministic in (False, True):
         run_blocks(deterministic)
         run_attention("prefill", deterministic)
+    run_attention("prefill", deterministic=False, queries=900)
     run_attention("decode", deterministic=False)
     run_sampler()
     for kernel in compiled.values():

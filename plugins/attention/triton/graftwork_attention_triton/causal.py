@@ -4,14 +4,15 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV
+from graftwork_kernels_triton.device import await_inputs, describe
 from torch import Tensor
 
-from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV
 from graftwork_attention_triton.online import Shape, Tile, attend_span, start_state
 from graftwork_attention_triton.planning import cut
-from graftwork_kernels_triton.device import await_inputs, describe
 
-_PREFILL = Tile(rows=128, keys=128, warps=8, stages=3)
+_WIDE = Tile(rows=256, keys=64, warps=16, stages=5)
+_NARROW = Tile(rows=128, keys=64, warps=8, stages=5)
 # One tile for both phases, so that a token is summed alike in either.
 _DETERMINISTIC = Tile(rows=64, keys=64, warps=4, stages=3)
 
@@ -21,13 +22,14 @@ class CausalAttention(AttentionBackend):
         super().__init__(context)
         self._gpu = describe(context.platform.device)
         self._shape = Shape(context, self._gpu)
-        self._tile = self._shape.fit(_DETERMINISTIC if context.deterministic else _PREFILL)
-        self._tile_tokens = self._tile.rows // self._shape.group
-        most = context.max_requests + context.max_tokens // self._tile_tokens
+        tiles = (_DETERMINISTIC, _DETERMINISTIC) if context.deterministic else (_NARROW, _WIDE)
+        self._narrow, self._wide = map(self._shape.fit, tiles)
+        most = context.max_requests + context.max_tokens // (self._narrow.rows // self._shape.group)
         self._jobs = torch.zeros(most, 4, dtype=torch.int32, device=context.platform.device)
 
     def prepare(self, batch: AttentionBatch) -> None:
-        owners, offsets, counts = cut(batch.query_lens, self._tile_tokens)
+        self._tile = self._choose_tile(batch)
+        owners, offsets, counts = cut(batch.query_lens, self._tile.rows // self._shape.group)
         first_query = (batch.query_lens.cumsum() - batch.query_lens)[owners] + offsets
         first_position = (batch.kv_lens - batch.query_lens)[owners] + offsets
         # A recorded decode step has one program for each padded request.
@@ -36,6 +38,14 @@ class CausalAttention(AttentionBackend):
         fields = np.array([batch.rows[owners], first_query, counts, first_position])
         jobs[: len(owners)] = fields.T[np.argsort(-first_position)]  # the longest start first
         self.context.platform.upload(jobs, self._jobs[: len(jobs)])
+
+    def _choose_tile(self, batch: AttentionBatch) -> Tile:
+        """Wide tiles are faster, if the queries fill them and they fill the device."""
+        tokens = self._wide.rows // self._shape.group
+        jobs = int(((batch.query_lens + tokens - 1) // tokens).sum())
+        filled = batch.query_lens.sum() >= 0.8 * jobs * tokens
+        enough = jobs * self.context.spec.num_kv_heads >= self._gpu.processors
+        return self._wide if filled and enough else self._narrow
 
     def attend(self, queries: Tensor, kv: LayerKV, out: Tensor) -> None:
         spec, pages, tile = self.context.spec, self.context.page_table.device, self._tile

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import triton
 import triton.language as tl
-
 from graftwork.api import AttentionContext, ConfigurationError
 from graftwork_kernels_triton.device import Gpu, power_of_two
 
@@ -44,7 +43,7 @@ class Shape:
         """Tiles are sized for 256-byte heads on the largest GPUs."""
         shrink = max(1, self._head_bytes // 256) * (1 if self._shared_memory > 200_000 else 2)
         rows = max(tile.rows // shrink, 16, power_of_two(self.group))
-        warps = tile.warps if rows >= tile.rows else 4
+        warps = min(max(tile.warps * rows // tile.rows, min(tile.warps, 4)), 16)
         return replace(tile, rows=rows, keys=max(tile.keys // shrink, 16), warps=warps)
 
 

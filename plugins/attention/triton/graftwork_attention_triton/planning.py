@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-
 from graftwork.api import SharedPrefix
+from numpy.typing import NDArray
 
 Integers = NDArray[np.integer[Any]]
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from graftwork.api import Capability, PlatformProvider, hookimpl
+
 from graftwork_hardware_cuda.detection import why_unusable
 from graftwork_hardware_cuda.options import GraphOptions
 
@@ -17,7 +18,8 @@ def graftwork_platforms() -> Iterator[PlatformProvider]:
         check=why_unusable,
         capabilities={Capability.OVERLAP, Capability.MIXED_BATCHES},
         prefers={
-            "attention": ["triton", "torch_native"],
+            "attention": ["triton", "flashinfer", "torch_native"],
+            "prefill_attention": ["fa3", "triton", "flashinfer", "torch_native"],
             "kernels": ["triton", "torch"],
             "sampler": ["triton", "torch"],
         },

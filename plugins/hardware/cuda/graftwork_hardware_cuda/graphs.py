@@ -7,12 +7,14 @@ from contextlib import suppress
 from typing import TypeVar
 
 import torch
-
 from graftwork.api import Recorder
 
 logger = logging.getLogger("graftwork")
 
 T = TypeVar("T")
+
+_abandoned: list[torch.cuda.CUDAGraph] = []
+"""The allocator of pinned memory still points to these."""
 
 
 class GraphRecorder(Recorder):
@@ -30,10 +32,7 @@ class GraphRecorder(Recorder):
             result = step()
             self._end()
         except RuntimeError as error:
-            with suppress(RuntimeError):
-                self._end()
-            # A capture that broke off leaves its pool unusable.
-            self._pool = torch.cuda.graph_pool_handle()
+            self._abandon()
             logger.warning("A step can't be captured, and runs without a graph: %s", error)
             return step
         finally:
@@ -51,6 +50,16 @@ class GraphRecorder(Recorder):
         self._end()
         self._pieces.append(work)
         self._begin()
+
+    def _abandon(self) -> None:
+        try:
+            self._end()
+        except RuntimeError:
+            # torch leaves a capture that CUDA has given up on registered with its allocators.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            _abandoned.append(self._graph)
+        self._pool = torch.cuda.graph_pool_handle()
 
     def _begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()

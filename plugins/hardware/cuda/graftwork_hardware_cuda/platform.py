@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-
 from graftwork.api import (
     ConfigurationError,
     Download,
@@ -17,6 +15,8 @@ from graftwork.api import (
     PlatformContext,
     PlatformDefaults,
 )
+from numpy.typing import NDArray
+
 from graftwork_hardware_cuda.graphs import GraphRecorder
 from graftwork_hardware_cuda.options import GraphOptions
 

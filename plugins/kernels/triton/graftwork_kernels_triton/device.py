@@ -12,9 +12,8 @@ from functools import cache, cached_property
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
-
 from graftwork.api import ConfigurationError
+from triton.language.extra import cuda
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, prefetch
+from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div
 from graftwork_kernels_triton.rowwise import activate
 
 
@@ -22,11 +22,9 @@ class Tile:
     depth: int
     warps: int
     stages: int
-    early_columns: int = 0
-    """How much of each row to fetch while earlier kernels finish."""
 
 
-@triton.jit(do_not_specialize=["tokens", "early_columns"])
+@triton.jit(do_not_specialize=["tokens"])
 def _matmul_kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -36,7 +34,6 @@ def _matmul_kernel(
     tokens: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    early_columns: tl.tensor,
     ACTIVATION: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -59,10 +56,6 @@ def _matmul_kernel(
     else:
         rows = tl.minimum(lanes // 2, outputs - 1) + lanes % 2 * outputs
     starts = weight + rows.to(tl.int64) * inputs
-    if token_tile == 0:
-        for offset in range(0, tl.minimum(early_columns, inputs), 512):
-            lines = tl.minimum(offset + tl.arange(0, 8) * 64, inputs - 1)
-            prefetch(starts[:, None] + lines[None, :], CHAINED)
     await_inputs(CHAINED)
 
     members = token_tile * TOKENS + tl.arange(0, TOKENS)[:, None]
@@ -111,7 +104,7 @@ def matmul(
     """Project into the contiguous `out`, through a gate if there is an `activation`."""
     tokens, (rows, inputs) = x.shape[0], weight.shape
     _matmul_kernel[(ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows),)](
-        x, weight, bias, out, x.stride(0), tokens, out.shape[1], inputs, tile.early_columns,
+        x, weight, bias, out, x.stride(0), tokens, out.shape[1], inputs,
         activation, accumulate, tile.tokens, tile.rows, tile.depth, inputs % tile.depth == 0,
         num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,
     )  # fmt: skip

@@ -9,10 +9,10 @@ from functools import cache
 
 import triton
 import triton.language as tl
-from torch import Tensor
-
 from graftwork.api import Batch
 from graftwork.layers import AttentionInput, RMSNorm
+from torch import Tensor
+
 from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, power_of_two
 from graftwork_kernels_triton.heads import load_angles, pair_elements, store_heads
 from graftwork_kernels_triton.rowwise import activate
@@ -28,9 +28,15 @@ class Strip:
 
 
 @cache
-def choose_strip(outputs: int, inputs: int) -> Strip:
-    columns = min(power_of_two(inputs), 2048)
-    return Strip(rows=4, columns=columns, warps=4)
+def choose_strip(inputs: int, gated: bool = False) -> Strip:
+    """Whole rows where they fit, so that a program has nothing left to fetch once it may start."""
+    width = power_of_two(inputs)
+    if width <= 1024:
+        # A gate has many short rows, and smaller programs let more of them wait at once.
+        return Strip(4, min(width, 512), warps=2) if gated else Strip(4, width, warps=4)
+    if width == 4096:
+        return Strip(2, width, warps=8)
+    return Strip(4, 2048, warps=8)
 
 
 @triton.jit
@@ -48,6 +54,8 @@ def _project(
     """The float32 outputs `rows` for the token at `x`, which is first normalized if asked."""
     columns = tl.arange(0, COLUMNS)[None, :]
     starts = weight + rows.to(tl.int64)[:, None] * INPUTS
+    squares = tl.zeros((1, COLUMNS), tl.float32)
+    sums = tl.zeros((rows.shape[0], COLUMNS), tl.float32)
     for offset in tl.static_range(0, INPUTS, COLUMNS):
         inside = columns < INPUTS - offset
         strip = tl.load(starts + offset + columns, inside, 0.0, eviction_policy="evict_first")
@@ -57,10 +65,9 @@ def _project(
             await_inputs(CHAINED)
         values = tl.load(x + offset + columns, inside, 0.0).to(tl.float32)
         if norm is not None:
-            squares = values * values if offset == 0 else squares + values * values  # noqa: F821
+            squares += values * values
             values *= scale.to(tl.float32)
-        terms = strip.to(tl.float32) * values
-        sums = terms if offset == 0 else sums + terms  # noqa: F821
+        sums += strip.to(tl.float32) * values
     result = tl.sum(sums, 1)
     if norm is not None:
         result *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
@@ -118,7 +125,7 @@ def matvec(
     accumulate: bool = False,
 ) -> None:
     """Project into the contiguous `out`, through a gate if there is an `activation`."""
-    tokens, strip = x.shape[0], choose_strip(*weight.shape)
+    tokens, strip = x.shape[0], choose_strip(weight.shape[1], gated=bool(activation))
     _matvec_kernel[(tokens * ceil_div(weight.shape[0], strip.rows),)](
         x, weight, bias, norm.weight if norm else None, norm.eps if norm else 0.0,
         out, x.stride(0), tokens, out.shape[1], weight.shape[1], activation, accumulate,
@@ -174,7 +181,7 @@ def attention_input(gpu: Gpu, block: AttentionInput, hidden: Tensor, batch: Batc
     """All of a block that has no per-head norms, in one kernel."""
     spec, kv, table = block.spec, batch.kv[block.layer], block.rotary.table
     tokens, weight = hidden.shape[0], block.qkv.weight
-    strip = choose_strip(*weight.shape)
+    strip = choose_strip(weight.shape[1])
     queries = hidden.new_empty(tokens, spec.num_heads, spec.head_dim)
     _qkv_kernel[(tokens * ceil_div(weight.shape[0], strip.rows),)](
         hidden, weight, block.qkv.bias, block.norm.weight, block.norm.eps,

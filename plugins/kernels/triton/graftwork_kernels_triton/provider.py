@@ -4,23 +4,23 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor
-
 from graftwork.api import Batch, KernelContext, Kernels
 from graftwork.layers import AttentionInput, GatedProjection, ResidualProjection, RMSNorm
+from torch import Tensor
+
 from graftwork_kernels_triton import matvec, rowwise
 from graftwork_kernels_triton.device import describe
 from graftwork_kernels_triton.heads import finish_heads
 from graftwork_kernels_triton.matmul import matmul
 from graftwork_kernels_triton.tiling import choose_tile
 
+_MATVEC_BYTES = 28 * 2**20
+
 
 class TritonKernels(Kernels):
     def __init__(self, context: KernelContext) -> None:
         super().__init__(context)
         self._gpu = describe(context.platform.device)
-        # The matrix-vector kernels sum in an order of their own.
-        self._max_matvec_tokens = 0 if context.deterministic else 2
 
     def claim(self, block: object) -> Callable[..., Tensor] | None:
         # A subclass may compute something else.
@@ -46,7 +46,7 @@ class TritonKernels(Kernels):
 
     def _attention_input(self, block: AttentionInput, hidden: Tensor, batch: Batch) -> Tensor:
         tokens, qkv = hidden.shape[0], block.qkv
-        if tokens <= self._max_matvec_tokens and not block.query_norm:
+        if self._suits_matvec(tokens, qkv.weight) and not block.query_norm:
             return matvec.attention_input(self._gpu, block, hidden, batch)
         projected = hidden.new_empty(tokens, qkv.weight.shape[0])
         self._project(hidden, qkv.weight, qkv.bias, projected, norm=block.norm)
@@ -61,6 +61,12 @@ class TritonKernels(Kernels):
         linear = block.linear
         return self._project(x, linear.weight, linear.bias, hidden.contiguous(), accumulate=True)
 
+    def _suits_matvec(self, tokens: int, weight: Tensor) -> bool:
+        """Each token reads the weights again, which only pays while launches cost more."""
+        if self.context.deterministic:
+            return False  # They sum in an order of their own.
+        return tokens == 1 or (tokens <= 4 and tokens * weight.nbytes <= _MATVEC_BYTES)
+
     def _project(
         self,
         x: Tensor,
@@ -73,7 +79,7 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         """Returns the result, which is in `out` unless there is an `activation`."""
         gpu, tokens, weight = self._gpu, x.shape[0], weight.contiguous()
-        if tokens <= self._max_matvec_tokens:
+        if self._suits_matvec(tokens, weight):
             matvec.matvec(
                 gpu, x, weight, bias, out, norm=norm, activation=activation, accumulate=accumulate
             )

@@ -3,21 +3,36 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from graftwork_kernels_triton.device import Gpu
+from graftwork_kernels_triton.device import Gpu, ceil_div
 from graftwork_kernels_triton.matmul import Tile
+
+# Finest first. All have at least 64 tokens, so that all use the same matrix instruction.
+_ONE_WAVE = (
+    Tile(tokens=64, rows=32, depth=128, warps=4, stages=6),
+    Tile(tokens=64, rows=64, depth=128, warps=4, stages=5),
+    Tile(tokens=128, rows=64, depth=64, warps=4, stages=6),
+    Tile(tokens=128, rows=128, depth=64, warps=8, stages=6),
+)
+_FEW_TOKENS = Tile(tokens=64, rows=128, depth=64, warps=4, stages=4)
+_MANY_TOKENS = Tile(tokens=128, rows=256, depth=64, warps=8, stages=4)
 
 
 @lru_cache(maxsize=4096)
 def choose_tile(
     gpu: Gpu, tokens: int, rows: int, inputs: int, itemsize: int, gated: bool, deterministic: bool
 ) -> Tile | None:
-    if not deterministic:
-        return _fit(gpu, Tile(16, 32, 256, 4, 4, 1024), itemsize) if tokens <= 16 else None
-    if tokens <= 64:
-        return _fit(gpu, Tile(64, 32, 128, 4, 6), itemsize)
-    if tokens <= 512:
-        return _fit(gpu, Tile(128, 64, 64, 4, 6), itemsize)
-    return _fit(gpu, Tile(128, 256, 64, 8, 3), itemsize)
+    """Ours win where memory is the limit, and where the gate costs much beside the product."""
+    fills_the_device = rows // _ONE_WAVE[0].rows >= gpu.processors // 2
+    memory_bound = tokens <= (128 if gated else 64) and fills_the_device
+    shallow_gate = gated and inputs <= 1024 and tokens >= 1024
+    if not (deterministic or memory_bound or shallow_gate):
+        return None
+    one_wave = (
+        tile
+        for tile in _ONE_WAVE
+        if ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows) <= gpu.processors
+    )
+    return _fit(gpu, next(one_wave, _FEW_TOKENS if tokens <= 64 else _MANY_TOKENS), itemsize)
 
 
 def _fit(gpu: Gpu, tile: Tile, itemsize: int) -> Tile:

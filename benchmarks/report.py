@@ -1,0 +1,65 @@
+"""Puts `throughput`'s results into the first table of the docs, and draws that table's chart."""
+
+import argparse
+import json
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from benchmarks.workloads import HEADLINE
+
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+CHART = PAGE.with_suffix(".svg")
+_COLUMNS = ("Shape", "Workload", "Graftwork", "Without FlashInfer", "SGLang", "vLLM", "Ceiling")
+_BARS = {"Graftwork": "#1a7f4b", "SGLang": "#8494a7", "vLLM": "#c4ccd6"}
+
+Row = dict[str, str]
+
+
+def _line(cells: tuple[str, ...]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def update_table(results: list[Path]) -> list[Row]:
+    """A run counts as without FlashInfer if its only option chose Triton for prompts."""
+    lines = PAGE.read_text("utf-8").split("\n")
+    first = lines.index(_line(_COLUMNS)) + 2
+    last = lines.index("", first)
+    cells = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines[first:last])
+    rows = {(row[0], row[1]): dict(zip(_COLUMNS, row, strict=True)) for row in cells}
+    for line in (line for path in results for line in path.read_text("utf-8").splitlines()):
+        run = json.loads(line)
+        row = rows.get((run["shape"], run["workload"]))
+        if row and run["options"] in ({}, {"prefill_attention_backend": "triton"}):
+            row["Without FlashInfer" if run["options"] else "Graftwork"] = f"{run['rate']:,.0f}"
+    lines[first:last] = [_line(tuple(row.values())) for row in rows.values()]
+    PAGE.write_text("\n".join(lines), "utf-8")
+    return list(rows.values())
+
+
+def draw(rows: list[Row]) -> None:
+    shapes = list(dict.fromkeys(row["Shape"] for row in rows))
+    figure = Figure(figsize=(11, 1.9 * len(shapes)), layout="constrained")
+    for axes, row in zip(figure.subplots(len(shapes), len(HEADLINE)).flat, rows, strict=True):
+        names = [name for name in _BARS if row[name][0].isdigit()]
+        rates = [float(row[name].replace(",", "")) for name in (*names, "Ceiling")]
+        bars = axes.barh(names, rates[:-1], color=[_BARS[name] for name in names])
+        axes.bar_label(bars, [row[name] for name in names], padding=3, fontsize=8)
+        axes.axvline(rates[-1], color="black", linestyle=":", linewidth=1)
+        axes.set(xlim=(0, rates[-1] * 1.2), ylim=(len(_BARS) - 0.5, -0.5), xticks=[])
+        axes.set_title(f"{row['Shape']}: {row['Workload']}", fontsize=10, loc="left")
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.supxlabel("Tokens a second on one H100. The dotted line is the ceiling.", fontsize=9)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "graftwork"}):
+        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="*", type=Path, help="Files of `throughput`'s lines.")
+    draw(update_table(parser.parse_args().results))
+
+
+if __name__ == "__main__":
+    main()
