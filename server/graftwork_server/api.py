@@ -1,10 +1,12 @@
 """All that a plugin needs to add HTTP routes. Name its class as `"module:Class"` in the record,
 since importing this loads FastAPI."""
 
+from graftwork_server.app import create_app
 from graftwork_server.bodies import read_body
 from graftwork_server.contract import Access, Router, Routes, RoutesContext
 from graftwork_server.errors import FieldError, describe_error, error_response
 from graftwork_server.openai.chat import encode_chat, generate_chat
+from graftwork_server.options import ServerOptions
 from graftwork_server.responses import EventStream, Json, while_connected
 from graftwork_server.service import Service
 
@@ -16,7 +18,9 @@ __all__ = [
     "Router",
     "Routes",
     "RoutesContext",
+    "ServerOptions",
     "Service",
+    "create_app",
     "describe_error",
     "encode_chat",
     "error_response",
