@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graftwork.api import CustomLogitProcessor
     from graftwork.frontend.args import ServerArgs
     from graftwork.frontend.engine import Engine
 
     __version__: str
 
-__all__ = ["Engine", "ServerArgs", "__version__"]
+__all__ = ["CustomLogitProcessor", "Engine", "ServerArgs", "__version__"]
 
 if not TYPE_CHECKING:
 
@@ -17,6 +18,8 @@ if not TYPE_CHECKING:
         from importlib import import_module, metadata
 
         match name:
+            case "CustomLogitProcessor":
+                return import_module("graftwork.api").CustomLogitProcessor
             case "Engine":
                 return import_module("graftwork.frontend.engine").Engine
             case "ServerArgs":

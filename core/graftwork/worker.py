@@ -25,7 +25,9 @@ from graftwork.transport.sockets import loop_link
 
 
 def main(directory: Path) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A supervisor may signal every process at once, and the parent needs this one to drain.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(directory,), daemon=True).start()
     given = msgspec.msgpack.decode((directory / "options").read_bytes())
     set_log_level(build_options(ProcessOptions, given).log_level)

@@ -13,13 +13,20 @@ from graftwork.api.attention import (
 )
 from graftwork.api.cache import CacheContext, CacheKey, PrefixCache, PrefixMatch
 from graftwork.api.commands import Command, CommandContext, CommandProvider
-from graftwork.api.errors import ConfigurationError, EngineError, RequestError
+from graftwork.api.errors import ConfigurationError, EngineError, OverloadedError, RequestError
 from graftwork.api.hardware import Download, Platform, PlatformContext, PlatformDefaults, Recorder
 from graftwork.api.hookspecs import hookimpl
 from graftwork.api.kernels import KernelContext, Kernels
 from graftwork.api.loading import Loader, LoaderContext, ModelConfig, Source, WeightRequest
 from graftwork.api.models import Batch, Model, ModelContext
 from graftwork.api.options import option
+from graftwork.api.processors import (
+    CustomLogitProcessor,
+    LogitBatch,
+    LogitProcessor,
+    LogitProcessorContext,
+    LogitRequest,
+)
 from graftwork.api.providers import API_VERSION, Capability, Context, PlatformProvider, Provider
 from graftwork.api.sampling import Sampler, SamplerContext, SamplingBatch, SamplingTables
 from graftwork.api.scheduling import PolicyContext, RequestView, SchedulingPolicy
@@ -50,6 +57,7 @@ __all__ = [
     "CommandProvider",
     "ConfigurationError",
     "Context",
+    "CustomLogitProcessor",
     "Detokenizer",
     "DetokenizerContext",
     "Download",
@@ -60,9 +68,14 @@ __all__ = [
     "LayerKV",
     "Loader",
     "LoaderContext",
+    "LogitBatch",
+    "LogitProcessor",
+    "LogitProcessorContext",
+    "LogitRequest",
     "Model",
     "ModelConfig",
     "ModelContext",
+    "OverloadedError",
     "PageTable",
     "Phase",
     "Platform",

@@ -11,3 +11,7 @@ class RequestError(ValueError):
 
 class EngineError(RuntimeError):
     """The engine failed while serving a valid request, or is no longer running."""
+
+
+class OverloadedError(EngineError):
+    """A valid request can't be taken now, as the queue is full or the memory is released."""

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from graftwork.api.providers import Context
@@ -25,6 +26,8 @@ T = TypeVar("T")
 class PlatformContext(Context):
     memory_fraction: float | None = None
     """The share of the device's memory for weights and KV, if the user set one."""
+    cache_dir: Path | None = None
+    """An existing directory for all compiled kernels, if the user set one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,3 +106,9 @@ class Platform(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all launched work. Raises if the device can no longer be used."""
+
+    def trim_memory(self) -> None:  # noqa: B027
+        """Hand the memory of freed tensors back, so that other processes can use it.
+
+        The device is idle, and every recording has been dropped. New ones may be made later.
+        """

@@ -32,6 +32,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_logit_processors(self) -> Iterable[Provider]:
+        """`LogitProcessor` classes, which a request names in `logit_processors`."""
+        return ()
+
+    @hookspec
     def graftwork_policies(self) -> Iterable[Provider]:
         """`SchedulingPolicy` classes, named by `schedule_policy`."""
         return ()

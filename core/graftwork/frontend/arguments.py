@@ -9,20 +9,22 @@ import msgspec
 from msgspec import Meta, Struct
 
 from graftwork.api import RequestError
-from graftwork.frontend.checks import convert, plain, refuse_unsupported
+from graftwork.frontend.checks import convert, plain, portable, refuse_unsupported
 
 MAX_LOGPROBS = 1024
-MAX_METADATA_BYTES = 65536
-MAX_METADATA_DEPTH = 16
+MAX_PROCESSORS = 16
+MAX_CUSTOM_PROCESSOR_LENGTH = 2**21
 
 _UNSUPPORTED = (
     "image_data",
     "audio_data",
     "video_data",
     "lora_path",
-    "custom_logit_processor",
-    "return_hidden_states",
+    "bootstrap_host",
+    "bootstrap_port",
+    "bootstrap_room",
 )
+_LISTS = ("token_ids_logprob", "logit_processors")
 _Key = Annotated[str, Meta(max_length=1024)]
 
 
@@ -44,6 +46,9 @@ class PromptOptions(Struct, kw_only=True):
     logprob_start_len: Annotated[int, Meta(ge=-1, lt=2**31)] = -1
     top_logprobs_num: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     token_ids_logprob: Annotated[tuple[Any, ...], Meta(max_length=MAX_LOGPROBS)] = ()
+    return_hidden_states: bool = False
+    logit_processors: Annotated[tuple[_Key, ...], Meta(max_length=MAX_PROCESSORS)] = ()
+    custom_logit_processor: Annotated[str, Meta(max_length=MAX_CUSTOM_PROCESSOR_LENGTH)] = ""
     rid: _Key = ""
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     cache_salt: _Key = ""
@@ -61,6 +66,9 @@ class Arguments:
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         refuse_unsupported({name: given[name] for name in _UNSUPPORTED})
+        for name in ("data_parallel_rank", "routed_dp_rank"):
+            if plain(given[name]) not in (None, 0):
+                raise RequestError(f"{name} must be 0 or left out, as this engine has one replica.")
         self._given = given
         self.call = convert(_given_for(CallOptions, given), CallOptions)
         self.is_text = given["prompt"] is not None
@@ -108,7 +116,7 @@ def _is_nested(ids: Any) -> bool:
 def _is_each(name: str, value: Any) -> bool:
     if not isinstance(value, list | tuple):
         return False
-    return name != "token_ids_logprob" or _is_nested(value) or (bool(value) and value[0] is None)
+    return name not in _LISTS or _is_nested(value) or (bool(value) and value[0] is None)
 
 
 def _prompt_options(values: Mapping[str, Any]) -> PromptOptions:
@@ -116,27 +124,5 @@ def _prompt_options(values: Mapping[str, Any]) -> PromptOptions:
     if not options.rid.isprintable():
         raise RequestError("rid must be printable text.")
     if options.metadata:
-        options.metadata = _portable_copy(options.metadata)
+        options.metadata = msgspec.msgpack.decode(portable("metadata", options.metadata))
     return options
-
-
-def _portable_copy(metadata: dict[str, Any]) -> dict[str, Any]:
-    """`metadata` as the loop will decode it, so that nothing in it can fail on the way there."""
-    try:
-        payload = msgspec.msgpack.encode(metadata)
-        if len(payload) <= MAX_METADATA_BYTES:
-            copy = msgspec.msgpack.decode(payload, type=dict[str, Any])
-            if _depth(copy) <= MAX_METADATA_DEPTH:
-                return copy
-    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
-        pass
-    raise RequestError(
-        f"metadata must be JSON data of at most {MAX_METADATA_BYTES} bytes, "
-        f"nested at most {MAX_METADATA_DEPTH} deep."
-    )
-
-
-def _depth(value: Any) -> int:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    return 1 + max(map(_depth, value), default=0) if isinstance(value, list | tuple) else 0

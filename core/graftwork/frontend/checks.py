@@ -11,6 +11,9 @@ from graftwork.api import RequestError
 
 T = TypeVar("T")
 
+MAX_DATA_BYTES = 65536
+MAX_DATA_DEPTH = 16
+
 
 def plain(value: Any) -> Any:
     """An array, a tensor or one of their scalars as Python's own types."""
@@ -26,6 +29,8 @@ def convert(values: Mapping[str, Any], record: type[T]) -> T:
         problem, _, place = str(error).replace("`", "").rpartition("$.")
         problem = problem.partition(" - at ")[0]
         raise RequestError(f"{place} is invalid. {problem}." if problem else place) from None
+    except UnicodeError:
+        raise RequestError("Text must be valid Unicode, without lone surrogates.") from None
 
 
 def check_ids(name: str, token_ids: Any, vocab_size: int) -> "array[int]":
@@ -44,6 +49,35 @@ def check_ids(name: str, token_ids: Any, vocab_size: int) -> "array[int]":
         f"{name} must hold token ids: integers from 0 to {vocab_size - 1}, "
         f"as the vocabulary has {vocab_size} tokens."
     )
+
+
+def portable(name: str, data: dict[str, Any] | None, max_bytes: int = MAX_DATA_BYTES) -> bytes:
+    """`data` as MessagePack that is known to decode, so that it can't fail in the loop."""
+    try:
+        payload = msgspec.msgpack.encode(data, enc_hook=lambda value: value.tolist())
+        if len(payload) <= max_bytes:
+            copy = msgspec.msgpack.decode(payload, type=dict[str, Any] | None)
+            if _depth(copy) <= MAX_DATA_DEPTH:
+                return payload
+    except (
+        AttributeError,
+        TypeError,
+        ValueError,
+        OverflowError,
+        RecursionError,
+        msgspec.MsgspecError,
+    ):
+        pass
+    raise RequestError(
+        f"{name} must be JSON data of at most {max_bytes} bytes, "
+        f"nested at most {MAX_DATA_DEPTH} deep."
+    )
+
+
+def _depth(value: Any) -> int:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list | tuple) else 0
 
 
 def refuse_unsupported(values: Mapping[str, Any]) -> None:

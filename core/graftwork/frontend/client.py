@@ -7,11 +7,12 @@ import queue
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
-from typing import Any, Literal
+from typing import Any
 
-from graftwork.api import EngineError, RequestError
+from graftwork.api import EngineError, OverloadedError, RequestError
 from graftwork.frontend.hosts import Host
 from graftwork.frontend.jobs import Job, Sample, Waiter, wake
+from graftwork.transport.commands import Command, Update
 from graftwork.transport.messages import (
     Abort,
     Call,
@@ -21,16 +22,25 @@ from graftwork.transport.messages import (
     Progress,
     Reply,
     Submit,
+    queue_is_full,
 )
 
 logger = logging.getLogger("graftwork")
+
+_ERRORS = {"error": EngineError, "invalid": RequestError, "overloaded": OverloadedError}
 
 
 class Client:
     """Safe from any thread. Its own thread reads the link, and at the end stops the host."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(
+        self, host: Host, *, weight_version: str, max_running: int, max_queued: int | None
+    ) -> None:
         self._host = host
+        self.weight_version = weight_version
+        """Changed by the thread that reads the link, so exactly between two steps' outputs."""
+        self._max_running = max_running
+        self._max_queued = max_queued
         self._pid = os.getpid()
         self._closing = False
         self._dropped: queue.SimpleQueue[Job] = queue.SimpleQueue()
@@ -38,7 +48,7 @@ class Client:
         self._ended: str | None = None
         self._live: dict[str, tuple[Job, Sample]] = {}
         self._rids: set[str] = set()
-        self._calls: dict[int, Future[Any]] = {}
+        self._calls: dict[int, tuple[Command, Future[Any]]] = {}
         self._call_ids = itertools.count()
         self._reader = threading.Thread(target=self._run, name="graftwork-client", daemon=True)
         self._reader.start()
@@ -58,6 +68,7 @@ class Client:
                     self._catch_up()
                     if len(rids) < len(samples) or rids & seen or rids & self._rids:
                         raise RequestError("That rid is in use. Give each live request its own.")
+                    self._check_room(len(samples))
                     if not job.extend(samples):
                         return
                     self._live.update((sample.spec.id, (job, sample)) for sample in samples)
@@ -68,15 +79,19 @@ class Client:
             self.cancel(job)
             raise
 
-    def call(self, method: Literal["flush_cache", "state"]) -> Future[Any]:
+    def call(self, command: Command) -> Future[Any]:
+        """The future raises `RequestError` if the loop refuses."""
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()  # From now on only we can complete it.
         self._check_process()
         with self._lock:
             self._catch_up()
-            call = Call(next(self._call_ids), method)
-            self._calls[call.id] = future
-            self._host.link.send(call)
+            call = Call(next(self._call_ids), command)
+            try:
+                self._host.link.send(call)
+            except UnicodeError:
+                raise RequestError("Names and paths must be valid Unicode.") from None
+            self._calls[call.id] = command, future
         return future
 
     def abort(self, rid: str | None) -> None:
@@ -106,6 +121,12 @@ class Client:
     def _check_process(self) -> None:
         if os.getpid() != self._pid:
             raise EngineError("An Engine can't be used after a fork. Build one in this process.")
+
+    def _check_room(self, num_new: int) -> None:
+        """Refuses before a stream starts. Only the loop knows when fewer than the most can run."""
+        limit = self._max_queued
+        if limit is not None and len(self._live) + num_new > self._max_running + limit:
+            raise OverloadedError(queue_is_full(limit))
 
     def _catch_up(self) -> None:
         """Make what is sent next follow the aborts of all streams dropped so far."""
@@ -142,18 +163,27 @@ class Client:
             case Outputs():
                 wake([self._advance(progress) for progress in message.progress])
             case Reply():
-                with self._lock:
-                    future = self._calls.pop(message.id)
-                future.set_result(message.value)
+                self._answer(message)
             case Failed():
                 raise EngineError(message.message)
+
+    def _answer(self, reply: Reply) -> None:
+        with self._lock:
+            command, future = self._calls.pop(reply.id)
+        if reply.refusal is not None:
+            future.set_exception(RequestError(reply.refusal))
+            return
+        if isinstance(command, Update) and command.weight_version:
+            self.weight_version = command.weight_version
+        future.set_result(reply.value)
 
     def _advance(self, progress: Progress) -> Waiter | None:
         if not (found := self._live.get(progress.id)):
             return None
         job, sample = found
-        if progress.ending and progress.ending.reason == "error":
-            return self._fail(job, EngineError(f"The request failed: {progress.ending.message}"))
+        if (ending := progress.ending) and ending.reason in _ERRORS:
+            prefix = "The request failed: " if ending.reason == "error" else ""
+            return self._fail(job, _ERRORS[ending.reason](prefix + ending.message))
         try:
             piece = sample.decoder.decode(progress)
         except RequestError as error:
@@ -164,7 +194,7 @@ class Client:
         if piece.finish_reason:
             # Before the caller hears of it, so that whatever it sends next follows the abort.
             self._retire([sample], abort=progress.ending is None)
-        return job.publish(sample, piece)
+        return job.publish(sample, piece, self.weight_version)
 
     def _fail(self, job: Job, error: Exception) -> Waiter | None:
         with self._lock:
@@ -177,5 +207,5 @@ class Client:
             jobs = {job for job, _ in self._live.values()}
             calls, self._calls, self._live = self._calls, {}, {}
         wake([job.fail(EngineError(reason)) for job in jobs])
-        for future in calls.values():
+        for _, future in calls.values():
             future.set_exception(EngineError(reason))

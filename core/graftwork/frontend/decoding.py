@@ -1,5 +1,6 @@
 """Turns the loop's reports on one request into text, logprob entries and a finish reason."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,8 +17,8 @@ class Piece(Struct):
 
     text: str | None
     token_ids: list[int]
-    logprobs: dict[str, list[Any]]
-    """By key of `meta_info`."""
+    lists: dict[str, list[Any]]
+    """Logprobs and hidden states, by key of `meta_info`."""
     cached_tokens: int
     num_retractions: int
     finish_reason: dict[str, Any] | None
@@ -96,14 +97,36 @@ class LogprobTable:
         return [(logprob, id_, decode([id_], skip_special_tokens=False)) for logprob, id_ in pairs]
 
 
+class HiddenTable:
+    """Lays hidden states out as SGLang does: one item for each output token, which it led to.
+
+    The first item is the whole prompt's `[tokens][hidden]`, and each later one is `[hidden]`.
+    """
+
+    def __init__(self, prompt_length: int) -> None:
+        self._prompt_length = prompt_length
+
+    def rows(self, progress: Progress, num_tokens: int) -> list[Any]:
+        states = [array("f", state).tolist() for state in progress.hidden_states]
+        length, self._prompt_length = self._prompt_length, 0
+        if length and states:
+            return [states[:length], *states[length:]][: max(1, num_tokens)]
+        return states[:num_tokens]
+
+
 class Decoder:
     """Belongs to the thread that reads the link."""
 
     def __init__(
-        self, text: OutputText | None, table: LogprobTable | None, ignored_eos: frozenset[int]
+        self,
+        text: OutputText | None,
+        table: LogprobTable | None,
+        hidden: HiddenTable | None,
+        ignored_eos: frozenset[int],
     ) -> None:
         self._text = text
         self._table = table
+        self._hidden = hidden
         self._ignored_eos = ignored_eos
         self._output: list[int] = []
 
@@ -114,10 +137,13 @@ class Decoder:
             delta = self._text.push(self._output, ids, ending)
             text, matched, ids = delta.text, delta.matched, ids[: delta.num_tokens]
         self._output += ids
+        lists = self._table.rows(progress, len(ids)) if self._table else {}
+        if self._hidden:
+            lists["hidden_states"] = self._hidden.rows(progress, len(ids))
         return Piece(
             text,
             ids,
-            self._table.rows(progress, len(ids)) if self._table else {},
+            lists,
             progress.cached_tokens,
             progress.num_retractions,
             self._finish_reason(ending, matched),

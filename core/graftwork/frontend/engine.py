@@ -1,9 +1,11 @@
 """The public Python interface."""
 
 import asyncio
+import os
+import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias, TypeVar
 
 import msgspec
@@ -12,14 +14,23 @@ import graftwork
 from graftwork.api import RequestError, Tokenizer
 from graftwork.frontend.args import ServerArgs, engine_options
 from graftwork.frontend.arguments import Arguments
+from graftwork.frontend.buckets import describe_bucket, write_bucket
+from graftwork.frontend.checks import convert
 from graftwork.frontend.client import Client
 from graftwork.frontend.logs import startup_logging
 from graftwork.frontend.sampling import usable_defaults
+from graftwork.frontend.scoring import Scores, Scoring
 from graftwork.frontend.startup import start
 from graftwork.frontend.streams import AsyncStream, Stream, async_collect, collect
 from graftwork.registry import Setup
 from graftwork.registry.options import build_options
-from graftwork.registry.settings import ModelOptions, ProcessOptions
+from graftwork.registry.settings import (
+    ModelOptions,
+    ProcessOptions,
+    RolloutOptions,
+    SchedulingOptions,
+)
+from graftwork.transport import commands
 from graftwork.transport.messages import Ready
 
 T = TypeVar("T")
@@ -57,8 +68,15 @@ class Engine:
             setup = Setup(given)
             host, ready, self._intake = start(setup)
             self._model_info = _describe_model(setup.get(ModelOptions), ready)
-        self._client = Client(host)
+        self._client = Client(
+            host,
+            weight_version=setup.get(RolloutOptions).weight_version,
+            max_running=ready.resolved["max_running_requests"],
+            max_queued=setup.get(SchedulingOptions).max_queued_requests,
+        )
         weakref.finalize(self, self._client.close)
+        self._private_directory = host.directory
+        self._times_stages = process.enable_profiler
         self._show_progress = bool(process.show_progress)
         self._server_info = _describe_server(setup, ready, self._model_info)
 
@@ -76,6 +94,11 @@ class Engine:
         """False once it has been shut down or its step loop has failed."""
         return self._client.is_alive
 
+    @property
+    def weight_version(self) -> str:
+        """What the last update that gave one called the weights."""
+        return self._client.weight_version
+
     def generate(
         self,
         prompt: str | Sequence[str] | None = None,
@@ -92,7 +115,13 @@ class Engine:
         custom_logit_processor: Each[str] = None,
         return_hidden_states: Each[bool] = False,
         stream: bool = False,
+        bootstrap_host: Each[str] = None,
+        bootstrap_port: Each[int] = None,
+        bootstrap_room: Each[int] = None,
+        data_parallel_rank: int | None = None,
         *,
+        routed_dp_rank: int | None = None,
+        logit_processors: Each[Sequence[str]] = None,
         rid: Each[str] = None,
         priority: Each[int] = None,
         cache_salt: Each[str] = None,
@@ -131,7 +160,13 @@ class Engine:
         custom_logit_processor: Each[str] = None,
         return_hidden_states: Each[bool] = False,
         stream: bool = False,
+        bootstrap_host: Each[str] = None,
+        bootstrap_port: Each[int] = None,
+        bootstrap_room: Each[int] = None,
+        data_parallel_rank: int | None = None,
         *,
+        routed_dp_rank: int | None = None,
+        logit_processors: Each[Sequence[str]] = None,
         rid: Each[str] = None,
         priority: Each[int] = None,
         cache_salt: Each[str] = None,
@@ -157,6 +192,29 @@ class Engine:
                 raise
         return chunks if stream else await async_collect(chunks)
 
+    def score(
+        self,
+        query: str | Sequence[int] | None = None,
+        items: str | Sequence[str] | Sequence[Sequence[int]] | None = None,
+        label_token_ids: Sequence[int] | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> Scores:
+        """For each item, each label's probability of being the token after `query + item`."""
+        scoring = Scoring.checked(locals(), self._model_info.vocab_size)
+        return scoring.read(self.generate(**scoring.keywords()))
+
+    async def async_score(
+        self,
+        query: str | Sequence[int] | None = None,
+        items: str | Sequence[str] | Sequence[Sequence[int]] | None = None,
+        label_token_ids: Sequence[int] | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> Scores:
+        scoring = Scoring.checked(locals(), self._model_info.vocab_size)
+        return scoring.read(await self.async_generate(**scoring.keywords()))
+
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
         """End the live requests that `rid` names, if any. They return their output so far."""
         if not (abort_all or isinstance(rid, str)):
@@ -165,15 +223,149 @@ class Engine:
             self._client.abort(None if abort_all else rid)
 
     def flush_cache(self) -> FlushResult:
-        """Empty the prefix cache. That fails while requests run or wait."""
-        return FlushResult(self._client.call("flush_cache").result())
+        """Empty the prefix cache. That fails while requests run, or wait to."""
+        return FlushResult(self._call(commands.FlushCache))
+
+    def pause_generation(self, mode: str = "abort") -> None:
+        """Run no step until `continue_generation`. New requests wait.
+
+        Live ones are ended (`abort`), requeued without their KV (`retract`) or kept (`in_place`).
+        """
+        self._call(commands.Pause, mode=mode)
+
+    def continue_generation(self) -> None:
+        self._call(commands.Continue)
+
+    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Free `kv_cache`, `weights`, `cuda_graph` or all, in an idle or paused engine."""
+        self._call(commands.ReleaseMemory, tags=tags)
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Take released memory back. Weights that had no backup must then be updated."""
+        self._call(commands.ResumeMemory, tags=tags)
+
+    def update_weights_from_disk(
+        self,
+        model_path: str | os.PathLike[str],
+        load_format: str | None = None,
+        *,
+        flush_cache: bool = True,
+        abort_all_requests: bool = False,
+        weight_version: str | None = None,
+    ) -> tuple[bool, str, int]:
+        """Load all weights from a checkpoint. Gives success, a message, and how many requests wait.
+
+        Like every update, it is checked first, and written once earlier requests have ended or
+        been paused. A refused one changes nothing.
+        """
+        model_path = _as_text(model_path)
+        try:
+            message, num_paused = self._call(commands.UpdateFromDisk, **locals())
+        except RequestError as error:
+            return False, str(error), 0
+        self._model_info = replace(self._model_info, model_path=model_path)
+        return True, message, num_paused
+
+    def update_weights_from_tensor(
+        self,
+        named_tensors: Any,
+        load_format: str | None = None,
+        flush_cache: bool = True,
+        *,
+        abort_all_requests: bool = False,
+        weight_version: str | None = None,
+    ) -> tuple[bool, str]:
+        """Replace some weights, given as `(checkpoint name, tensor)` pairs or safetensors bytes."""
+        given = locals()
+
+        def update() -> Any:
+            if load_format is not None:
+                raise RequestError("load_format is not supported. Use the checkpoint's names.")
+            with tempfile.NamedTemporaryFile(dir=self._private_directory) as file:
+                tensors = write_bucket(named_tensors, file)
+                return self._call(
+                    commands.UpdateFromFile, **given, path=file.name, tensors=tensors
+                )[0]
+
+        return _outcome(update)
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = "weight_update_group",
+        backend: str = "nccl",
+    ) -> tuple[bool, str]:
+        """Join, as rank `rank_offset`, the process group that a trainer is creating as rank 0."""
+        given = locals()
+        return _outcome(lambda: self._call(commands.JoinGroup, **given))
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = "weight_update_group",
+        flush_cache: bool = True,
+        *,
+        abort_all_requests: bool = False,
+        weight_version: str | None = None,
+    ) -> tuple[bool, str]:
+        """Replace some weights with tensors that the trainer broadcasts, in this order."""
+        given = locals()
+
+        def update() -> Any:
+            tensors = describe_bucket(names, dtypes, shapes)
+            return self._call(commands.UpdateFromGroup, **given, tensors=tensors)[0]
+
+        return _outcome(update)
+
+    def destroy_weights_update_group(
+        self, group_name: str = "weight_update_group"
+    ) -> tuple[bool, str]:
+        return _outcome(lambda: self._call(commands.LeaveGroup, group_name=group_name))
+
+    def begin_weight_update(self) -> tuple[bool, str]:
+        """Optional: make requests wait until `end_weight_update`, so none runs between buckets."""
+        return _outcome(lambda: self._call(commands.BeginUpdate))
+
+    def end_weight_update(self) -> tuple[bool, str]:
+        return _outcome(lambda: self._call(commands.EndUpdate))
+
+    def start_profile(
+        self,
+        *,
+        output_dir: str | os.PathLike[str] | None = None,
+        start_step: int | None = None,
+        num_steps: int | None = None,
+        activities: Sequence[str] | None = None,
+        with_stack: bool | None = None,
+        record_shapes: bool | None = None,
+        profile_by_stage: bool | None = None,
+    ) -> None:
+        """Trace the coming steps with torch's profiler, for `num_steps` or until `stop_profile`."""
+        output_dir = _as_text(output_dir or os.environ.get("SGLANG_TORCH_PROFILER_DIR") or "/tmp")
+        self._call(commands.StartTrace, **locals())
+
+    def stop_profile(self) -> None:
+        """Return once the trace has been written."""
+        self._call(commands.StopTrace)
+
+    def get_stage_times(self, reset: bool = False) -> dict[str, dict[str, float]]:
+        """`count`, `total_seconds` and `max_seconds` for each stage of a step."""
+        if not self._times_stages:
+            raise RequestError("Times per stage need an engine with enable_profiler.")
+        times: dict[str, dict[str, float]] = self._call(commands.GetStageTimes, reset=reset)
+        return times
 
     def get_server_info(self) -> dict[str, Any]:
         """Every option as resolved, the engine's limits, and its state now."""
-        return self._info_with(self._client.call("state").result())
+        return self._info_with(self._call(commands.GetState))
 
     async def async_get_server_info(self) -> dict[str, Any]:
-        return self._info_with(await asyncio.wrap_future(self._client.call("state")))
+        return self._info_with(await asyncio.wrap_future(self._client.call(commands.GetState())))
 
     def shutdown(self) -> None:
         """Stop the step loop and free its memory. Live requests raise `EngineError`."""
@@ -185,8 +377,30 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
+    def _call(self, kind: type[commands.Command], /, **given: Any) -> Any:
+        """Run the command that those of `given` which are its fields describe."""
+        fields = {name: given[name] for name in kind.__struct_fields__ if name in given}
+        command: commands.Command = convert(fields, kind)
+        return self._client.call(command).result()
+
     def _info_with(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {**msgspec.json.decode(self._server_info), "internal_states": [state]}
+        return {
+            **msgspec.json.decode(self._server_info),
+            "model_path": self._model_info.model_path,
+            "weight_version": self.weight_version,
+            "internal_states": [state],
+        }
+
+
+def _outcome(work: Callable[[], str]) -> tuple[bool, str]:
+    try:
+        return True, work()
+    except RequestError as error:
+        return False, str(error)
+
+
+def _as_text(path: str | os.PathLike[str]) -> str:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
 def _describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:

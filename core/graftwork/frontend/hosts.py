@@ -7,6 +7,7 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from types import ModuleType
 
 import msgspec
@@ -24,6 +25,8 @@ STOP_SECONDS = 10.0
 
 class Host(ABC):
     link: Link[ToLoop, FromLoop]
+    directory: Path | None = None
+    """A private one that is removed when the loop ends, if it has one."""
 
     def receive(self) -> list[FromLoop]:
         """What arrives within a moment. Raises `EngineError` once the loop has died unheard."""
@@ -73,7 +76,7 @@ class ProcessHost(Host):
     def __init__(self, setup: Setup) -> None:
         options = _encode_options(setup)
         with ExitStack() as resources:
-            directory = private_directory()
+            self.directory = directory = private_directory()
             resources.callback(shutil.rmtree, directory, ignore_errors=True)
             (directory / "options").write_bytes(options)
             self.link = frontend_link(directory)

@@ -14,11 +14,18 @@ from msgspec.structs import replace
 from graftwork.api import Detokenizer, RequestError, TextRequest, Tokenizer
 from graftwork.frontend.arguments import MAX_LOGPROBS, Arguments, CallOptions, PromptOptions
 from graftwork.frontend.checks import check_ids
-from graftwork.frontend.decoding import Decoder, LogprobTable, OutputText
+from graftwork.frontend.decoding import Decoder, HiddenTable, LogprobTable, OutputText
 from graftwork.frontend.jobs import Job, Sample
+from graftwork.frontend.processors import ProcessorMenu
 from graftwork.frontend.sampling import SamplingParams, parse_params, sample_seed, sampling_spec
 from graftwork.registry.settings import FrontendOptions
-from graftwork.transport.messages import Limits, LogprobSpec, RequestSpec, SamplingSpec
+from graftwork.transport.messages import (
+    Limits,
+    LogprobSpec,
+    ProcessorSpec,
+    RequestSpec,
+    SamplingSpec,
+)
 
 logger = logging.getLogger("graftwork")
 
@@ -36,6 +43,7 @@ class _Settings:
     params: SamplingParams
     sampling: SamplingSpec
     scored_ids: tuple[int, ...]
+    processors: ProcessorSpec | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +56,7 @@ class Intake:
     detokenizer: Detokenizer | None
     options: FrontendOptions
     preferred_params: Mapping[str, Any]
+    processors: ProcessorMenu
     has_priorities: bool
     seeds: random.Random
 
@@ -106,11 +115,16 @@ class Intake:
         self._need_tokenizer("stop_regex", params.stop_regex)
         if options.priority is not None and not self.has_priorities:
             raise RequestError("priority needs an engine with enable_priority_scheduling.")
+        if options.return_hidden_states and not self.options.enable_return_hidden_states:
+            raise RequestError(
+                "return_hidden_states needs an engine with enable_return_hidden_states."
+            )
         if options.top_logprobs_num > (limit := min(vocab_size, MAX_LOGPROBS)):
             raise RequestError(f"top_logprobs_num can be at most {limit}.")
         scored_ids = check_ids("token_ids_logprob", options.token_ids_logprob, vocab_size)
         sampling = sampling_spec(params, vocab_size, self.eos_token_ids)
-        return _Settings(options, params, sampling, tuple(scored_ids))
+        processors = self.processors.spec(options, params.custom_params)
+        return _Settings(options, params, sampling, tuple(scored_ids), processors)
 
     def _need_tokenizer(self, name: str, used: object) -> None:
         if used and self.tokenizer is None:
@@ -140,6 +154,8 @@ class Intake:
                 its.sampling, min_new_tokens=min(params.min_new_tokens, max_new_tokens)
             ),
             logprobs=_logprob_spec(its, len(prompt)),
+            processors=its.processors,
+            return_hidden_states=options.return_hidden_states,
             report_interval=report_interval,
             priority=options.priority,
             cache_namespace=options.cache_namespace,
@@ -186,7 +202,8 @@ class Intake:
             speller = self.tokenizer if call.return_text_in_logprobs else None
             table = LogprobTable(spec.logprobs, prompt[start:] if start >= 0 else (), speller)
         ignored = self.eos_token_ids if params.ignore_eos else frozenset()
-        return Decoder(text, table, ignored)
+        hidden = HiddenTable(len(prompt)) if spec.return_hidden_states else None
+        return Decoder(text, table, hidden, ignored)
 
 
 @contextmanager

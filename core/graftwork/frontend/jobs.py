@@ -33,23 +33,23 @@ class Sample:
         self.prompt_tokens = len(spec.token_ids) // 4
         self._text: list[str] = []
         self._token_ids: list[int] = []
-        self._logprobs: dict[str, list[Any]] = defaultdict(list)
+        self._lists: dict[str, list[Any]] = defaultdict(list)
         self._meta: dict[str, Any] = {
             "id": self.rid,
             "finish_reason": None,
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": 0,
-            "weight_version": "default",
         }
 
-    def add(self, piece: Piece, started: float) -> None:
+    def add(self, piece: Piece, weight_version: str, started: float) -> None:
         if piece.text is not None:
             self._text.append(piece.text)
         self._token_ids += piece.token_ids
-        for key, rows in piece.logprobs.items():
-            self._logprobs[key] += rows
+        for key, rows in piece.lists.items():
+            self._lists[key] += rows
         meta = self._meta
         meta["completion_tokens"] += len(piece.token_ids)
+        meta["weight_version"] = weight_version
         meta["cached_tokens"] = piece.cached_tokens
         meta["num_retractions"] = meta["total_retractions"] = piece.num_retractions
         if piece.finish_reason:
@@ -63,10 +63,10 @@ class Sample:
             result["text"] = text = "".join(self._text)
             self._text = [] if forget else [text]
         result["output_ids"] = self._token_ids.copy()
-        result["meta_info"] = self._meta | {key: v.copy() for key, v in self._logprobs.items()}
+        result["meta_info"] = self._meta | {key: v.copy() for key, v in self._lists.items()}
         if forget:
             self._token_ids.clear()
-            self._logprobs.clear()
+            self._lists.clear()
         return result
 
 
@@ -103,11 +103,11 @@ class Job:
                 self._num_unfinished += len(samples)
             return not self._is_over
 
-    def publish(self, sample: Sample, piece: Piece) -> Waiter | None:
+    def publish(self, sample: Sample, piece: Piece, weight_version: str) -> Waiter | None:
         with self._lock:
             if self._is_over:
                 return None
-            sample.add(piece, self._started)
+            sample.add(piece, weight_version, self._started)
             if piece.finish_reason:
                 self._num_unfinished -= 1
             elif not self._streamed:

@@ -20,7 +20,7 @@ MAX_SAMPLES = 1024
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
 
-_UNSUPPORTED = ("json_schema", "regex", "ebnf", "structural_tag", "custom_params")
+_UNSUPPORTED = ("json_schema", "regex", "ebnf", "structural_tag")
 _FLOATS = (
     "temperature",
     "top_p",
@@ -59,6 +59,7 @@ class SamplingParams(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1
     stream_interval: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     sampling_seed: int | None = None
+    custom_params: dict[str, Any] | None = None
 
 
 _NAMES = frozenset((*SamplingParams.__struct_fields__, *_UNSUPPORTED))

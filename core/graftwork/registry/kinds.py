@@ -18,6 +18,7 @@ KINDS = {
         Kind("attention", "graftwork_attention_backends", "attention_backend", "attention backend"),
         Kind("kernels", "graftwork_kernels", "kernel_backend", "kernel backend"),
         Kind("sampler", "graftwork_samplers", "sampling_backend", "sampler"),
+        Kind("logit_processor", "graftwork_logit_processors", None, "logit processor"),
         Kind("policy", "graftwork_policies", "schedule_policy", "scheduling policy"),
         Kind("cache", "graftwork_caches", "cache_backend", "prefix cache"),
         Kind("loader", "graftwork_loaders", "load_format", "loader"),

@@ -54,6 +54,10 @@ class FrontendOptions:
     preferred_sampling_params: str | dict[str, Any] | None = option(
         None, "A JSON object of defaults for the sampling parameters."
     )
+    enable_return_hidden_states: bool = option(False, "Let requests ask for hidden states.")
+    enable_custom_logit_processor: bool = option(
+        False, "Let requests bring a CustomLogitProcessor, and so run any code in the engine."
+    )
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,13 @@ class SchedulingOptions:
     """What runs in each step."""
 
     max_running_requests: int | None = option(None, "How many requests run at once.", minimum=1)
+    max_queued_requests: int | None = option(
+        None, "How many more may wait. Others are refused. Default: no limit.", minimum=0
+    )
+    prefill_max_requests: int | None = option(
+        None, "How many prompts one step may read. Default: no limit.", minimum=1
+    )
+    prefill_only_one_req: bool = option(False, "The same as prefill_max_requests=1.")
     chunked_prefill_size: int | None = option(
         None, "Prompt tokens in a step; -1 never splits a prompt.", minimum=-1
     )
@@ -128,6 +139,20 @@ class DeterminismOptions:
 
 
 @dataclass(frozen=True)
+class RolloutOptions:
+    """Sharing the device with a trainer, and taking its weights."""
+
+    enable_memory_saver: bool = option(False, "Allow release_memory_occupation.")
+    enable_weights_cpu_backup: bool = option(
+        False, "Keep released weights in host memory, and restore them on resuming."
+    )
+    weight_version: str = option("default", "What results call the weights until an update.")
+    dist_timeout: float = option(
+        300.0, "Seconds to wait for the other members of a process group.", minimum=0.001
+    )
+
+
+@dataclass(frozen=True)
 class ProcessOptions:
     """Plugins, processes and logs."""
 
@@ -143,6 +168,10 @@ class ProcessOptions:
     watchdog_timeout: float = option(
         300.0, "Seconds that one step may take before the engine is stopped.", minimum=0.001
     )
+    enable_profiler: bool = option(False, "Measure the time that each stage of a step takes.")
+    cache_dir: str | None = option(
+        None, "The one directory for compiled kernels. Default: each compiler's own."
+    )
 
 
 CORE_OPTIONS: tuple[type, ...] = (
@@ -152,5 +181,6 @@ CORE_OPTIONS: tuple[type, ...] = (
     SchedulingOptions,
     ProviderOptions,
     DeterminismOptions,
+    RolloutOptions,
     ProcessOptions,
 )

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, cast
 
-import msgspec
 import torch
 
 from graftwork.api import (
@@ -16,7 +15,8 @@ from graftwork.api import (
     KernelContext,
     Kernels,
     Loader,
-    LoaderContext,
+    LogitProcessor,
+    LogitProcessorContext,
     Model,
     ModelConfig,
     ModelContext,
@@ -27,6 +27,7 @@ from graftwork.api import (
 )
 from graftwork.registry import Entry, Setup
 from graftwork.registry.settings import DeterminismOptions, ModelOptions, ProviderOptions
+from graftwork.runner.loading import open_loader
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig
 
 _DTYPES = {"half": "float16", "float": "float32", "bf16": "bfloat16"}
@@ -46,28 +47,8 @@ class Assembly:
             )
 
     def loader(self) -> Loader:
-        try:
-            text = self._model.json_model_override_args
-            overrides = msgspec.json.decode(text, type=dict) if isinstance(text, str) else text
-        except msgspec.DecodeError as error:
-            raise ConfigurationError(
-                f"json_model_override_args must be a JSON object: {error}"
-            ) from None
-        context = LoaderContext(
-            source=self._model.source(),
-            config_overrides=overrides,
-            seed=self._model.random_seed or 0,
-        )
-        entries = self._setup.candidates("loader", subject=self._model.model_path)
-        for entry in entries:
-            loader: Loader = self._setup.build(entry, context)
-            if len(entries) == 1 or loader.has_weights():
-                self.resolved["load_format"] = entry.name
-                return loader
-        raise ConfigurationError(
-            f"{self._model.model_path} holds no weights in the formats "
-            f"{', '.join(entry.name for entry in entries)}. Check the path, or set load_format."
-        )
+        self.resolved["load_format"], loader = open_loader(self._setup)
+        return loader
 
     def dtype(self, platform: Platform, config: ModelConfig) -> torch.dtype:
         def named(name: str) -> Any:
@@ -129,6 +110,10 @@ class Assembly:
         self.resolved["sampling_backend"] = entry.name
         context = SamplerContext(platform=platform, vocab_size=vocab_size)
         return self._setup.build(entry, context), entry.provider.capabilities
+
+    def logit_processor(self, context: LogitProcessorContext, name: str) -> LogitProcessor:
+        entry = self._setup.lookup("logit_processor", name)
+        return cast(LogitProcessor, self._setup.build(entry, context))
 
     def policy_entry(self, with_priorities: bool) -> Entry:
         entry = self._setup.choose("policy")

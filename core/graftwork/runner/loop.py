@@ -2,13 +2,17 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from graftwork.runner.runner import LaunchedStep, Runner
+from graftwork.api import Platform
+from graftwork.runner.control import Control
+from graftwork.runner.runner import LaunchedStep
+from graftwork.runner.stages import Stages
 from graftwork.runner.watchdog import Watchdog
 from graftwork.scheduler import Scheduler
 from graftwork.scheduler.plan import StepPlan
+from graftwork.transport.commands import GetState
 from graftwork.transport.link import Link
 from graftwork.transport.messages import Abort, Call, FromLoop, Outputs, Reply, Stop, Submit, ToLoop
 
@@ -35,32 +39,39 @@ class StepLoop:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
+        stages: Stages,
+        control: Control,
+        platform: Platform,
         link: Link[FromLoop, ToLoop],
+        watchdog: Watchdog,
         *,
         overlap: bool,
         memory_usage: Mapping[str, float],
     ) -> None:
         self._scheduler = scheduler
-        self._runner = runner
+        self._stages = stages
+        self._control = control
+        self._platform = platform
         self._link = link
+        self._watchdog = watchdog
         self._overlap = overlap
         self._memory_usage = memory_usage
         self._in_flight: LaunchedStep | None = None
         self._rate = _Rate()
+        control.handlers[GetState] = lambda _: self._state()
 
-    def run(self, watchdog: Watchdog) -> None:
+    def run(self) -> None:
         """Serve until told to stop. Raises only if the engine can't go on."""
         timeout: float | None = None
         while True:
-            messages = self._link.receive(timeout)
-            with watchdog:
-                for message in messages:
-                    if isinstance(message, Stop):
-                        return
-                    self._handle(message)
-                busy = self._advance(plan_next=True)
-            if self._scheduler.idle:
+            for message in self._link.receive(timeout):
+                if isinstance(message, Stop):
+                    return
+                self._handle(message)
+            busy = self._advance(plan_next=True)
+            if replies := self._control.settle():
+                self._report(replies)
+            if self._scheduler.at_rest:
                 self._rate.pause()
                 timeout = None
             else:
@@ -70,38 +81,42 @@ class StepLoop:
     def _handle(self, message: Submit | Abort | Call) -> None:
         if isinstance(message, Submit):
             for spec in message.requests:
-                self._scheduler.add(spec)
+                self._control.admit(spec)
         elif isinstance(message, Abort):
             for request_id in message.ids:
                 self._scheduler.abort(request_id)
         else:
             # Requests that have just ended hold their pages until the step in flight is committed.
             self._advance(plan_next=False)
-            flush = message.method == "flush_cache"
-            self._link.send(
-                Reply(message.id, self._scheduler.flush_cache() if flush else self._state())
-            )
+            self._report(self._control.call(message))
+
+    def _report(self, replies: Iterable[Reply]) -> None:
+        """Progress goes first, so that what follows a reply has happened after its command."""
+        if progress := self._scheduler.take_progress():
+            self._link.send(Outputs(progress))
+        for reply in replies:
+            self._link.send(reply)
 
     def _advance(self, plan_next: bool) -> bool:
         """Take one step, and tell whether there was work."""
-        plan = self._scheduler.plan() if plan_next else None
-        busy = plan is not None or self._in_flight is not None
-        try:
-            self._step(plan)
-        except _StepFailed as failure:
-            logger.error("A step failed, and its requests with it.", exc_info=failure.__cause__)
-            self._runner.platform.synchronize()
-            self._in_flight = None
-            self._scheduler.fail(str(failure))
-        if progress := self._scheduler.take_progress():
-            self._link.send(Outputs(progress))
+        with self._watchdog:
+            plan = self._stages.plan() if plan_next else None
+            busy = plan is not None or self._in_flight is not None
+            try:
+                self._step(plan)
+            except _StepFailed as failure:
+                logger.error("A step failed, and its requests with it.", exc_info=failure.__cause__)
+                self._platform.synchronize()
+                self._in_flight = None
+                self._scheduler.fail(str(failure))
+        self._report(())
         return busy
 
     def _step(self, plan: StepPlan | None) -> None:
-        launched = _guarded(self._runner.launch, plan) if plan else None
+        launched = _guarded(self._stages.launch, plan) if plan else None
         self._commit()  # the step before, while the device runs this one
         if launched:
-            _guarded(self._runner.sample, launched)
+            _guarded(self._stages.sample, launched)
             self._in_flight = launched
             if not self._overlap:
                 self._commit()
@@ -110,8 +125,8 @@ class StepLoop:
         step, self._in_flight = self._in_flight, None
         if step is None:
             return
-        result = _guarded(self._runner.collect, step)
-        self._scheduler.commit(result)
+        result = _guarded(self._stages.collect, step)
+        self._stages.commit(result)
         if self._rate.add(len(result.token_ids)) and logger.isEnabledFor(logging.INFO):
             logger.info(
                 "%(num_running_reqs)d running, %(num_waiting_reqs)d waiting, %(num_used_pages)d of "
@@ -122,6 +137,7 @@ class StepLoop:
     def _state(self) -> dict[str, Any]:
         return {
             **self._scheduler.state(),
+            "stopped_by": list(self._scheduler.gate.stops),
             "last_gen_throughput": self._rate.last,
             "memory_usage": dict(self._memory_usage),
         }

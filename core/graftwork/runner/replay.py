@@ -29,6 +29,11 @@ class Replayer:
         self.decode_sizes = sorted({min(size, max_requests) for size in recorder.decode_sizes})
         self.mixed_sizes = sorted({min(size, max_tokens) for size in recorder.mixed_sizes})
 
+    def stop(self) -> None:
+        """Drop every recording, and make no more until `start`."""
+        self.decode_sizes = self.mixed_sizes = ()
+        self._recordings.clear()
+
     def run(self, key: Hashable, step: Callable[[], T]) -> T:
         """Equal keys promise the same ops on the same buffers. A new key is recorded for later."""
         if replay := self._recordings.get(key):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graftwork.api import Batch, Download, Model, Platform
 from graftwork.runner.attention import AttentionRouter
+from graftwork.runner.hidden import HiddenDownload, HiddenStates
 from graftwork.runner.inputs import StepInputs
 from graftwork.runner.logprobs import ROWS_AT_ONCE, Scores
 from graftwork.runner.replay import Replayer, bucket
@@ -20,6 +21,7 @@ from graftwork.scheduler.plan import StepPlan, StepResult
 class LaunchedStep:
     prompt_scores: list[tuple[int, Scores]]
     """With the index of the chunk that each belongs to."""
+    hidden_states: HiddenDownload | None
     draw: Draw | None = None
     marker: Download | None = None
     """Tells when a step that samples nothing has run."""
@@ -39,6 +41,7 @@ class Runner:
     attention: AttentionRouter
     sampling: SamplingStage
     replayer: Replayer
+    hidden_states: HiddenStates
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         num_tokens = len(plan.rows) + sum(chunk.num_tokens for chunk in plan.chunks)
@@ -51,7 +54,8 @@ class Runner:
         variant = self.attention.prepare(plan, size)
         forward = partial(self._forward if plan.chunks else self._decode, size)
         hidden = self.replayer.run((size, variant), forward) if padded else forward()
-        return LaunchedStep(self._finish_chunks(plan, hidden) if plan.chunks else [])
+        scores = self._finish_chunks(plan, hidden) if plan.chunks else []
+        return LaunchedStep(scores, self.hidden_states.launch(plan, hidden))
 
     def sample(self, step: LaunchedStep) -> None:
         step.draw = self.sampling.launch()
@@ -64,6 +68,8 @@ class Runner:
             self.sampling.collect(step.draw, result)
         if step.marker:
             step.marker.wait()
+        if step.hidden_states:
+            result.hidden_states = step.hidden_states.wait()
         for index, scores in step.prompt_scores:
             result.prompt_logprobs.setdefault(index, []).extend(scores.wait())
         return result

@@ -10,6 +10,7 @@ from torch import Tensor
 from graftwork.api import Download, Platform, Sampler, SamplingBatch
 from graftwork.runner.logprobs import ROWS_AT_ONCE, Scores
 from graftwork.runner.penalties import Penalties
+from graftwork.runner.processors import Processors, Verdicts
 from graftwork.runner.replay import Replayer, bucket
 from graftwork.runner.rows import RowTables
 from graftwork.scheduler.plan import StepPlan, StepResult
@@ -24,6 +25,7 @@ class Draw:
     token_ids: Download
     scores: list[tuple[list[int], Scores]]
     """With the indices in `rows` that each covers."""
+    verdicts: Verdicts | None
 
 
 class SamplingStage:
@@ -35,6 +37,7 @@ class SamplingStage:
         tables: RowTables,
         last_tokens: Tensor,
         replayer: Replayer,
+        processors: Processors,
     ) -> None:
         self._platform = platform
         self._sampler = sampler
@@ -43,6 +46,7 @@ class SamplingStage:
         self._last_tokens = last_tokens
         self._replayer = replayer
         self._penalties = Penalties(platform)
+        self._processors = processors
         self.logprob_specs: dict[int, LogprobSpec] = {}
         """By row."""
         shape = (tables.spare_row, sampler.context.vocab_size)
@@ -54,6 +58,7 @@ class SamplingStage:
     def prepare(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
             self._penalties.admit(admission)
+            self._processors.admit(admission)
             self.logprob_specs.pop(admission.row, None)
             if admission.logprobs is not None:
                 self.logprob_specs[admission.row] = admission.logprobs
@@ -75,17 +80,21 @@ class SamplingStage:
         if not (rows := self._rows):
             return None
         self._penalties.apply(self.logits, rows)
+        verdicts = self._processors.apply(self.logits, rows)
         size = bucket(self._replayer.decode_sizes, len(rows)) if self._recordable else None
         if size is None:
             token_ids = self._sample(len(rows))
         else:
             key = ("sample", size, self._any_random, self._any_filtered)
             token_ids = self._replayer.run(key, partial(self._sample, size))
-        return Draw(rows, self._platform.download(token_ids), self._score(token_ids))
+        return Draw(rows, self._platform.download(token_ids), self._score(token_ids), verdicts)
 
     def collect(self, draw: Draw, result: StepResult) -> None:
         result.token_ids = draw.token_ids.wait()[: len(draw.rows)].tolist()
         self._penalties.observe(draw.rows, result.token_ids)
+        if draw.verdicts:
+            self._processors.observe(draw.rows, result.token_ids)
+            result.failures = draw.verdicts.wait()
         for indices, scores in draw.scores:
             result.logprobs.update(zip(indices, scores.wait(), strict=True))
 

@@ -1,8 +1,9 @@
 """Brings the step loop up, and reports how it ends."""
 
 import logging
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -11,24 +12,40 @@ from graftwork.api import (
     Capability,
     ConfigurationError,
     KVLayout,
+    LogitProcessorContext,
     Model,
     Platform,
     PlatformContext,
 )
 from graftwork.registry import Setup
-from graftwork.registry.settings import MemoryOptions, ProcessOptions, SchedulingOptions
+from graftwork.registry.settings import (
+    MemoryOptions,
+    ProcessOptions,
+    RolloutOptions,
+    SchedulingOptions,
+)
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.attention import AttentionRouter
+from graftwork.runner.control import Control
+from graftwork.runner.directories import writable_directory
+from graftwork.runner.groups import TrainerGroups
+from graftwork.runner.hidden import HiddenStates
 from graftwork.runner.inputs import StepInputs
 from graftwork.runner.loop import StepLoop
+from graftwork.runner.memory import Memory
+from graftwork.runner.processors import Processors
 from graftwork.runner.replay import Replayer
 from graftwork.runner.rows import RowTables
 from graftwork.runner.runner import Runner
 from graftwork.runner.sampling import SamplingStage
+from graftwork.runner.stages import Stages, StageTimer
+from graftwork.runner.tracing import Tracer
+from graftwork.runner.updates import Updates
 from graftwork.runner.warmup import Warmup
 from graftwork.runner.watchdog import Watchdog
 from graftwork.runner.weights import load_weights
-from graftwork.scheduler import SchedulerConfig
+from graftwork.scheduler import Scheduler, SchedulerConfig
+from graftwork.transport import commands
 from graftwork.transport.link import Link
 from graftwork.transport.messages import Failed, FromLoop, Limits, Ready, ToLoop
 
@@ -39,14 +56,20 @@ _GIB = 2**30
 
 def serve(setup: Setup, link: Link[FromLoop, ToLoop]) -> None:
     """Send `Ready` and run until `Stop`. Whatever goes wrong is sent as `Failed`."""
-    timeout = setup.get(ProcessOptions).watchdog_timeout
+    process = setup.get(ProcessOptions)
+    timeout = process.watchdog_timeout
     stuck = Failed(f"A step took longer than watchdog_timeout ({timeout:g} s).", False)
     try:
-        context = PlatformContext(memory_fraction=setup.get(MemoryOptions).mem_fraction_static)
+        context = PlatformContext(
+            memory_fraction=setup.get(MemoryOptions).mem_fraction_static,
+            cache_dir=writable_directory(path, "cache_dir")
+            if (path := process.cache_dir)
+            else None,
+        )
         platform: Platform = setup.build(setup.platform, context)
         watchdog = Watchdog(timeout, lambda: link.send(stuck))
-        with closing(watchdog), platform.activate(), torch.inference_mode():
-            _start(setup, platform, link).run(watchdog)
+        with closing(watchdog), platform.activate(), torch.inference_mode(), ExitStack() as cleanup:
+            _start(setup, platform, link, watchdog, cleanup).run()
     except ConfigurationError as error:
         link.send(Failed(str(error), misconfigured=True))
     except Exception as error:
@@ -70,7 +93,13 @@ class _Sizes:
         return -(-self.context_length // self.page_size)
 
 
-def _start(setup: Setup, platform: Platform, link: Link[FromLoop, ToLoop]) -> StepLoop:
+def _start(
+    setup: Setup,
+    platform: Platform,
+    link: Link[FromLoop, ToLoop],
+    watchdog: Watchdog,
+    cleanup: ExitStack,
+) -> StepLoop:
     assembly = Assembly(setup)
     show_progress = bool(setup.get(ProcessOptions).show_progress)
     scheduling = _scheduler_config(setup, platform)
@@ -91,10 +120,10 @@ def _start(setup: Setup, platform: Platform, link: Link[FromLoop, ToLoop]) -> St
     warmup = Warmup(runner, sizes.max_requests, sizes.max_prompt_tokens, length)
     num_pages = _pool_pages(setup, platform.kv_budget(warmup.rehearse), runner, sizes)
     runner.attention.allocate(num_pages)
-    if platform.recorder:
-        runner.replayer.start(platform.recorder, sizes.max_requests, sizes.max_tokens)
-        warmup.record(show_progress)
+    warmup.record(show_progress)
     scheduler = assembly.scheduler(scheduling, num_pages, sizes.page_size)
+    stages = Stages(scheduler.plan, runner.launch, runner.sample, runner.collect, scheduler.commit)
+    control = _build_control(setup, scheduler, warmup, stages, cleanup)
 
     can_overlap = Capability.OVERLAP in setup.platform.provider.capabilities
     overlap = can_overlap and not setup.get(SchedulingOptions).disable_overlap_schedule
@@ -127,7 +156,39 @@ def _start(setup: Setup, platform: Platform, link: Link[FromLoop, ToLoop]) -> St
             providers=sorted(setup.built),
         )
     )
-    return StepLoop(scheduler, runner, link, overlap=overlap, memory_usage=memory_usage)
+    return StepLoop(
+        scheduler,
+        stages,
+        control,
+        platform,
+        link,
+        watchdog,
+        overlap=overlap,
+        memory_usage=memory_usage,
+    )
+
+
+def _build_control(
+    setup: Setup, scheduler: Scheduler, warmup: Warmup, stages: Stages, cleanup: ExitStack
+) -> Control:
+    control, options, runner = Control(scheduler), setup.get(RolloutOptions), warmup.runner
+    if setup.get(ProcessOptions).enable_profiler:
+        control.handlers[commands.GetStageTimes] = StageTimer(stages).report
+    memory = Memory(options, scheduler, warmup)
+    groups = TrainerGroups(runner.platform, options.dist_timeout)
+    tracer = Tracer(stages, runner.platform, lambda: scheduler.state()["num_steps"])
+    cleanup.callback(groups.close)
+    cleanup.callback(tracer.close)
+    control.handlers |= {
+        commands.ReleaseMemory: memory.release,
+        commands.ResumeMemory: memory.resume,
+        commands.JoinGroup: groups.join,
+        commands.LeaveGroup: groups.leave,
+        commands.StartTrace: tracer.start,
+        commands.StopTrace: tracer.stop,
+        **Updates(setup, runner.model, scheduler, memory, groups).handlers,
+    }
+    return control
 
 
 def _scheduler_config(setup: Setup, platform: Platform) -> SchedulerConfig:
@@ -143,6 +204,10 @@ def _scheduler_config(setup: Setup, platform: Platform) -> SchedulerConfig:
         raise ConfigurationError(
             "schedule_low_priority_values_first needs enable_priority_scheduling."
         )
+    if options.prefill_only_one_req and options.prefill_max_requests not in (None, 1):
+        raise ConfigurationError(
+            "prefill_only_one_req and prefill_max_requests disagree. Give only one."
+        )
     chunk = options.chunked_prefill_size or platform.defaults.chunked_prefill_size
     sign = -1 if options.schedule_low_priority_values_first else 1
     return SchedulerConfig(
@@ -150,6 +215,8 @@ def _scheduler_config(setup: Setup, platform: Platform) -> SchedulerConfig:
         prompt_budget=min(chunk, options.max_prefill_tokens)
         if chunk > 0
         else options.max_prefill_tokens,
+        max_prompts=1 if options.prefill_only_one_req else options.prefill_max_requests,
+        max_queued_requests=options.max_queued_requests,
         chunked=chunk > 0,
         mixed=can_mix and options.enable_mixed_chunk is not False,
         conservativeness=options.schedule_conservativeness,
@@ -185,8 +252,14 @@ def _build_runner(assembly: Assembly, platform: Platform, model: Model, sizes: _
     )
     sampler, capabilities = assembly.sampler(platform, vocab_size)
     recordable = Capability.RECORDABLE in capabilities
-    sampling = SamplingStage(platform, sampler, recordable, tables, inputs.last_tokens, replayer)
-    return Runner(platform, model, tables, inputs, attention, sampling, replayer)
+    context = LogitProcessorContext(platform=platform, vocab_size=vocab_size)
+    processors = Processors(platform, partial(assembly.logit_processor, context))
+    sampling = SamplingStage(
+        platform, sampler, recordable, tables, inputs.last_tokens, replayer, processors
+    )
+    return Runner(
+        platform, model, tables, inputs, attention, sampling, replayer, HiddenStates(platform)
+    )
 
 
 def _pool_pages(setup: Setup, budget: int, runner: Runner, sizes: _Sizes) -> int:

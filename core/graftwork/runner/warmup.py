@@ -1,6 +1,6 @@
-"""Made-up steps that run before any request: to measure memory, compile and record.
+"""Made-up steps that run while no request does: to measure memory, compile and record.
 
-They all use row 0 while its pages are still the padding page, so they write no real KV.
+They all take over row 0 and fill it with the padding page, so they write no real KV.
 """
 
 from collections.abc import Iterator
@@ -37,6 +37,10 @@ class Warmup:
         self._run(plan)
 
     def record(self, show_progress: bool) -> None:
+        if not (recorder := self.runner.platform.recorder):
+            return
+        max_tokens = self.max_prompt_tokens + self.max_requests
+        self.runner.replayer.start(recorder, self.max_requests, max_tokens)
         plans = list(self._recorded_plans())
         for plan in tqdm(plans, "Recording steps", disable=not (show_progress and plans)):
             self._run(plan)
@@ -61,7 +65,8 @@ class Warmup:
     def _plan(
         self, num_decoding: int, position: int = 0, chunks: list[Chunk] | None = None, mode: int = 0
     ) -> StepPlan:
-        admission = Admission(0, [0], _SAMPLING_MODES[mode], None, [])
+        pages = [0] * self.runner.tables.pages.host.shape[1]
+        admission = Admission(0, pages, _SAMPLING_MODES[mode], None, [])
         return StepPlan([0] * num_decoding, [position] * num_decoding, chunks or [], [admission])
 
     def _run(self, plan: StepPlan) -> None:

@@ -8,6 +8,9 @@ class SchedulerConfig:
     max_running_requests: int
     prompt_budget: int
     """Prompt tokens in one step. Without `chunked`, a longer prompt runs alone."""
+    max_prompts: int | None = None
+    """Prompts in one step."""
+    max_queued_requests: int | None = None
     chunked: bool = True
     mixed: bool = True
     conservativeness: float = 1.0

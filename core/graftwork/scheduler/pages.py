@@ -88,12 +88,13 @@ class PagePool:
         key = self._key(request, request.num_computed)
         known = self._cache.match(key).pages
         # Pages in use beneath an unused twin would keep the twin from eviction.
-        if list(known) == request.pages[: len(known)]:
+        if list(known) == request.pages[: len(known)] and not request.stale:
             self._insert(key, request.pages)
 
     def release(self, request: Request) -> None:
         """Take back a request's pages, once no launched step uses them. The cache may keep them."""
-        self._insert(self._key(request, request.num_computed), request.pages)
+        if not request.stale:
+            self._insert(self._key(request, request.num_computed), request.pages)
         users, indexed = self._users, self._indexed
         for page in reversed(request.pages):
             users[page] -= 1
@@ -105,6 +106,7 @@ class PagePool:
                 self._free.append(page)
         request.pages = []
         request.num_computed = 0
+        request.stale = False
 
     def clear_cache(self) -> None:
         self._cache.clear()

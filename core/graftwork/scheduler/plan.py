@@ -2,7 +2,13 @@
 
 from msgspec import Struct
 
-from graftwork.transport.messages import LogprobSpec, SamplingSpec, TokenLogprobs
+from graftwork.transport.messages import (
+    Ending,
+    LogprobSpec,
+    ProcessorSpec,
+    SamplingSpec,
+    TokenLogprobs,
+)
 
 
 class Admission(Struct, array_like=True):
@@ -14,6 +20,10 @@ class Admission(Struct, array_like=True):
     logprobs: LogprobSpec | None
     output_ids: list[int]
     """What it generated before it was retracted."""
+    return_hidden_states: bool = False
+    processors: ProcessorSpec | None = None
+    prompt_ids: bytes = b""
+    """As native int32, and only for `processors`."""
 
 
 class Chunk(Struct, array_like=True):
@@ -52,3 +62,7 @@ class StepResult(Struct):
     """By index in `token_ids`."""
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
     """By index in the plan's `chunks`."""
+    hidden_states: dict[int, list[bytes]] = {}
+    """By index in the plan's `rows` followed by its `chunks`: one for each token."""
+    failures: dict[int, Ending] = {}
+    """By index in `token_ids`: the requests whose token is void, and that must end."""

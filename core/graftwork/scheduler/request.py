@@ -28,6 +28,8 @@ class Request:
         self.pages: list[int] = []
         self.fed_by_device = False
         """Its next token is the one last sampled in its row, which the host may not know yet."""
+        self.stale = False
+        """Some of its KV comes from earlier weights, so none may enter the cache."""
         self.last_step = -1
         self.ended = False
 
@@ -35,6 +37,8 @@ class Request:
         self.num_retractions = 0
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
+        self._hidden_states: list[bytes] = []
+        self._num_hidden_states = 0
         self._num_reported = self.num_prompt_tokens
         self.next_report = self._num_reported + 1 if spec.report_interval else self.max_length
         """The length at which progress is next due. The first token never waits."""
@@ -61,7 +65,14 @@ class Request:
     def max_reusable(self) -> int:
         """How many tokens may come from the cache, which holds no hidden states."""
         unscored = self.unscored
-        return unscored.start if unscored else len(self.token_ids) - 1
+        limit = unscored.start if unscored else len(self.token_ids) - 1
+        return min(limit, self._num_hidden_states) if self.spec.return_hidden_states else limit
+
+    def add_hidden_states(self, start: int, states: list[bytes]) -> None:
+        """After a retraction, some positions are computed a second time."""
+        new = states[self._num_hidden_states - start :]
+        self._hidden_states += new
+        self._num_hidden_states += len(new)
 
     def report(self, ending: Ending | None = None) -> Progress:
         progress = Progress(
@@ -75,6 +86,8 @@ class Request:
             progress.logprobs, self.logprobs = self.logprobs, []
             if self._num_reported == self.num_prompt_tokens:
                 progress.prompt_logprobs = self.prompt_logprobs
+        if self._hidden_states:
+            progress.hidden_states, self._hidden_states = self._hidden_states, []
         self._num_reported = len(self.token_ids)
         self.next_report = self._num_reported + self.spec.report_interval
         return progress

@@ -8,11 +8,12 @@ from typing import cast
 
 from graftwork.api import SchedulingPolicy
 from graftwork.scheduler.config import SchedulerConfig
+from graftwork.scheduler.gate import Gate
 from graftwork.scheduler.pages import PagePool
 from graftwork.scheduler.plan import Admission, Chunk, StepPlan, StepResult
 from graftwork.scheduler.request import Request
 from graftwork.scheduler.reserve import OutputReserve
-from graftwork.transport.messages import Ending, Progress, RequestSpec
+from graftwork.transport.messages import Ending, Progress, RequestSpec, queue_is_full
 
 
 @dataclass
@@ -36,6 +37,9 @@ class Scheduler:
         self._pool = pool
         self._policy = policy
         self._reserve = OutputReserve(config.conservativeness, pool.page_size)
+        self.gate = Gate()
+        self._held: dict[str, Request] = {}
+        """Requests that wait for something else than room, unknown to the policy."""
         self._waiting: dict[str, Request] = {}
         self._running: dict[str, Request] = {}
         self._free_rows = list(reversed(range(config.max_running_requests)))
@@ -51,37 +55,73 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._waiting or self._running or self._steps)
 
-    def add(self, spec: RequestSpec) -> None:
-        self._enqueue(Request(spec, next(self._arrivals), self._config.priority_sign))
+    @property
+    def at_rest(self) -> bool:
+        """Whether no step is running, and none will until it is told something."""
+        return not self._steps and (bool(self.gate.stops) or self.idle)
+
+    def add(self, spec: RequestSpec, *, held: bool = False) -> None:
+        """A request that is `held` stays out of every plan until `unhold`."""
+        request = Request(spec, next(self._arrivals), self._config.priority_sign)
+        if refusal := self.gate.refusal or self._queue_refusal():
+            self._progress.append(request.report(Ending("overloaded", refusal)))
+        elif held:
+            self._held[request.id] = request
+        else:
+            self._enqueue(request)
+
+    def unhold(self, request_id: str) -> None:
+        if request := self._held.pop(request_id, None):
+            self._enqueue(request)
 
     def abort(self, request_id: str) -> None:
-        if request := self._running.get(request_id) or self._waiting.get(request_id):
-            self._end(request, Ending("abort", "The request was aborted."))
+        for requests in (self._running, self._waiting, self._held):
+            if request := requests.get(request_id):
+                self._end(request, Ending("abort", "The request was aborted."))
+
+    def abort_all(self) -> None:
+        for request_id in [*self._running, *self._waiting, *self._held]:
+            self.abort(request_id)
+
+    def retract_all(self) -> None:
+        """Only when every planned step has been committed."""
+        for request in list(self._running.values()):
+            self._retract(request)
+
+    def forget_kv(self) -> None:
+        """Empty the cache, and keep out of it what the running requests hold now."""
+        for request in self._running.values():
+            request.stale = True
+        self._pool.clear_cache()
 
     def flush_cache(self) -> bool:
-        if self.idle:
+        if can_flush := self.at_rest and not self._running:
             self._pool.clear_cache()
-        return self.idle
+        return can_flush
 
     def take_progress(self) -> list[Progress]:
         progress, self._progress = self._progress, []
         return progress
 
     def state(self) -> dict[str, int]:
+        queued = [*self._waiting.values(), *self._held.values()]
+        num_used_pages = self._pool.count_used()
         return {
             "num_running_reqs": len(self._running),
-            "num_waiting_reqs": len(self._waiting),
+            "num_waiting_reqs": len(queued),
+            "num_waiting_tokens": sum(len(request.token_ids) for request in queued),
+            "num_used_tokens": num_used_pages * self._pool.page_size,
             "num_pages": self._pool.num_pages,
             "num_free_pages": self._pool.num_free,
             "num_cached_pages": self._pool.num_idle,
-            "num_used_pages": self._pool.count_used(),
+            "num_used_pages": num_used_pages,
             "num_retractions": self._num_retractions,
             "num_steps": self._num_steps,
         }
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run before a commit or an arrival."""
-        if not self._preempt():
+        if self.gate.stops or not self._preempt():
             return None
         step = _Step(self._num_steps, self._config.prompt_budget)
         if not self._grow(step):
@@ -110,6 +150,8 @@ class Scheduler:
         for index, scores in result.prompt_logprobs.items():
             if not step.reading[index].ended:
                 step.reading[index].prompt_logprobs += scores
+        if result.hidden_states:
+            _deliver_hidden_states(step, result)
         sampled = step.decoding
         for request, chunk in zip(step.reading, step.plan.chunks, strict=True):
             if chunk.samples:
@@ -118,6 +160,9 @@ class Scheduler:
                 self._end(request, Ending("length"))
         for index, logprobs in result.logprobs.items():
             sampled[index].logprobs.append(logprobs)
+        for index, ending in result.failures.items():
+            if not sampled[index].ended:
+                self._end(sampled[index], ending)
         for request, token_id in zip(sampled, result.token_ids, strict=True):
             if not request.ended:
                 self._append(request, token_id)
@@ -133,9 +178,17 @@ class Scheduler:
             for request in step.decoding + step.reading:
                 if not request.ended:
                     self._end(request, Ending("error", message))
-        for request in list(self._running.values()):
-            self._retract(request)
+        self.retract_all()
         self._pool.clear_cache()
+
+    def _queue_refusal(self) -> str | None:
+        limit = self._config.max_queued_requests
+        if limit is None:
+            return None
+        # Requests that the next plans will start are not queuing.
+        starting = 0 if self._blocked or self.gate.stops else len(self._free_rows)
+        is_full = len(self._waiting) + len(self._held) >= starting + limit
+        return queue_is_full(limit) if is_full else None
 
     def _preempt(self) -> bool:
         """Make room for an urgent request. False asks for the planned steps to commit first."""
@@ -225,10 +278,7 @@ class Scheduler:
         self._pool.attach(request, prefix)
         if not request.num_retractions:
             request.cached_tokens = request.num_computed
-        spec, output_ids = request.spec, request.token_ids[request.num_prompt_tokens :].tolist()
-        step.plan.admissions.append(
-            Admission(request.row, request.pages.copy(), spec.sampling, spec.logprobs, output_ids)
-        )
+        step.plan.admissions.append(_admission(request))
         self._grant_chunk(step, request)
 
     def _grant_chunk(self, step: _Step, request: Request) -> None:
@@ -248,6 +298,8 @@ class Scheduler:
         step.plan.chunks.append(chunk)
         step.reading.append(request)
         step.budget -= granted
+        if len(step.reading) == self._config.max_prompts:
+            step.budget = 0
         request.num_computed = end
         request.fed_by_device = samples
         request.last_step = step.number
@@ -276,6 +328,8 @@ class Scheduler:
         """The one way out for every request."""
         request.ended = True
         self._progress.append(request.report(ending))
+        if self._held.pop(request.id, None):
+            return
         if self._waiting.pop(request.id, None):
             self._policy.remove(request)
             return
@@ -307,3 +361,24 @@ class Scheduler:
 
     def _in_retraction_order(self, requests: list[Request]) -> Iterable[Request]:
         return cast(Iterable[Request], self._policy.victims(requests))
+
+
+def _admission(request: Request) -> Admission:
+    spec = request.spec
+    return Admission(
+        request.row,
+        request.pages.copy(),
+        spec.sampling,
+        spec.logprobs,
+        request.token_ids[request.num_prompt_tokens :].tolist(),
+        spec.return_hidden_states,
+        spec.processors,
+        spec.token_ids if spec.processors else b"",
+    )
+
+
+def _deliver_hidden_states(step: _Step, result: StepResult) -> None:
+    requests = step.decoding + step.reading
+    starts = step.plan.positions + [chunk.start for chunk in step.plan.chunks]
+    for index, states in result.hidden_states.items():
+        requests[index].add_hidden_states(starts[index], states)

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from graftwork.transport.commands import Command
+
 LOGPROB_FLOOR = -9999.0
 """Stands for anything lower, so that results are always valid JSON."""
 
@@ -34,6 +36,15 @@ class LogprobSpec(Struct, frozen=True, kw_only=True):
     token_ids: tuple[int, ...] = ()
 
 
+class ProcessorSpec(Struct, frozen=True, kw_only=True):
+    names: tuple[str, ...] = ()
+    """Providers, in the order in which they run."""
+    custom: str = ""
+    """A `CustomLogitProcessor` to run after them. Set only if the operator allows it."""
+    params: bytes
+    """`custom_params` as MessagePack, from which each processor gets a copy of its own."""
+
+
 class RequestSpec(Struct, frozen=True, kw_only=True):
     """A checked request: its ids are in range and it fits `Limits.max_request_tokens`."""
 
@@ -44,6 +55,8 @@ class RequestSpec(Struct, frozen=True, kw_only=True):
     max_new_tokens: int
     sampling: SamplingSpec = SamplingSpec()
     logprobs: LogprobSpec | None = None
+    processors: ProcessorSpec | None = None
+    return_hidden_states: bool = False
     report_interval: int = 1
     """Tokens between two `Progress` reports. Zero reports only at the end."""
     priority: int | None = None
@@ -62,10 +75,10 @@ class Abort(Struct, tag=True):
 
 
 class Call(Struct, tag=True):
-    """Answered by a `Reply` with the same id: a bool for `flush_cache`, a dict for `state`."""
+    """Answered by a `Reply` with the same id, though not always in order."""
 
     id: int
-    method: Literal["flush_cache", "state"]
+    command: Command
 
 
 class Stop(Struct, tag=True):
@@ -83,9 +96,13 @@ class TokenLogprobs(Struct, array_like=True):
 
 
 class Ending(Struct, array_like=True):
-    reason: Literal["stop", "length", "abort", "error"]
-    """With `stop`, the last token is the one that matched."""
+    reason: Literal["stop", "length", "abort", "error", "invalid", "overloaded"]
+    """With `stop`, the last token is the one that matched. The last three are raised."""
     message: str = ""
+
+
+def queue_is_full(limit: int) -> str:
+    return f"The request queue is full (max_queued_requests={limit}). Try again later."
 
 
 class Progress(Struct, array_like=True):
@@ -100,6 +117,8 @@ class Progress(Struct, array_like=True):
     """One for each of `token_ids`, if they were asked for."""
     prompt_logprobs: list[TokenLogprobs] = []
     """In the first report: one for each prompt position after `LogprobSpec.prompt_start`."""
+    hidden_states: list[bytes] = []
+    """As float32, one for each position computed since the last report, if they were asked for."""
 
 
 class Outputs(Struct, tag=True):
@@ -108,7 +127,8 @@ class Outputs(Struct, tag=True):
 
 class Reply(Struct, tag=True):
     id: int
-    value: Any
+    value: Any = None
+    refusal: str | None = None
 
 
 class Limits(Struct, frozen=True, kw_only=True):

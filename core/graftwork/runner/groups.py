@@ -1,0 +1,77 @@
+"""Process groups over which trainers broadcast weights. They leave torch's default group alone."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from graftwork.api import Platform, RequestError
+from graftwork.transport.commands import JoinGroup, LeaveGroup
+
+_BACKENDS = {"gloo": "ProcessGroupGloo", "nccl": "ProcessGroupNCCL"}
+
+
+class TrainerGroups:
+    def __init__(self, platform: Platform, timeout: float) -> None:
+        self._platform = platform
+        self._timeout = timedelta(seconds=timeout)
+        self._groups: dict[str, tuple[Any, torch.device]] = {}
+
+    def join(self, command: JoinGroup) -> str:
+        name, rank, size = command.group_name, command.rank_offset, command.world_size
+        device = torch.device("cpu") if command.backend == "gloo" else self._platform.device
+        backend = getattr(distributed, _BACKENDS[command.backend], None)
+        if name in self._groups:
+            raise RequestError(f"The group {name!r} exists. Destroy it first, or use another name.")
+        if rank >= size:
+            raise RequestError(f"rank_offset must be below world_size, which is {size}.")
+        if backend is None or (command.backend != "gloo" and device.type == "cpu"):
+            raise RequestError(f"The backend {command.backend} can't run here. Use gloo.")
+        try:
+            store: distributed.Store = distributed.TCPStore(
+                command.master_address, command.master_port, size, timeout=self._timeout
+            )
+            # The trainer adds the first prefix, and torch the others when it makes the group.
+            for prefix in (name, f"{name}/", f"{device.type}/"):
+                store = distributed.PrefixStore(prefix, store)
+            self._groups[name] = backend(store, rank, size, self._timeout), device
+        except RuntimeError as error:
+            raise RequestError(
+                f"The group {name!r} can't be joined. Check that the trainer is creating it as "
+                f"rank 0, at that address and under that name. {error}"
+            ) from None
+        return f"Joined the group {name!r} as rank {rank}."
+
+    def leave(self, command: LeaveGroup) -> str:
+        group, _ = self._find(command.group_name)
+        del self._groups[command.group_name]
+        group.shutdown()
+        return f"Left the group {command.group_name!r}."
+
+    def receive(self, name: str, wanted: list[tuple[torch.dtype, tuple[int, ...]]]) -> list[Tensor]:
+        """One broadcast from rank 0 for each dtype and shape."""
+        group, device = self._find(name)
+        tensors = [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in wanted]
+        try:
+            for tensor in tensors:
+                group.broadcast(tensor, 0).wait()
+            self._platform.synchronize()
+        except RuntimeError as error:
+            del self._groups[name]
+            group.abort()
+            raise RequestError(
+                f"The broadcast broke off, and the weights are unchanged. The group {name!r} is "
+                f"gone: create it again. {error}"
+            ) from None
+        return tensors
+
+    def close(self) -> None:
+        while self._groups:
+            _, (group, _) = self._groups.popitem()
+            group.abort()
+
+    def _find(self, name: str) -> tuple[Any, torch.device]:
+        if name not in self._groups:
+            raise RequestError(f"There is no group {name!r}. Call init_weights_update_group first.")
+        return self._groups[name]

@@ -1,0 +1,32 @@
+"""Chooses the loader for a checkpoint. It loads no torch, so the front end can use it too."""
+
+import msgspec
+
+from graftwork.api import ConfigurationError, Loader, LoaderContext
+from graftwork.registry import Setup
+from graftwork.registry.settings import ModelOptions
+
+
+def open_loader(setup: Setup) -> tuple[str, Loader]:
+    """The first that finds its format at `model_path`, and its name."""
+    model = setup.get(ModelOptions)
+    try:
+        text = model.json_model_override_args
+        overrides = msgspec.json.decode(text, type=dict) if isinstance(text, str) else text
+    except msgspec.DecodeError as error:
+        raise ConfigurationError(
+            f"json_model_override_args must be a JSON object: {error}"
+        ) from None
+    context = LoaderContext(
+        source=model.source(), config_overrides=overrides, seed=model.random_seed or 0
+    )
+    entries = setup.candidates("loader", subject=model.model_path)
+    for entry in entries:
+        loader: Loader = setup.build(entry, context)
+        if len(entries) == 1 or loader.has_weights():
+            return entry.name, loader
+    loader.config()  # If this is missing too, the path is no checkpoint at all.
+    raise ConfigurationError(
+        f"{model.model_path} holds no weights in the formats "
+        f"{', '.join(entry.name for entry in entries)}. Check the path, or set load_format."
+    )

@@ -1,0 +1,139 @@
+"""Replaces weights in place, once all of an update has been checked."""
+
+import math
+import mmap
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graftwork.api import Model, RequestError
+from graftwork.registry import Setup
+from graftwork.runner.control import Handlers, Later
+from graftwork.runner.groups import TrainerGroups
+from graftwork.runner.loading import open_loader
+from graftwork.runner.memory import Memory
+from graftwork.runner.weights import read_checkpoint
+from graftwork.scheduler import Scheduler
+from graftwork.transport.commands import (
+    BeginUpdate,
+    EndUpdate,
+    TensorInfo,
+    Update,
+    UpdateFromDisk,
+    UpdateFromFile,
+    UpdateFromGroup,
+)
+
+
+@dataclass
+class Updates:
+    """Each update answers with a message, and the number of requests that waited for it."""
+
+    setup: Setup
+    model: Model
+    scheduler: Scheduler
+    memory: Memory
+    groups: TrainerGroups
+
+    @property
+    def handlers(self) -> Handlers:
+        return {
+            UpdateFromDisk: self._from_disk,
+            UpdateFromFile: self._from_file,
+            UpdateFromGroup: self._from_group,
+            BeginUpdate: lambda _: Later(self._begin),
+            EndUpdate: self._end,
+        }
+
+    def _begin(self) -> str:
+        self.scheduler.gate.close("weight_update")
+        return "Requests wait until end_weight_update."
+
+    def _end(self, _: EndUpdate) -> str:
+        self.scheduler.gate.open("weight_update")
+        return "The weight update has ended."
+
+    def _from_disk(self, command: UpdateFromDisk) -> Later:
+        self._need_memory()
+        # The engine's own load_format is not inherited, as it is often the one for random weights.
+        place = {"model_path": command.model_path, "load_format": command.load_format}
+        _, loader = open_loader(Setup(self.setup.given | place | {"model": None, "revision": None}))
+        found, served = loader.config().architecture, self.model.context.config.architecture
+        if found != served:
+            raise RequestError(f"{command.model_path} holds a {found}, but this is a {served}.")
+        # Read twice, as there may be no room for a second copy.
+        names = [name for name, _ in read_checkpoint(self.model, loader)]
+        return self._write_later(command, names, read_checkpoint(self.model, loader))
+
+    def _from_file(self, command: UpdateFromFile) -> Later:
+        self._need_memory()
+        places = self._place(command.tensors)
+        with open(command.path, "rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        tensors = {name: _view(data, command.tensors[index]) for name, index in places.items()}
+        return self._write_later(command, tensors, tensors.items())
+
+    def _from_group(self, command: UpdateFromGroup) -> Later:
+        # Received before it is checked: the trainer sends regardless, and would hang on a refusal.
+        wanted = [(_dtype(info), info.shape) for info in command.tensors]
+        received = self.groups.receive(command.group_name, wanted)
+        self._need_memory()
+        tensors = {name: received[index] for name, index in self._place(command.tensors).items()}
+        return self._write_later(command, tensors, tensors.items())
+
+    def _need_memory(self) -> None:
+        if not self.memory.weights.resident:
+            raise RequestError(
+                "The weights' memory is released. Call resume_memory_occupation(['weights']) first."
+            )
+
+    def _place(self, bucket: Sequence[TensorInfo]) -> dict[str, int]:
+        """The index in `bucket` for each of the model's weights that it replaces."""
+        weights, places = self.model.context.weights, {}
+        for index, info in enumerate(bucket):
+            if (name := self.model.weight_name(info.name)) is None:
+                continue
+            if name not in weights:
+                raise RequestError(
+                    f"The model has no weight {info.name!r}. Use the checkpoint's names, "
+                    f"such as {next(iter(weights))!r}."
+                )
+            if name in places:
+                raise RequestError(f"{info.name} is given twice. Give each weight once.")
+            if info.shape != (shape := tuple(weights[name].shape)):
+                raise RequestError(f"{info.name} has the shape {info.shape}, but must be {shape}.")
+            if _dtype(info).is_floating_point != weights[name].is_floating_point():
+                raise RequestError(f"{info.name} is {info.dtype}. Send {weights[name].dtype}.")
+            places[name] = index
+        return places
+
+    def _write_later(
+        self, command: Update, names: Collection[str], tensors: Iterable[tuple[str, Tensor]]
+    ) -> Later:
+        def write() -> tuple[str, int]:
+            if command.flush_cache:
+                self.scheduler.retract_all()
+            self.scheduler.forget_kv()
+            self.memory.write(names, tensors)
+            state = self.scheduler.state()
+            num_paused = state["num_running_reqs"] + state["num_waiting_reqs"]
+            return f"Updated {len(names)} of {len(self.model.context.weights)} weights.", num_paused
+
+        if command.abort_all_requests:
+            self.scheduler.abort_all()
+        return Later(write)
+
+
+def _dtype(info: TensorInfo) -> torch.dtype:
+    dtype = vars(torch).get(info.dtype.removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype):
+        raise RequestError(f"The dtype of {info.name} must be one of torch's, such as bfloat16.")
+    return dtype
+
+
+def _view(data: mmap.mmap, info: TensorInfo) -> Tensor:
+    count = math.prod(info.shape)
+    flat = torch.frombuffer(data, dtype=_dtype(info), count=count, offset=info.offset)
+    return flat.view(info.shape)
