@@ -30,6 +30,17 @@ class Serve(Command):
             self._serve(self.context.options)
         return 0
 
+    def check(self) -> Iterator[str]:
+        options = self.context.options
+        if not self.context.engine_options.get("model_path"):
+            yield "Give --model-path: a checkpoint directory or a Hub id."
+        try:
+            with Listener(options.host, options.port):
+                pass
+        except ConfigurationError as error:
+            yield str(error)
+        self._create_app(Service(options))
+
     def _serve(self, options: ServerOptions) -> None:
         # Listening comes first, so that a busy port is found before the model has been loaded.
         with Listener(options.host, options.port) as listener:

@@ -1,7 +1,7 @@
 """The contract for a subcommand of `graftwork`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -18,7 +18,7 @@ class CommandProvider(Provider):
     positionals: Sequence[str] = ()
     """Those of its options that are given as bare words, in order. Each is required."""
     engine_flags: bool = True
-    """Whether it also takes the engine's flags and `--config`."""
+    """Whether it also takes the engine's flags, `--config` and `--dry-run`."""
     builds: Sequence[str] = ()
     """Kinds of provider that it builds with `build_enabled`. Their options are its flags too."""
 
@@ -41,6 +41,10 @@ class Command(ABC):
 
     def __init__(self, context: CommandContext) -> None:
         self.context = context
+
+    def check(self) -> Iterable[str]:
+        """For `--dry-run`: the problems that `run` would meet. Core checks the engine's options."""
+        return ()
 
     @abstractmethod
     def run(self) -> int:

@@ -4,23 +4,36 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
-from graftwork.api import CommandProvider, ConfigurationError, EngineError
+from graftwork.api import CommandProvider, ConfigurationError, EngineError, option
 from graftwork.cli import listing
 from graftwork.cli.building import Builder
+from graftwork.cli.config import read_config
 from graftwork.cli.flags import FlagParser
 from graftwork.registry import Entry, Setup
 from graftwork.registry.options import Option, declared_options
 from graftwork.registry.settings import ProcessOptions
 from graftwork.registry.setup import options_classes
 
+logger = logging.getLogger("graftwork")
+
 _PLUGIN_OPTIONS: list[Option] = [
-    option
-    for option in declared_options(ProcessOptions)
-    if option.name in ("plugins", "disable_plugins")
+    declared
+    for declared in declared_options(ProcessOptions)
+    if declared.name in ("plugins", "disable_plugins")
 ]
+
+
+@dataclass(frozen=True)
+class LineOptions:
+    """The command line."""
+
+    config: str | None = option(None, "A YAML file of flags. The command line wins over it.")
+    dry_run: bool = option(False, "Report all problems with the flags and files, and run nothing.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,9 +58,14 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 def _read_plugin_flags(arguments: Sequence[str]) -> dict[str, Any]:
     """These decide which commands and flags exist, so they are read before the others."""
-    parser = FlagParser("graftwork", add_help=False, allow_abbrev=False)
-    parser.add_options("Plugins", _PLUGIN_OPTIONS)
-    return vars(parser.parse_known_args(arguments)[0])
+    parser = FlagParser("graftwork", add_help=False)
+    parser.add_options("Plugins", (*_PLUGIN_OPTIONS, *declared_options(LineOptions)))
+    given = vars(parser.parse_known_args(arguments)[0])
+    with suppress(ConfigurationError):  # The full reading reports it.
+        for setting in read_config(given["config"]) if "config" in given else ():
+            value = setting.value
+            given.setdefault(setting.name, value.split() if isinstance(value, str) else value)
+    return {o.name: given[o.name] for o in _PLUGIN_OPTIONS if o.name in given}
 
 
 def _read_command_name(setup: Setup, arguments: Sequence[str]) -> str:
@@ -74,7 +92,9 @@ def _list_plugins(setup: Setup, arguments: Sequence[str]) -> int:
     parser = FlagParser("graftwork plugins", description=listing.SUMMARY)
     parser.add_options("Output", declared_options(listing.ListingOptions))
     parser.add_options("Plugins", _PLUGIN_OPTIONS)
-    values = parser.read(arguments)
+    reading = parser.read(arguments)
+    reading.require_no_problems()
+    values = reading.values
     as_json = values.pop("json", False)
     if values.keys() != setup.given.keys():
         setup = Setup(values)  # A flag was shortened, so the first reading missed it.
@@ -83,22 +103,48 @@ def _list_plugins(setup: Setup, arguments: Sequence[str]) -> int:
 
 
 def _run_command(setup: Setup, entry: Entry, arguments: Sequence[str]) -> int:
-    prog = f"graftwork {entry.name}"
-    record = entry.provider
-    shape = record if isinstance(record, CommandProvider) else CommandProvider(record.name, "")
+    reading = _parser_for(setup, entry).read(arguments)
+    # `Engine` is quiet unless told otherwise; a command is not.
+    values = {"log_level": "info"} | reading.values
+    logger.setLevel(
+        min(logging.WARNING, logging.getLevelNamesMapping()[values["log_level"].upper()])
+    )
+    for warning in reading.warnings:
+        logger.warning("%s", warning)
+    logger.setLevel(values["log_level"].upper())
+    builder = Builder(setup, values)
+    if not (_shape(entry).engine_flags and values.get("dry_run")):
+        reading.require_no_problems()
+        return builder.command(entry).run()
+
+    from graftwork.cli.rehearsal import check_engine  # It imports torch.
+
+    with reading.noting_problems():
+        reading.problems += builder.command(entry).check()
+    check_engine(builder.engine_options, reading)
+    reading.require_no_problems()
+    print("No problems found. The weights were not read.")
+    return 0
+
+
+def _parser_for(setup: Setup, entry: Entry) -> FlagParser:
+    prog, record, shape = f"graftwork {entry.name}", entry.provider, _shape(entry)
     usage = " ".join([prog, *map(str.upper, shape.positionals), "[FLAGS]"])
-    parser = FlagParser(prog, usage=usage, description=record.summary)
+    parser = FlagParser(
+        prog, like_sglang=shape.engine_flags, usage=usage, description=record.summary
+    )
     if record.options:
         parser.add_class(record.options, entry.package, shape.positionals)
-    if not shape.engine_flags:
-        parser.add_options("Plugins", _PLUGIN_OPTIONS)
     owners = {other.provider.options: other.package for other in setup.registry}
     built = [e.provider.options for kind in shape.builds for e in setup.registry.entries(kind)]
-    engine = options_classes(setup.registry) if shape.engine_flags else ()
+    engine = [LineOptions, *options_classes(setup.registry)] if shape.engine_flags else []
     for options_class in filter(None, (*built, *engine)):
         parser.add_class(options_class, owners.get(options_class, "graftwork-core"))
+    if not shape.engine_flags:
+        parser.add_options("Plugins", _PLUGIN_OPTIONS)
+    return parser
 
-    # `Engine` is quiet unless told otherwise; a command is not.
-    values = {"log_level": "info"} | parser.read(arguments)
-    logging.getLogger("graftwork").setLevel(values["log_level"].upper())
-    return Builder(setup, values).command(entry).run()
+
+def _shape(entry: Entry) -> CommandProvider:
+    record = entry.provider
+    return record if isinstance(record, CommandProvider) else CommandProvider(record.name, "")

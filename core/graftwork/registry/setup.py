@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from graftwork.api import ConfigurationError, Context, PlatformProvider
-from graftwork.registry import catalog
+from graftwork.registry import catalog, sglang
 from graftwork.registry.discovery import Entry, Registry
 from graftwork.registry.kinds import KINDS
 from graftwork.registry.options import build_options, declared_options
@@ -27,13 +27,13 @@ class Setup:
     """Checks `given`, the engine's keywords. Equal keywords give equal choices in any process."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self.given = dict(given)
         process = build_options(ProcessOptions, given)
         self.registry = Registry(process.plugins, process.disable_plugins)
         self.built: set[tuple[str, str]] = set()
         """The kind and name of every provider built so far."""
         classes = options_classes(self.registry)
-        self._refuse_unknown(classes)
+        self._warnings: list[str] = []
+        self.given = given = self._sort_out(given, classes)
         self._options: dict[type, Any] = {cls: build_options(cls, given) for cls in classes}
 
     def get(self, options_class: type[T]) -> T:
@@ -138,7 +138,9 @@ class Setup:
         return provider
 
     def warn_about_unused_options(self, built: Collection[tuple[str, str]]) -> None:
-        """Name the options that were changed although only idle providers read them."""
+        """Name the options that were changed although nothing in use reads them."""
+        for warning in self._warnings:
+            logger.warning("%s", warning)
         used = {e.provider.options for e in self.registry if (e.kind.name, e.name) in built}
         read = {option.name for cls in used if cls for option in declared_options(cls)}
         for entry in self.registry:
@@ -180,15 +182,29 @@ class Setup:
         hidden = [f"\ndisable_plugins hides {package}." for package in self.registry.hidden]
         return "".join(failed + hidden)
 
-    def _refuse_unknown(self, classes: Iterable[type]) -> None:
+    def _sort_out(self, given: Mapping[str, Any], classes: Iterable[type]) -> dict[str, Any]:
+        """The declared options among `given`. Others of SGLang's are ignored or refused."""
         known = [
             name
             for cls in classes
             for option in declared_options(cls)
             for name in (option.name, *option.info.aliases)
         ]
-        if problems := [explain_unknown(name, known) for name in self.given if name not in known]:
+        kept: dict[str, Any] = {}
+        problems = []
+        for name, value in given.items():
+            if spelling := sglang.declared_spelling(name, known):
+                if kept.setdefault(spelling, value) is not value and kept[spelling] != value:
+                    problems.append(f"{name} repeats another option. Give only one spelling.")
+            elif name not in sglang.FLAGS:
+                problems.append(explain_unknown(name, known))
+            elif objection := sglang.FLAGS[name].objection(f"The option {name}", value):
+                problems.append(objection)
+            elif warning := sglang.FLAGS[name].warning(name, value):
+                self._warnings.append(warning)
+        if problems:
             raise ConfigurationError("\n".join(problems) + self._failures())
+        return kept
 
 
 def options_classes(registry: Registry) -> list[type]:

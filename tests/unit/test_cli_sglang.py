@@ -1,0 +1,216 @@
+"""SGLang's launch lines, config files and environment."""
+
+import json
+import shutil
+
+import pytest
+from graftwork import ServerArgs
+from graftwork.api import ConfigurationError
+from graftwork.cli import main
+from graftwork.registry import Setup, sglang
+
+from tests.support.site import empty_site
+
+ACME = """
+import json
+from graftwork.api import Command
+
+@dataclass(frozen=True)
+class ShowOptions:
+    api_key: str | None = option(None, "A key.")
+
+@dataclass(frozen=True)
+class RankOptions:
+    pp_size: int = option(1, "Stages.")
+    sizes: tuple[int, ...] = option((), "Sizes.")
+
+class Show(Command):
+    def run(self):
+        key = {"api_key": key} if (key := self.context.options.api_key) else {}
+        print(json.dumps(dict(self.context.engine_options) | key))
+        return 0
+
+@hookimpl
+def graftwork_commands():
+    yield Provider("show", Show, options=ShowOptions)
+
+@hookimpl
+def graftwork_policies():
+    yield Provider("ranked", dict, options=RankOptions)
+"""
+
+CONFIG = """\
+model-path: org/model
+revision: 007
+mem-fraction-static: 0.5
+trust-remote-code: true
+sizes: [1, 2]
+json-model-override-args: {rope_theta: 100}
+tp-size: 1
+"""
+CONFIGURED = {
+    "model_path": "org/model",
+    "revision": "007",
+    "mem_fraction_static": 0.5,
+    "trust_remote_code": True,
+    "sizes": [1, 2],
+    "json_model_override_args": {"rope_theta": 100},
+}
+
+
+@pytest.fixture
+def show(tmp_path, monkeypatch, capsys):
+    """The options that a line gives, or the lines of its error."""
+
+    def show(line="", config=None):
+        words = ["show", *line.split()]
+        if config is not None:
+            path = tmp_path / "my config.yaml"
+            path.write_bytes(config if isinstance(config, bytes) else config.encode())
+            words += ["--config", str(path)]
+        status = main(words)
+        out, err = capsys.readouterr()
+        if status:
+            return err.splitlines()
+        return {k: v for k, v in json.loads(out).items() if (k, v) != ("log_level", "info")}
+
+    for site in empty_site(tmp_path, monkeypatch):
+        site.install("acme", ACME)
+        yield show
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("--tp 1 --dp 1 --ep 1 --nnodes=1 --mem-frac 0.8", {"mem_fraction_static": 0.8}),
+        ("--tensor-parallel-size 1 --enable-lora false --disaggregation-mode null", {}),
+        ("--speculative-accept-threshold-acc 1 --no-lora-strict-loading", {}),
+        (
+            "--context-len 99 --chunked-prefill -1",
+            {"context_length": 99, "chunked_prefill_size": -1},
+        ),
+        ("--stream-output", {"incremental_streaming_output": True}),
+        ("--no-enable-mixed-chunk", {"enable_mixed_chunk": False}),
+        ("--log-level WARN", {"log_level": "warning"}),
+        ("--pp-s 2", {"pp_size": 2}),
+        ("--pipeline-parallel-size 2", {"pp_size": 2}),
+    ],
+)
+def test_launch_lines(show, line, options):
+    assert show(line) == options
+
+
+def test_a_flag_for_internals_gets_one_warning(show, caplog):
+    line = "--enable-torch-compile --numa-node 0 1 --page-size 4 --enable-torch-compile"
+    assert show(f"{line} --log-level error") == {"page_size": 4, "log_level": "error"}
+    assert [message.split(":")[0] for message in caplog.messages] == [
+        "--enable-torch-compile has no effect",
+        "--numa-node has no effect",
+    ]
+
+
+def test_all_mistakes_are_reported_together(show):
+    lines = show("--tp 2 --enable-lora --page-sise 1 --dtype int8 --revision --api-kye sesame")
+    causes = ["--tp is not", "--enable-lora is not", "--page-size?", "dtype", "--revision needs"]
+    assert all(any(cause in line for line in lines) for cause in causes)
+    assert len(lines) == 6
+    assert "sesame" not in "".join(lines)
+
+
+def test_every_honoured_flag_is_declared():
+    declared = Setup({}).values()
+    honoured = {flag for flag in sglang.FLAGS.values() if flag.treatment == "honoured"}
+    missing = [
+        flag.name for flag in honoured if Setup({flag.name: None}).given != {flag.name: None}
+    ]
+    assert missing == []
+    assert not {flag.name for flag in sglang.FLAGS.values() if flag not in honoured} & set(declared)
+
+
+def test_engine_keywords_follow_the_same_table(show, caplog):
+    setup = Setup({"tp_size": 1, "quantization": None, "port": 1, "pipeline_parallel_size": 2})
+    assert setup.given == {"pp_size": 2}
+    setup.warn_about_unused_options({("policy", "ranked")})
+    assert caplog.messages == ["port has no effect: only `graftwork serve` reads it."]
+    with pytest.raises(ConfigurationError, match=r"(?s)tp_size is not supported.*lora_paths is"):
+        ServerArgs(tp_size=2, lora_paths=["a"])
+    with pytest.raises(ConfigurationError, match="only one"):
+        ServerArgs(pp_size=2, pipeline_parallel_size=3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CONFIG,
+        CONFIG.encode("utf-8-sig"),
+        CONFIG.encode("utf-16"),
+        CONFIG.replace("\n", "\r\n"),
+        CONFIG.replace("\n", "  # why\n\n"),
+        CONFIG.replace("-", "_"),
+        CONFIG.replace("true", "Yes").replace("0.5", '"0.5"').replace("[1, 2]", "\n- 1\n- 2"),
+        CONFIG.replace("model-path", "--model").replace("tp-size", "tp").replace("[1, 2]", "1 2"),
+        f"---\nversion: 1\npage-size:\n{CONFIG}mem_fraction_static: 0.5",
+    ],
+)
+def test_config_files_as_people_save_them(show, text):
+    assert show(config=text) == CONFIGURED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("dtype: half\npage-sise: 4", "line 2: There is no flag page-sise. Did you mean"),
+        ("\r\n\r\npage_size: 1,024", "line 3: page_size can't be '1,024'"),
+        ("page-size: 4\npage_size: 8", "line 2: page_size has another value at"),
+        ("tp: 2", "line 1: tp is not supported"),
+        ("enable-lora: yes", "line 1: enable-lora is not supported"),
+        ("dtype: half\n\tpage-size: 4", "line 2: this is not YAML"),
+        ("api-key: 'sesame\n", "line 1 to 2: this is not YAML"),
+        ("page-size=4", "line 1: write each option as"),
+        ("version: 2", "line 1: version 2 is unknown"),
+        ("config: other.yaml", "line 1: One config file"),
+        ("a: {b: !!python/name:os.getcwd ''}", "line 1: this is not YAML"),
+        ("revision: é".encode("latin-1"), "not text in UTF-8"),
+    ],
+)
+def test_a_bad_config_file_names_the_line_and_the_cause(show, text, message):
+    (line,) = show(config=text)
+    assert message in line
+    assert "my config.yaml" in line
+    assert "sesame" not in line
+
+
+def test_an_empty_or_absent_config_file(show, tmp_path):
+    assert show(config="# nothing\n") == {}
+    assert "No such file" in show(f"--config {tmp_path}/absent.yaml")[0]
+
+
+def test_the_line_wins_over_the_file_and_the_file_over_the_environment(show, monkeypatch):
+    monkeypatch.setenv("SGLANG_LOGGING_LEVEL", "DEBUG")
+    monkeypatch.setenv("GRAFTWORK_API_KEY", "sesame")
+    assert show() == {"log_level": "debug", "api_key": "sesame"}
+    options = show("--sizes 3 --tp 1", config="sizes: [1, 2]\nlog-level: error\ntp: 4\napi-key: 12")
+    assert options == {"sizes": [3], "log_level": "error", "api_key": "12"}
+
+
+def test_a_config_file_can_bring_a_plugin_and_its_options(tmp_path, monkeypatch, capsys):
+    (tmp_path / "c.yaml").write_text("sizes: 5\nplugins: [acme]")
+    for site in empty_site(tmp_path, monkeypatch):
+        site.install("acme", ACME)
+        site.packages.clear()
+        assert main(["show", "--config", str(tmp_path / "c.yaml")]) == 0
+    assert json.loads(capsys.readouterr().out)["sizes"] == [5]
+
+
+def test_a_dry_run_reports_everything_and_reads_no_weights(tiny_llama, tmp_path, capsys):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "model.safetensors").write_bytes(b"unreadable")
+    line = ["serve", "--model", str(model), "--device", "cpu", "--port", "0", "--dry-run"]
+    assert main(line) == 0
+    assert "No problems" in capsys.readouterr().out
+
+    mistakes = "--tp 2 --page-size x --schedule-policy nope --context-length 99999999 --routes huh"
+    assert main([*line, *mistakes.split(), "--chat-template", str(tmp_path / "absent.jinja")]) == 2
+    lines = capsys.readouterr().err.splitlines()
+    causes = ["--tp", "page_size", "'nope'", "context_length", "'huh'", "absent.jinja"]
+    assert [sum(cause in line for line in lines) for cause in causes] == [1] * 6
