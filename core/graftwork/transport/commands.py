@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 MemoryTag = Literal["kv_cache", "weights", "cuda_graph"]
-Size = Annotated[int, Meta(ge=0, lt=2**63)]
+Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
@@ -92,7 +92,7 @@ class LeaveGroup(_Command, frozen=True):
 class StartTrace(_Command, frozen=True):
     output_dir: _Name
     start_step: Size = 0
-    num_steps: Annotated[int, Meta(ge=1, lt=2**63)] | None = None
+    num_steps: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
     activities: frozenset[Literal["CPU", "GPU", "MEM"]] = frozenset(("CPU", "GPU"))
     with_stack: bool = False
     record_shapes: bool = False
