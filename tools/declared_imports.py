@@ -17,8 +17,8 @@ from tools.members import Member, all_members
 class DeclaredImports(Contract):
     """A member may import what it requires, and what the members that it requires do.
 
-    Of core, the others see only the top level and the `public` subpackages. `ignored_imports`
-    lists the exceptions.
+    Of a package that has `public` subpackages, the others see only those and its top level.
+    `ignored_imports` lists the exceptions.
     """
 
     public = fields.ListField(subfield=fields.StringField())
@@ -34,8 +34,10 @@ class DeclaredImports(Contract):
             declared = _declared(member, members)
             for importer, imported in _imports_leaving(graph, member.module):
                 top = imported.partition(".")[0]
-                if top == "graftwork":
-                    allowed, rule = self._is_public(imported), "is private to core"
+                if self._is_private(imported):
+                    allowed, rule = False, f"is private to {top}"
+                elif top == "graftwork":
+                    continue
                 else:
                     guess = f"{top}-python"  # A usual name, for one that isn't installed.
                     names = {canonicalize_name(name) for name in (top, guess, *owners.get(top, ()))}
@@ -49,9 +51,11 @@ class DeclaredImports(Contract):
         for problem in check.metadata["problems"]:
             output.print_error(problem, bold=False)
 
-    def _is_public(self, module: str) -> bool:
-        subpackage = ".".join(module.split(".")[:2])
-        return subpackage in ("graftwork", *cast(list[str], self.public))
+    def _is_private(self, module: str) -> bool:
+        public = cast(list[str], self.public)
+        top, subpackage = module.partition(".")[0], ".".join(module.split(".")[:2])
+        is_guarded = any(name.startswith(f"{top}.") for name in public)
+        return is_guarded and subpackage not in (top, *public)
 
 
 def _declared(member: Member, members: dict[str, Member]) -> set[str]:

@@ -1,0 +1,3 @@
+from graftwork import Engine
+
+__all__ = ["Engine"]

@@ -1,0 +1,3 @@
+from graftwork import ServerArgs
+
+__all__ = ["ServerArgs"]
