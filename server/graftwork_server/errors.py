@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 from fastapi import Request, Response
-from graftwork.api import EngineError, RequestError
+from graftwork.api import EngineError, OverloadedError, RequestError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -64,6 +64,8 @@ def _classify(error: Exception) -> tuple[int, str]:
             return 400, str(error)
         case ClientDisconnect():
             return 400, "The client has disconnected."
+        case OverloadedError():
+            return 503, str(error)
         case EngineError():
             return 500, str(error)
     return 500, "The server failed on this request. Its log has the cause."

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+from contextlib import suppress
 from typing import Self
 
 import uvicorn
@@ -10,6 +11,7 @@ from graftwork.api import ConfigurationError
 from starlette.types import ASGIApp
 
 BACKLOG = 4096
+MAX_DESCRIPTORS = 65536
 KEEP_ALIVE_SECONDS = 75
 """Longer than the 60 s after which common proxies drop an idle connection, so they close first."""
 
@@ -22,6 +24,7 @@ class Listener:
         self._running: tuple[uvicorn.Server, threading.Thread] | None = None
 
     def start(self, app: ASGIApp, log_level: str) -> None:
+        _allow_many_connections()
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -57,6 +60,17 @@ class Listener:
     def __exit__(self, *_: object) -> None:
         if self.stop(timeout=1):
             self._socket.close()
+
+
+def _allow_many_connections() -> None:
+    """Each takes a descriptor, and the usual soft limit on those is 1,024."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(MAX_DESCRIPTORS, hard)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:

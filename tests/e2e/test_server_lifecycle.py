@@ -65,6 +65,20 @@ def test_a_disconnect_ends_a_queued_request_and_no_other(server, stream):
         assert server.wait_for_requests(running=4, waiting=0)
 
 
+def test_a_reader_that_stalls_holds_up_nobody_and_gets_merged_chunks(server):
+    params = {"max_new_tokens": 600, "ignore_eos": True}
+    body = {"input_ids": [1], "sampling_params": params, "return_logprob": True, "stream": True}
+    with server.send("/generate", **body, top_logprobs_num=40) as connection:
+        server.wait_for_requests(running=1)
+        assert server.call("/v1/completions", prompt="Hi", max_tokens=2)["choices"]
+        server.wait_for_requests(running=0)
+        response = http.client.HTTPResponse(connection)
+        response.begin()
+        text = response.read().decode()
+    assert len(read_events(text)[-1]["output_ids"]) == 600
+    assert len(text) < 30e6  # All 600 cumulative chunks would be 200 MB.
+
+
 def test_a_disconnect_in_the_middle_of_a_body(server):
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
@@ -138,7 +152,10 @@ def test_sigterm_ends_requests_in_flight_properly(own_server):
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(server.call, "/generate", **ENDLESS, stream=True)
         wait_until(lambda: server.state()["num_running_reqs"])
+        steps = server.state()["num_steps"]
         server.process.terminate()
+        tokens = sum(len(chunk["output_ids"]) for chunk in answer.result())
+        assert tokens > steps + 100  # It went on while the server drained.
         assert answer.result()[-1]["meta_info"]["finish_reason"]["type"] == "abort"
     assert server.process.wait(30) == 0
     assert have_exited(children)

@@ -49,7 +49,7 @@ def test_models(server):
         server.openai.models.retrieve("other")
 
 
-@pytest.mark.parametrize("path", ["/health", "/health_generate"])
+@pytest.mark.parametrize("path", ["/health", "/health_generate", "/ready"])
 def test_health(server, path):
     response = server.http.get(path)
     assert (response.status_code, response.content) == (200, b"")
@@ -342,6 +342,20 @@ def test_the_async_client_assembles_a_stream_into_the_whole_answer(server):
         tokens = [entry.token for part in parts for entry in part.logprobs.content]
         assert tokens == [entry.token for entry in choice.logprobs.content]
         assert last.finish_reason == choice.finish_reason == "length"
+
+
+def test_the_async_client_echoes_and_scores_as_the_sync_one_does(server):
+    settings = {"model": "m", "prompt": "Hello", "echo": True, "logprobs": 2, **GREEDY}
+
+    async def streamed():
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+            stream = await client.completions.create(**settings, stream=True)
+            return [chunk.choices[0] async for chunk in stream]
+
+    (whole,), parts = server.openai.completions.create(**settings).choices, asyncio.run(streamed())
+    assert "".join(part.text for part in parts) == whole.text
+    scores = [value for part in parts for value in part.logprobs.token_logprobs]
+    assert scores == pytest.approx(whole.logprobs.token_logprobs, abs=1e-4)
 
 
 def test_chat_without_a_limit_fills_the_context(server):

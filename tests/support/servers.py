@@ -92,11 +92,11 @@ class Caller:
 
 
 @contextlib.contextmanager
-def serve_here(model, middleware=None, **options):
+def serve_here(model, middleware=None, server_options=None, **options):
     """The same app on a thread of this process, which starts in a fraction of the time."""
     engine = Engine(model_path=model, device="cpu", in_process=True, **options)
     with engine, Listener("127.0.0.1", 0) as listener:
-        service = Service(ServerOptions())
+        service = Service(ServerOptions(**server_options or {}))
         service.attach(engine)
         app = create_app(service)
         if middleware:

@@ -90,10 +90,11 @@ class ChatReply(Reply):
             yield _delta(index, {"role": "assistant", "content": ""})
         logprobs = self._logprobs(chunk)
         extras = self._extras(index, chunk, is_first)
+        last = {"hidden_states": extras.pop("hidden_states")} if "hidden_states" in extras else {}
         if chunk["text"] or extras or (logprobs and logprobs["content"]):
             yield _delta(index, {"content": chunk["text"]}, logprobs) | extras
         if chunk["meta_info"]["finish_reason"]:
-            yield _delta(index, {}) | ending(chunk)
+            yield _delta(index, last) | ending(chunk)
 
     def _extras(self, index: int, result: Result, is_first: bool) -> Choice:
         extras = self.extras(index, result, is_first)
@@ -105,7 +106,7 @@ class ChatReply(Reply):
         return chat_logprobs(self._spelling, result["meta_info"]) if self._spelling else None
 
 
-def _delta(index: int, delta: dict[str, str], logprobs: object = None) -> Choice:
+def _delta(index: int, delta: dict[str, Any], logprobs: object = None) -> Choice:
     return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
 
 

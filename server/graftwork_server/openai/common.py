@@ -1,6 +1,6 @@
 """The request fields that completions and chat share."""
 
-from typing import Any
+from typing import Any, Literal
 
 from graftwork import Engine
 from graftwork.api import RequestError, Tokenizer
@@ -37,7 +37,7 @@ _ENGINE_KEYWORDS = (
     "metadata",
     "lora_path",
     "custom_logit_processor",
-    "return_hidden_states",
+    "logit_processors",
 )
 
 
@@ -90,7 +90,8 @@ class OpenAIBody(Routed, kw_only=True):
     metadata: dict[str, Any] | None = None
     lora_path: Any = None
     custom_logit_processor: Any = None
-    return_hidden_states: Any = None
+    logit_processors: list[str] | None = None
+    return_hidden_states: bool | Literal["last"] | None = None
 
     @property
     def num_samples(self) -> int:
@@ -113,6 +114,7 @@ class OpenAIBody(Routed, kw_only=True):
         fixed = {"max_new_tokens": max_tokens, "n": self.num_samples}
         return _given({name: getattr(self, name) for name in _ENGINE_KEYWORDS}) | {
             "sampling_params": defaults | _given(sampling) | fixed,
+            "return_hidden_states": bool(self.return_hidden_states),
             "stream": bool(self.stream),
             "incremental": True,
         }

@@ -28,6 +28,7 @@ class Reply(ABC):
         self.has_token_ids = options.return_token_ids if wanted is None else wanted
         self.prompt_ids: Sequence[list[int]] = ()
         """Those of each prompt, if the choices are to carry them."""
+        self._last_states: dict[int, list[float]] = {}
 
     @abstractmethod
     def whole_choice(self, index: int, result: Result) -> Choice: ...
@@ -43,6 +44,13 @@ class Reply(ABC):
             extras["token_ids"] = result["output_ids"]
         if is_first and self.prompt_ids:
             extras["prompt_token_ids"] = self.prompt_ids[index // self._body.num_samples]
+        if self._body.return_hidden_states:
+            if states := result["meta_info"].get("hidden_states"):
+                # The first item holds one state for each token of the prompt.
+                is_prompt = is_first and len(states) == 1
+                self._last_states[index] = states[-1][-1] if is_prompt else states[-1]
+            if result["meta_info"]["finish_reason"]:
+                extras["hidden_states"] = self._last_states.pop(index, [])
         return extras
 
     async def respond(self, output: Any) -> Response:

@@ -8,9 +8,10 @@ from graftwork.api import RequestError
 from graftwork_server.bodies import Routed, check_batch_size, read_body, unsupported
 from graftwork_server.errors import SchemaError, shorten
 from graftwork_server.responses import EventStream, Json, while_connected
+from graftwork_server.routes.common import NativeRoute
 from graftwork_server.service import Service
 
-router = APIRouter()
+router = APIRouter(route_class=NativeRoute)
 
 
 class GenerateBody(Routed, kw_only=True):
@@ -36,6 +37,7 @@ class GenerateBody(Routed, kw_only=True):
     video_data: Any = None
     lora_path: Any = None
     custom_logit_processor: Any = None
+    logit_processors: Any = None
     return_hidden_states: Any = None
     input_embeds: Any = None
 
@@ -59,9 +61,7 @@ async def generate(request: Request) -> Response:
     engine = Service.of(request).engine
     try:
         body = await read_body(request, GenerateBody)
-        result = await while_connected(request.receive, engine.async_generate(**body.keywords()))
     except SchemaError as error:
         return Json({"error": shorten(str(error))}, 400)
-    except RequestError as error:
-        return Json({"error": {"message": shorten(str(error))}}, 400)
+    result = await while_connected(request.receive, engine.async_generate(**body.keywords()))
     return EventStream(result, result) if body.stream else Json(result)

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from fastapi import APIRouter
 
 from graftwork_server.contract import Routes
-from graftwork_server.routes import control, generate, health, status
+from graftwork_server.routes import control, generate, health, rollout, status, weights
 
 
 class NativeRoutes(Routes):
     def routers(self) -> Iterable[APIRouter]:
-        return generate.router, health.router, status.router, control.router
+        return [part.router for part in (generate, health, status, control, rollout, weights)]

@@ -1,11 +1,14 @@
 """What the server runs, and how busy it is."""
 
+import json
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from graftwork import Engine
+from graftwork import Engine, __version__
 
+from graftwork_server.errors import FieldError
 from graftwork_server.responses import Json
 from graftwork_server.service import Service
 
@@ -22,6 +25,83 @@ async def server_info(request: Request) -> Response:
     service = Service.of(request)
     info = _ONE_RANK | await service.engine.async_get_server_info() | asdict(service.options)
     return Json({name: "<hidden>" if _is_secret(name, v) else v for name, v in info.items()})
+
+
+@router.get("/model_info")
+@router.get("/get_model_info")
+async def model_info(request: Request) -> Response:
+    engine = Service.of(request).engine
+    info = await engine.async_get_server_info()
+    same = ("model_path", "tokenizer_path", "served_model_name", "weight_version")
+    preferred = info["preferred_sampling_params"]
+    if isinstance(preferred, dict):
+        preferred = json.dumps(preferred)  # Routers read it as text.
+    return Json(
+        {name: info[name] for name in same}
+        | {
+            "preferred_sampling_params": preferred,
+            "architectures": [engine.model_info.architecture],
+            "is_generation": True,
+            "has_image_understanding": False,
+            "has_audio_understanding": False,
+        }
+    )
+
+
+@router.get("/get_weight_version")
+async def weight_version(request: Request) -> Response:
+    return Json({"weight_version": Service.of(request).engine.weight_version})
+
+
+@router.get("/v1/loads")
+async def loads(request: Request) -> Response:
+    """`include` is accepted, and every answer has the `core` part."""
+    found = await _read_loads(Service.of(request).engine)
+    if (rank := request.query_params.get("dp_rank")) is not None:
+        found = [load for load in found if str(load["dp_rank"]) == rank]
+        if not found:
+            raise FieldError("dp_rank", "names no replica of this server.")
+    totals = {
+        "total_running_reqs": sum(load["num_running_reqs"] for load in found),
+        "total_waiting_reqs": sum(load["num_waiting_reqs"] for load in found),
+        "total_tokens": sum(load["num_total_tokens"] for load in found),
+    }
+    now = datetime.now(UTC).isoformat()
+    return Json({"timestamp": now, "version": __version__, "loads": found, "aggregate": totals})
+
+
+@router.get("/get_load")
+async def old_loads(request: Request) -> Response:
+    return Json(
+        [
+            {
+                "dp_rank": load["dp_rank"],
+                "num_reqs": load["num_running_reqs"] + load["num_waiting_reqs"],
+                "num_waiting_reqs": load["num_waiting_reqs"],
+                "num_tokens": load["num_total_tokens"],
+            }
+            for load in await _read_loads(Service.of(request).engine)
+        ]
+    )
+
+
+async def _read_loads(engine: Engine) -> list[dict[str, Any]]:
+    info = await engine.async_get_server_info()
+    capacity = info["max_total_num_tokens"]
+    return [
+        {
+            "dp_rank": rank,
+            "num_running_reqs": state["num_running_reqs"],
+            "num_waiting_reqs": state["num_waiting_reqs"],
+            "num_used_tokens": state["num_used_tokens"],
+            "num_total_tokens": state["num_used_tokens"] + state["num_waiting_tokens"],
+            "max_total_num_tokens": capacity,
+            "token_usage": state["num_used_tokens"] / capacity,
+            "gen_throughput": state["last_gen_throughput"],
+            "max_running_requests": info["max_running_requests"],
+        }
+        for rank, state in enumerate(info["internal_states"])
+    ]
 
 
 async def read_state(engine: Engine) -> Any:

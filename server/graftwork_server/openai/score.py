@@ -1,0 +1,50 @@
+"""`/v1/score`."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from graftwork_server.bodies import check_batch_size, read_body, unsupported
+from graftwork_server.errors import FieldError
+from graftwork_server.responses import Json, while_connected
+from graftwork_server.service import Service
+
+router = APIRouter()
+
+
+class ScoreBody(Struct):
+    query: str | list[int]
+    items: str | list[Any]
+    label_token_ids: list[int]
+    apply_softmax: bool | None = None
+    item_first: bool | None = None
+    model: str | None = None
+    embed_override_token_id: Any = None
+    score_extraction_token: Any = None
+
+
+@router.post("/v1/score")
+async def score(request: Request) -> Response:
+    service, body = Service.of(request), await read_body(request, ScoreBody)
+    for field in ("embed_override_token_id", "score_extraction_token"):
+        if getattr(body, field) is not None:
+            raise unsupported(field)
+    check_batch_size("items", body.items)
+    # The query is repeated for each item, so a small body could stand for a huge batch.
+    limit = service.options.max_body_bytes
+    if isinstance(body.items, list) and len(body.query) * len(body.items) > limit:
+        reason = f"times the query's length is over --max-body-bytes ({limit}). Send fewer."
+        raise FieldError("items", reason)
+    work = service.engine.async_score(
+        body.query,
+        body.items,
+        body.label_token_ids,
+        bool(body.apply_softmax),
+        bool(body.item_first),
+    )
+    result = await while_connected(request.receive, work)
+    count = result.prompt_tokens
+    usage = {"prompt_tokens": count, "completion_tokens": 0, "total_tokens": count}
+    model = body.model or "default"
+    return Json({"object": "scoring", "model": model, "scores": result.scores, "usage": usage})
