@@ -84,6 +84,7 @@ def test_each_bad_line_gets_a_row_that_names_it(batch, output):
         (line("unknown", "/v1/nothing"), "Not Found"),
         (line("stream", prompt="a", stream=True), "can't stream"),
         (line("twice", prompt="a", max_tokens=1, maxTokens=2), "max_tokens twice"),
+        (line("quoted", prompt="a", max_tokens="4"), "max_tokens"),
         (line("long", prompt="a" * 600), "512"),
         (line("nan", prompt="a", temperature=float("nan")), "malformed"),
         ('{"deep": ' + "[" * 100_000, "recursion"),
@@ -96,6 +97,12 @@ def test_each_bad_line_gets_a_row_that_names_it(batch, output):
         assert row["error"]["message"].startswith(f"Line {number}: ")
         assert reason in row["error"]["message"]
         assert row["custom_id"] != "good"
+
+
+def test_a_dry_run_lists_the_bad_lines_and_writes_nothing(batch, output):
+    outcome = batch(["bad", line("a"), line("a")], "--dry-run")
+    assert (outcome.status, output.exists()) == (2, False)
+    assert [f"Line {number}:" in outcome.err for number in (1, 2, 3)] == [True, False, True]
 
 
 CLEAN = f"{line('a', '/v1/chat/completions', **CHAT)}\n{line('b')}\n"

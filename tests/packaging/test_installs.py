@@ -1,6 +1,7 @@
 """Graftwork as a user installs it, away from the checkout."""
 
 import json
+import shutil
 import sys
 import zipfile
 from email import message_from_bytes
@@ -8,6 +9,7 @@ from email import message_from_bytes
 import pytest
 
 from tests.support.environments import BUILD_TOOLS, Environment, run, snapshot
+from tests.support.outside_tools import tool
 from tools.members import ROOT, all_members, installed_with
 
 MEMBERS = all_members()
@@ -138,7 +140,8 @@ def test_each_wheel_holds_its_whole_package_and_nothing_else(wheels):
         files = (file for file in (member.path / member.module).rglob("*") if file.is_file())
         sources = {str(f.relative_to(member.path)) for f in files if "__pycache__" not in f.parts}
         with zipfile.ZipFile(wheels[name]) as wheel:
-            assert {file for file in wheel.namelist() if ".dist-info/" not in file} == sources
+            held = {file for file in wheel.namelist() if ".dist-info/" not in file}
+        assert held == sources | {file.name for file in member.path.glob("*.pth")}
         assert f"{member.module}/py.typed" in sources
     with zipfile.ZipFile(wheels["graftwork-core"]) as wheel:
         assert "graftwork/registry/catalog.toml" in wheel.namelist()
@@ -152,6 +155,45 @@ def test_members_require_each_other_at_a_version_that_no_index_can_serve(wheels)
             metadata = message_from_bytes(wheel.read(file))
         assert metadata["Version"] == VERSION
         assert f"graftwork-core=={VERSION}" in metadata.get_all("Requires-Dist")
+
+
+WHOSE_SGLANG = "from importlib.util import find_spec; print(find_spec('sglang').origin)"
+
+
+def test_a_real_sglang_is_found_first_wherever_it_is_on_the_path(tmp_path):
+    (tmp_path / "sglang").mkdir()
+    (tmp_path / "sglang" / "__init__.py").write_text("print('real')")
+    script = "import sys; assert 'graftwork_compat_sglang' in sys.modules; "
+    script += f"sys.path.append({str(tmp_path)!r}); import sglang"
+    assert run(sys.executable, "-c", script, cwd=ROOT) == "real\n"
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1200)
+def test_the_sglang_name_comes_and_goes_without_touching_a_real_sglang(tmp_path, wheels):
+    environment, ours = Environment(tmp_path, []), wheels["graftwork-compat-sglang"]
+    packages = next(environment.prefix.rglob("site-packages"))
+    uninstall = [sys.executable, "-m", "pip", "--python", environment.prefix, "uninstall", "-y"]
+
+    def files():
+        found = (file for file in environment.prefix.rglob("*") if file.is_file())
+        return {file: hash(file.read_bytes()) for file in found if file.suffix != ".pyc"}
+
+    def origin():
+        return environment.run("python", "-c", WHOSE_SGLANG).strip()
+
+    source = next(tool("bench_serving").parent.rglob("site-packages"))
+    for folder in source.glob("sglang*"):
+        shutil.copytree(folder, packages / folder.name)
+    real, before = str(packages / "sglang" / "__init__.py"), files()
+    environment.install("--no-deps", ours)
+    assert (origin(), before.items() <= files().items()) == (real, True)
+    run(*uninstall, "graftwork-compat-sglang", cwd=tmp_path)
+    assert (origin(), files()) == (real, before)
+
+    environment.install("--no-deps", ours)
+    run(*uninstall, "sglang", cwd=tmp_path)
+    assert origin() == str(packages / "graftwork_compat_sglang" / "sglang" / "__init__.py")
 
 
 @pytest.mark.full

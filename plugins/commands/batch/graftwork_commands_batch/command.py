@@ -15,13 +15,20 @@ from graftwork_commands_batch.results import Results
 from graftwork_commands_batch.routes import LocalRoutes
 
 LOG_INTERVAL_SECONDS = 10
+NO_OUTPUT = "Name the file for the results with -o."
 
 
 class Batch(Command):
+    def check(self) -> list[str]:
+        options: BatchOptions = self.context.options
+        items = read_input(options.input).items
+        problems = [item.message for item in items if isinstance(item, BadLine)]
+        return problems if options.output else [NO_OUTPUT, *problems]
+
     def run(self) -> int:
         options: BatchOptions = self.context.options
         if not options.output:
-            raise ConfigurationError("Name the file for the results with -o.")
+            raise ConfigurationError(NO_OUTPUT)
         model = self._model_name()
         batch = read_input(options.input)
         with Results(options.output, batch.digest, model) as results:

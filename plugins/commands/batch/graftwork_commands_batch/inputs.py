@@ -30,6 +30,10 @@ class BadLine:
     code: str
     reason: str
 
+    @property
+    def message(self) -> str:
+        return f"Line {self.line}: {self.reason}"
+
 
 @dataclass(frozen=True)
 class Input:
@@ -42,7 +46,7 @@ class Input:
 def read_input(path: str) -> Input:
     """All at once, so that a change to the file can't reach a run that has begun."""
     digest = hashlib.sha256()
-    items = []
+    items: list[Request | BadLine] = []
     first_uses: dict[CustomId, int] = {}
     for number, text in _lines(path):
         if not items and re.match(r"\[\s*(\{|$)|\{$", text):
@@ -98,8 +102,8 @@ def _parse(number: int, line: bytes) -> Request | BadLine:
 
 
 def _url(fields: dict[str, Any]) -> str:
-    if str(fields.get("method", "POST")).upper() != "POST":
-        raise ValueError("method must be POST.")
+    if (method := str(fields.get("method", "POST"))).upper() != "POST":
+        raise ValueError(f"method must be POST, not {method[:20]!r}.")
     url = fields.get("url")
     if not (isinstance(url, str) and re.fullmatch(r"/generate|/v1(/[a-z_]+)+", url)):
         raise ValueError("url must be a route such as /v1/chat/completions or /v1/completions.")

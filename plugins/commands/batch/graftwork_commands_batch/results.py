@@ -66,7 +66,7 @@ class Results:
             raise
 
     def add_bad_line(self, bad: BadLine) -> None:
-        self._add(bad, None, Failure(bad.code, f"Line {bad.line}: {bad.reason}"))
+        self._add(bad, None, Failure(bad.code, bad.message))
 
     def add_response(self, request: Request, status: int, body: bytes) -> None:
         failure = None

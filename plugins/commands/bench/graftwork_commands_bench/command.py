@@ -17,6 +17,7 @@ from graftwork_commands_bench.traffic import Traffic
 from graftwork_commands_bench.workload import Prompt, dataset_prompts, random_prompts
 
 ASSUMED_VOCAB_SIZE = 32000
+CLIENT_OPTIONS = {"model_path", "log_level", "plugins", "disable_plugins", "show_progress"}
 RANDOM_ONLY = (
     "prompt_format",
     "input_len",
@@ -28,9 +29,16 @@ RANDOM_ONLY = (
 
 
 class Bench(Command):
+    def check(self) -> Iterable[str]:
+        options: BenchOptions = self.context.options
+        self._refuse_unused(options)
+        if options.dataset:
+            dataset_prompts(options.dataset, options)
+        return ()
+
     def run(self) -> int:
         options: BenchOptions = self.context.options
-        self._check(options)
+        self._refuse_unused(options)
         _append(options.output_file, "")  # A bad path must not cost a whole run.
         prompts = dataset_prompts(options.dataset, options) if options.dataset else None
         if options.url is None:
@@ -45,15 +53,17 @@ class Bench(Command):
             print(f"graftwork: {count} failed: {error}", file=sys.stderr)
         return 1 if report.get("failed") else 0
 
-    def _check(self, options: BenchOptions) -> None:
+    def _refuse_unused(self, options: BenchOptions) -> None:
         given = self.context.engine_options
         defaults = BenchOptions()
         changed = {name for name, value in vars(options).items() if value != vars(defaults)[name]}
         if options.url is not None:
-            unused = given.keys() - {"model_path", "log_level", "plugins", "show_progress"}
+            unused = given.keys() - CLIENT_OPTIONS
             _refuse(unused, "can't change a server. Give that to `graftwork serve`.")
         elif given.get("model_path"):
-            _refuse(changed & {field.name for field in fields(TrafficOptions)}, "needs --url.")
+            # The key may come from the environment, for other commands.
+            online = {field.name for field in fields(TrafficOptions)} - {"api_key"}
+            _refuse(changed & online, "needs --url.")
         else:
             raise ConfigurationError("Give --url to measure a server, or --model for the engine.")
         if options.dataset:

@@ -15,6 +15,7 @@ from graftwork.api import ConfigurationError
 from graftwork_commands_bench.options import BenchOptions
 
 DEFAULT_PROMPTS = 200
+LENGTH_KEYS = ("max_tokens", "max-tokens", "maxTokens")
 WORDS = """
     air back bank bed bird boat book box bread car case cat city cold cup day dog door earth end
     eye face farm field fire fish floor food foot friend game glass gold green ground hand head
@@ -95,8 +96,8 @@ def _prompt(place: str, row: Any, default_length: int) -> Prompt | None:
         case {"conversations": list()}:
             return None  # ShareGPT has empty ones.
         case {"prompt": str() | [int(), *_]} if content := row["prompt"]:
-            length = row.get("max_tokens", default_length)
+            length = next((row[key] for key in LENGTH_KEYS if key in row), default_length)
             if type(length) is not int or length < 1:
-                raise ValueError(f"{place} has a max_tokens that is not a whole number above 0.")
+                raise ValueError(f"{place} needs max_tokens as a bare integer above 0, like 128.")
             return Prompt(content, length)
     raise ValueError(f"{place} needs a `prompt`, as text or ids, or ShareGPT's `conversations`.")

@@ -13,6 +13,7 @@ from graftwork_commands_chat import ChatOptions
 from graftwork_commands_chat.partners import LocalModel, Partner, RemoteModel
 
 DEFAULT_URL = "http://127.0.0.1:30000"
+CLIENT_OPTIONS = {"model_path", "log_level", "plugins", "disable_plugins"}
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 """A terminal would obey these, so a model's are not shown."""
 
@@ -23,13 +24,11 @@ class ChatCommand(Command):
         engine_options = self.context.engine_options
         model = engine_options.get("model_path")
         if model and options.url is None:
-            if options.api_key:
-                raise ConfigurationError("--api-key is for a server. Give --url, or leave it out.")
             # The engine's notes on each request would land in the middle of replies.
             quiet = {"log_level": "warning"} if engine_options["log_level"] == "info" else {}
             with Engine(**{**engine_options, **quiet}) as engine:
                 return Conversation(LocalModel(engine, options), options.system).hold()
-        if unused := sorted(engine_options.keys() - {"model_path", "log_level", "plugins"}):
+        if unused := sorted(engine_options.keys() - CLIENT_OPTIONS):
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in unused)
             raise ConfigurationError(f"{flags} can't change a server. Use --model without --url.")
         partner = RemoteModel(DEFAULT_URL if options.url is None else options.url, model, options)
