@@ -275,7 +275,7 @@ def test_invalid_parameters_get_a_short_message(engine, params, message):
         ({"metadata": {"f": "\ud83d"}}, "JSON data"),
         ({"image_data": "cat.png"}, "image_data is not supported"),
         ({"lora_path": "adapter"}, "lora_path is not supported"),
-        ({"custom_logit_processor": "{}"}, "custom_logit_processor is not supported"),
+        ({"custom_logit_processor": "{}"}, "enable_custom_logit_processor"),
     ],
 )
 def test_invalid_calls(engine, call, message):

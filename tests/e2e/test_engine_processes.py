@@ -78,6 +78,7 @@ def test_build_close_rebuild_and_lose_the_child(tiny_llama, new_workers):
             assert not worker.net_connections("inet")
             addresses = {socket.laddr for socket in worker.net_connections("unix")} - {""}
             assert {Path(address).parent for address in addresses} == {directory}
+            worker.terminate()  # Ignored, so that a parent which got the same signal can drain.
             assert_at_rest(engine)
         engine.shutdown()
         assert not worker.is_running()
@@ -151,8 +152,9 @@ def test_a_killed_parent_leaves_no_orphan(script):
     wait_until(lambda: is_gone(worker), seconds=10)
 
 
-def test_core_never_unpickles():
+def test_core_unpickles_only_custom_logit_processors():
     unpickling = re.compile(r"\b(pickle|dill|cloudpickle|marshal|multiprocessing)\b|_pyobj\b")
     sources = list(Path(graftwork.__file__).parent.rglob("*.py"))
     assert sources
-    assert [path for path in sources if unpickling.search(path.read_text())] == []
+    found = [path for path in sources if unpickling.search(path.read_text())]
+    assert found == [Path(graftwork.__file__).parent / "api" / "processors.py"]

@@ -13,11 +13,19 @@ GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 ENDLESS = {"temperature": 0, "max_new_tokens": None, "ignore_eos": True}
 ROOMY = {"json_model_override_args": {"max_position_embeddings": 60000}, "max_total_tokens": 60000}
 """Options under which an `ENDLESS` request outlasts any test."""
+PLATFORMS = ("cpu", "deferred")
 
 
 def small_engine(path, **options):
     defaults = {"device": "cpu", "in_process": True, "max_total_tokens": 4096}
     return Engine(model_path=str(path), **defaults | options)
+
+
+def platform_keywords(name):
+    """For a test that runs on both of `PLATFORMS`."""
+    from tests.support.deferred import Deferred
+
+    return Deferred().keywords if name == "deferred" else {"device": "cpu", "in_process": True}
 
 
 def state(engine):

@@ -75,7 +75,7 @@ class CustomLogitProcessor(ABC):
     @classmethod
     def to_str(cls) -> str:
         """The value for `custom_logit_processor`."""
-        import dill
+        import dill  # type: ignore[import-untyped]
 
         # `recurse` brings along the globals that a class from a script or a notebook uses.
         return json.dumps({"callable": dill.dumps(cls, recurse=True).hex()})

@@ -1,7 +1,10 @@
 """Describes a bucket of weights, and writes its bytes to a file for the step loop to map."""
 
 import math
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 import msgspec
@@ -29,22 +32,30 @@ class _PayloadEntry(msgspec.Struct):
     data_offsets: tuple[Size, Size]
 
 
-def write_bucket(given: Any, file: IO[bytes]) -> list[TensorInfo]:
-    """`given` is tensors by name, as pairs or a mapping, or the bytes of a safetensors file."""
-    try:
-        if isinstance(given, bytes | bytearray | memoryview):
-            bucket = _describe_payload(memoryview(given))
-            file.write(given)
-        else:
-            bucket = [_write_tensor(name, tensor, file) for name, tensor in _pairs(given)]
-        file.flush()
-    except OSError as error:
-        raise RequestError(
-            f"The update can't be staged: {error}. Send smaller buckets, or set TMPDIR."
-        ) from None
-    if not bucket:
-        raise RequestError("The update holds no tensors. Give at least one.")
-    return bucket
+@contextmanager
+def staged_bucket(given: Any, directory: Path | None) -> Iterator[tuple[str, list[TensorInfo]]]:
+    """A file that only this user can read, and what is in it.
+
+    `given` is tensors by name, as pairs or a mapping, or the bytes of a safetensors file.
+    """
+    with ExitStack() as cleanup:
+        try:
+            file = cleanup.enter_context(tempfile.NamedTemporaryFile(dir=directory))
+            if isinstance(given, bytes | bytearray | memoryview):
+                bucket = _describe_payload(memoryview(given))
+                file.write(given)
+            else:
+                bucket = [_write_tensor(name, tensor, file) for name, tensor in _pairs(given)]
+            file.flush()
+        except OSError as error:
+            with suppress(OSError):  # Closing tries the failed write again.
+                cleanup.close()
+            raise RequestError(
+                f"The update can't be staged: {error}. Send smaller buckets, or set TMPDIR."
+            ) from None
+        if not bucket:
+            raise RequestError("The update holds no tensors. Give at least one.")
+        yield file.name, bucket
 
 
 def describe_bucket(names: Any, dtypes: Any, shapes: Any) -> list[TensorInfo]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import tempfile
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ import graftwork
 from graftwork.api import RequestError, Tokenizer
 from graftwork.frontend.args import ServerArgs, engine_options
 from graftwork.frontend.arguments import Arguments
-from graftwork.frontend.buckets import describe_bucket, write_bucket
+from graftwork.frontend.buckets import describe_bucket, staged_bucket
 from graftwork.frontend.checks import convert
 from graftwork.frontend.client import Client
 from graftwork.frontend.logs import startup_logging
@@ -281,11 +280,9 @@ class Engine:
         def update() -> Any:
             if load_format is not None:
                 raise RequestError("load_format is not supported. Use the checkpoint's names.")
-            with tempfile.NamedTemporaryFile(dir=self._private_directory) as file:
-                tensors = write_bucket(named_tensors, file)
-                return self._call(
-                    commands.UpdateFromFile, **given, path=file.name, tensors=tensors
-                )[0]
+            directory = self._private_directory if self.is_alive else None
+            with staged_bucket(named_tensors, directory) as (path, tensors):
+                return self._call(commands.UpdateFromFile, **given, path=path, tensors=tensors)[0]
 
         return _outcome(update)
 

@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from graftwork.api import Platform, RequestError
 from graftwork.transport.commands import JoinGroup, LeaveGroup
@@ -21,6 +21,7 @@ class TrainerGroups:
     def join(self, command: JoinGroup) -> str:
         name, rank, size = command.group_name, command.rank_offset, command.world_size
         device = torch.device("cpu") if command.backend == "gloo" else self._platform.device
+        distributed: Any = torch.distributed  # What it has depends on how torch was built.
         backend = getattr(distributed, _BACKENDS[command.backend], None)
         if name in self._groups:
             raise RequestError(f"The group {name!r} exists. Destroy it first, or use another name.")
@@ -29,7 +30,7 @@ class TrainerGroups:
         if backend is None or (command.backend != "gloo" and device.type == "cpu"):
             raise RequestError(f"The backend {command.backend} can't run here. Use gloo.")
         try:
-            store: distributed.Store = distributed.TCPStore(
+            store = distributed.TCPStore(
                 command.master_address, command.master_port, size, timeout=self._timeout
             )
             # The trainer adds the first prefix, and torch the others when it makes the group.

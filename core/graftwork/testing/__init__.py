@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from graftwork.testing.kernels import KernelContract
     from graftwork.testing.loading import LoaderContract
     from graftwork.testing.models import ModelContract
+    from graftwork.testing.processors import LogitProcessorContract
     from graftwork.testing.sampling import SamplerContract
     from graftwork.testing.scheduling import PolicyContract
     from graftwork.testing.text import DetokenizerContract, TokenizerContract
@@ -30,6 +31,7 @@ __all__ = [
     "DetokenizerContract",
     "KernelContract",
     "LoaderContract",
+    "LogitProcessorContract",
     "ModelContract",
     "PlatformContract",
     "PolicyContract",
@@ -44,6 +46,7 @@ _MODULES = {
     "DetokenizerContract": "text",
     "KernelContract": "kernels",
     "LoaderContract": "loading",
+    "LogitProcessorContract": "processors",
     "ModelContract": "models",
     "PlatformContract": "hardware",
     "PolicyContract": "scheduling",

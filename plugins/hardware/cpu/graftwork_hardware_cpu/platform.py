@@ -1,5 +1,6 @@
 """The CPU as a device: work is done by the time that the launching call returns."""
 
+import ctypes
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -48,6 +49,11 @@ class CpuPlatform(Platform):
 
     def synchronize(self) -> None:
         """Nothing is ever pending."""
+
+    def trim_memory(self) -> None:
+        # glibc keeps freed blocks of up to 32 MiB for itself. Other C libraries lack the call.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
 
 class _FinishedDownload(Download):
