@@ -1,5 +1,6 @@
 """`graftwork serve`. The main thread owns the engine and the signals; another serves HTTP."""
 
+import gc
 import logging
 import signal
 import time
@@ -50,6 +51,9 @@ class Serve(Command):
             with Engine(**self.context.engine_options) as engine:
                 if not options.skip_server_warmup:
                     _warm_up(engine)
+                # Otherwise each full collection stalls all streams to walk the imported libraries.
+                gc.collect()
+                gc.freeze()
                 service.attach(engine)
                 try:
                     logger.info("The server is fired up and ready to roll!")
