@@ -99,6 +99,13 @@ def test_each_bad_line_gets_a_row_that_names_it(batch, output):
         assert row["custom_id"] != "good"
 
 
+def test_a_server_s_limit_on_its_queue_fails_no_line(batch):
+    lines = [line(name, prompt="a", n=3, max_tokens=1) for name in "ab"]
+    outcome = batch(lines, "--max-running-requests=1", "--max-queued-requests=1")
+    assert "2 succeeded" in outcome.err
+    assert "--max-queued-requests has no effect" in outcome.err
+
+
 def test_a_dry_run_lists_the_bad_lines_and_writes_nothing(batch, output):
     outcome = batch(["bad", line("a"), line("a")], "--dry-run")
     assert (outcome.status, output.exists()) == (2, False)

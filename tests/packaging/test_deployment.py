@@ -18,7 +18,7 @@ from tools.members import ROOT
 DEPLOY = ROOT / "deploy"
 DOCKERFILES = [DEPLOY / "Dockerfile.cpu", DEPLOY / "Dockerfile.cuda"]
 
-# In mount and user namespaces of its own. Every file system is read-only but the one folder.
+# In mount and user namespaces of its own. The root is read-only but for one folder.
 CONFINE = """
 set -e
 mount --bind "$WRITABLE" "$WRITABLE"
@@ -44,7 +44,8 @@ def write_hub_cache(cache, name, checkpoint):
     (folder / "refs" / "main").write_text(commit)
 
 
-def test_the_manifest_s_command_serves_without_root_a_home_or_the_hub(tmp_path, tiny_llama):
+def test_the_manifest_s_command_needs_no_root_home_or_hub(tmp_path_factory, tiny_llama):
+    tmp_path = tmp_path_factory.mktemp("pod")  # Short, since a socket's path must be.
     deployment, _ = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     home, hub, writable = (tmp_path / name for name in ("home", "hub", "w"))

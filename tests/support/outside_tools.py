@@ -29,7 +29,8 @@ def tool(name):
     key = hashlib.sha256(repr((TOOLS[name], sys.prefix)).encode()).hexdigest()[:12]
     path = CACHE / f"{name}-{key}"
     programs = path / ".venv" / "bin"
-    if not (path / "complete").exists():
+    links = path.glob(".borrowed/*")  # An upgrade here leaves some of them dangling.
+    if not all(file.exists() for file in (path / "complete", *links)):
         shutil.rmtree(path, ignore_errors=True)
         Environment(path, [], borrowed)
         pip = [sys.executable, "-m", "pip", "--python", programs / "python", "install"]

@@ -40,13 +40,20 @@ class Batch(Command):
                 if isinstance(item, BadLine):
                     results.add_bad_line(item)
             if requests := [item for item in left if isinstance(item, Request)]:
-                with Engine(**self.context.engine_options) as engine:
+                with self._start_engine() as engine:
                     asyncio.run(self._answer(engine, requests, results))
         failed = len(results.failures)
         _note(f"{options.output} is complete: {total - failed} succeeded and {failed} failed.")
         for line in sorted(results.failures)[:5]:
             _note(results.failures[line])
         return 1 if failed == total else 0
+
+    def _start_engine(self) -> Engine:
+        given = dict(self.context.engine_options)
+        # It may come from a server's config file. Here it would fail lines that only have to wait.
+        if given.pop("max_queued_requests", None) is not None:
+            _note("--max-queued-requests has no effect on a batch. Use --max-concurrency.")
+        return Engine(**given)
 
     def _model_name(self) -> str:
         given = self.context.engine_options

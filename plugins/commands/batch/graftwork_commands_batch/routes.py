@@ -15,7 +15,6 @@ from graftwork_commands_batch.inputs import Request
 logger = logging.getLogger("graftwork.batch")
 
 Message = MutableMapping[str, Any]
-QUEUE_FULL = 503
 
 
 class LocalRoutes:
@@ -34,13 +33,10 @@ class LocalRoutes:
 
     async def answer(self, request: Request) -> tuple[int, bytes]:
         """The status and the body. What is no fault of the request's is never its answer."""
-        while True:
-            status, body = await self._post(request)
-            if status >= 500 and not self._engine.is_alive:
-                raise EngineError("The engine has stopped. Run this again to go on from here.")
-            if status != QUEUE_FULL:
-                return status, body
-            await asyncio.sleep(0.2)
+        status, body = await self._post(request)
+        if status >= 500 and not self._engine.is_alive:
+            raise EngineError("The engine has stopped. Run this again to go on from here.")
+        return status, body
 
     async def _post(self, request: Request) -> tuple[int, bytes]:
         incoming: asyncio.Queue[Message] = asyncio.Queue()
