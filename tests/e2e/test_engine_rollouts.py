@@ -1,5 +1,6 @@
 """Pausing, lending memory and updating weights, against transformers."""
 
+import random
 import socket
 import subprocess
 import sys
@@ -281,6 +282,39 @@ def test_a_backup_brings_the_weights_back_under_paused_requests(old, platform):
         engine.resume_memory_occupation(["weights"])
         assert old.assert_served_by(engine)["cached_tokens"]
         engine.release_memory_occupation(["cuda_graph"])
+        assert_at_rest(engine)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_any_order_of_calls_under_load_changes_no_output(old, platform):
+    def request(seed):
+        choose = random.Random(seed).randrange
+        prompt = [*PROMPT[: choose(1, 40)], choose(200)]
+        params = GREEDY | {"max_new_tokens": choose(1, 12), "custom_params": {"token_ids": []}}
+        names = ["disallowed_tokens"] * choose(2)
+        result = engine.generate(None, params, prompt, return_logprob=True, logit_processors=names)
+        return prompt, result
+
+    keywords = {"enable_weights_cpu_backup": True, "max_total_tokens": 128, **SAVER}
+    rng = random.Random(0)
+    with (
+        ThreadPoolExecutor(6) as pool,
+        small_engine(old.path, **keywords, **platform_keywords(platform)) as engine,
+    ):
+        futures = [pool.submit(request, seed) for seed in range(120)]
+        while not all(future.done() for future in futures):
+            if rng.random() < 0.7:
+                engine.pause_generation(rng.choice(["retract", "in_place"]))
+                if rng.random() < 0.3:
+                    engine.release_memory_occupation([rng.choice(["weights", "kv_cache"])])
+                    engine.resume_memory_occupation()
+            if rng.random() < 0.5:
+                flush_cache = rng.random() < 0.5
+                assert engine.update_weights_from_tensor(old.tensors, flush_cache=flush_cache)[0]
+            engine.continue_generation()
+        for future in futures:
+            old.assert_matches(*future.result())
         assert_at_rest(engine)
 
 

@@ -109,6 +109,9 @@ class AttentionBackend(ABC):
     Unless the user named this backend, the platform's next preference is then tried.
     """
 
+    wants_shared = True
+    """False spares core the search for shared prefixes, where this instance wouldn't use them."""
+
     def __init__(self, context: AttentionContext) -> None:
         self.context = context
 

@@ -29,6 +29,8 @@ from graftwork.transport.messages import (
 
 logger = logging.getLogger("graftwork")
 
+# The step loop handles them all at once, while other requests wait.
+MAX_PROMPT_LOGPROBS = 2**20
 MAX_EXPANDED_SAMPLES = 2**18
 """The most requests that `n` may turn one batch into."""
 PORTION_TOKENS = 32768
@@ -229,8 +231,15 @@ def _logprob_spec(its: _Settings, prompt_length: int) -> LogprobSpec | None:
     start = its.options.logprob_start_len
     if start > prompt_length:
         raise RequestError(f"logprob_start_len is {start}, past the {prompt_length} prompt tokens.")
+    positions = max(prompt_length - 1 - start, 0) if start >= 0 else 0
+    each = its.options.top_logprobs_num + len(its.scored_ids)
+    if positions * each > MAX_PROMPT_LOGPROBS:
+        raise RequestError(
+            f"{each} more logprobs at each of {positions} prompt positions is over the limit of "
+            f"{MAX_PROMPT_LOGPROBS} in all. Ask for fewer, or raise logprob_start_len."
+        )
     return LogprobSpec(
-        prompt_start=start if 0 <= start < prompt_length - 1 else None,
+        prompt_start=start if positions else None,
         num_top=its.options.top_logprobs_num,
         token_ids=its.scored_ids,
     )

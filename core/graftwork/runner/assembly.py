@@ -26,7 +26,12 @@ from graftwork.api import (
     SamplerContext,
 )
 from graftwork.registry import Entry, Setup
-from graftwork.registry.settings import DeterminismOptions, ModelOptions, ProviderOptions
+from graftwork.registry.settings import (
+    DeterminismOptions,
+    FrontendOptions,
+    ModelOptions,
+    ProviderOptions,
+)
 from graftwork.runner.loading import open_loader
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig
 
@@ -39,6 +44,7 @@ class Assembly:
         self._model = setup.get(ModelOptions)
         self._determinism = setup.get(DeterminismOptions)
         self.deterministic = self._determinism.enable_deterministic_inference
+        self.returns_hidden_states = setup.get(FrontendOptions).enable_return_hidden_states
         self.resolved: dict[str, Any] = {"device": setup.platform.name}
         """What was chosen, by option."""
         if self._determinism.deterministic_attention_backend and not self.deterministic:

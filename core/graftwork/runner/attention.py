@@ -139,5 +139,5 @@ class AttentionRouter:
 def _build_group(spec: AttentionSpec, build_backend: BackendFactory) -> _Group:
     prefill, _ = build_backend("prefill", spec)
     decode, capabilities = build_backend("decode", spec)
-    shares = Capability.SHARED_PREFIXES in capabilities and spec.window is None
+    shares = Capability.SHARED_PREFIXES in capabilities and decode.wants_shared and not spec.window
     return _Group(prefill, decode, Capability.RECORDABLE in capabilities, shares)

@@ -21,8 +21,9 @@ class HiddenDownload:
 
 
 class HiddenStates:
-    def __init__(self, platform: Platform) -> None:
+    def __init__(self, platform: Platform, enabled: bool) -> None:
         self._platform = platform
+        self.enabled = enabled
         self._rows: set[int] = set()
 
     def launch(self, plan: StepPlan, hidden: Tensor) -> HiddenDownload | None:

@@ -1,11 +1,12 @@
 """Penalties, logit bias and the minimum-length mask, applied to just the logits that they touch."""
 
+import math
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from graftwork.api import Platform
@@ -26,34 +27,38 @@ class _Adjustments:
         self._counts_tokens = bool(
             spec.frequency_penalty or spec.presence_penalty or spec.repetition_penalty != 1
         )
-        stops = spec.stop_token_ids if spec.min_new_tokens else frozenset()
-        self._num_stops = len(stops)
-        self.token_ids = array("q", dict.fromkeys([*stops, *spec.logit_bias]))
-        self._index = {token_id: index for index, token_id in enumerate(self.token_ids)}
-        self._counts = array("f", [0] * len(self.token_ids))
-        biases = [spec.logit_bias.get(token_id, 0.0) for token_id in self.token_ids]
-        self._biases = np.clip(biases, -_MAX_BIAS, _MAX_BIAS)
+        self._banned = spec.stop_token_ids if spec.min_new_tokens else frozenset()
+        self._counts = Counter[int]()
+        self._index: dict[int, int] = {}
+        self.token_ids = array("q")
+        self.terms = array("f")
+        """For each token: what to subtract, then the repetition factor, then what to add."""
+        for token_id in {*self._banned, *spec.logit_bias}:
+            self._update(token_id)
 
     def observe(self, token_id: int) -> None:
         self._num_generated += 1
-        if not self._counts_tokens:
-            return
+        if self._counts_tokens:
+            self._counts[token_id] += 1
+            self._update(token_id)
+        if self._num_generated == self._spec.min_new_tokens:
+            allowed, self._banned = self._banned, frozenset()
+            for stop_id in allowed:
+                self._update(stop_id)
+
+    def _update(self, token_id: int) -> None:
+        spec, count = self._spec, self._counts[token_id]
+        penalty, factor = 0.0, 1.0
+        if count:
+            penalty = spec.frequency_penalty * count + spec.presence_penalty
+            factor = max(spec.repetition_penalty, _MIN_REPETITION_PENALTY)
+        if token_id in self._banned:
+            penalty = math.inf
+        bias = max(-_MAX_BIAS, min(spec.logit_bias.get(token_id, 0.0), _MAX_BIAS))
         index = self._index.setdefault(token_id, len(self.token_ids))
         if index == len(self.token_ids):
             self.token_ids.append(token_id)
-            self._counts.append(0)
-        self._counts[index] += 1
-
-    def terms(self) -> NDArray[np.float32]:
-        """For each token: what to subtract, then the repetition factor, then what to add."""
-        spec, counts = self._spec, np.array(self._counts)
-        terms = np.zeros((3, len(counts)), np.float32)
-        terms[0] = spec.frequency_penalty * counts + spec.presence_penalty * (counts > 0)
-        if self._num_generated < spec.min_new_tokens:
-            terms[0, : self._num_stops] = np.inf
-        terms[1] = np.where(counts > 0, max(spec.repetition_penalty, _MIN_REPETITION_PENALTY), 1)
-        terms[2, : len(self._biases)] = self._biases
-        return terms
+        self.terms[3 * index : 3 * index + 3] = array("f", (penalty, factor, bias))
 
     @property
     def active(self) -> bool:
@@ -90,12 +95,12 @@ class Penalties:
         )
         if not affected:
             return
-        vocab_size = logits.shape[1]
-        upload = self._platform.upload
-        cells = upload(
-            np.concatenate([np.array(a.token_ids) + i * vocab_size for i, a in affected])
-        )
-        penalty, factor, bias = upload(np.concatenate([a.terms() for _, a in affected], axis=1))
+        indices, each = zip(*affected, strict=True)
+        starts = np.repeat(np.array(indices) * logits.shape[1], [len(a.token_ids) for a in each])
+        token_ids = np.frombuffer(b"".join([a.token_ids for a in each]), np.int64)
+        terms = np.frombuffer(b"".join([a.terms for a in each]), np.float32)
+        cells = self._platform.upload(starts + token_ids)
+        penalty, factor, bias = self._platform.upload(terms.reshape(-1, 3)).unbind(1)
         values = logits.view(-1).index_select(0, cells) - penalty
         values = torch.where(values > 0, values / factor, values * factor) + bias
         logits.view(-1).index_copy_(0, cells, values)

@@ -89,7 +89,8 @@ class Runner:
     def _decode(self, size: int) -> Tensor:
         hidden = self._forward(size)
         self.model.logits(hidden, self.sampling.logits[:size])
-        return hidden
+        # Each recording keeps its result alive.
+        return hidden if self.hidden_states.enabled else hidden.new_empty(0)
 
     def _finish_chunks(self, plan: StepPlan, hidden: Tensor) -> list[tuple[int, Scores]]:
         """Compute logits for just the tokens that sample, and score the prompts that ask for it."""

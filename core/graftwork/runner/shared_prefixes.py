@@ -17,18 +17,27 @@ def find_shared_prefixes(
     if len(set(first_pages.tolist())) == len(rows):
         return []
     counts = lengths // page_size
-    width = int(counts.max()) + 1
-    pages = np.empty((len(rows), width), np.int32)
-    pages[:, :-1] = page_table[rows, : width - 1]
-    # Ends that are unique to each request make any two differ somewhere.
-    pages[np.arange(len(rows)), counts] = -1 - np.arange(len(rows))
-    order = pages.view(f"V{pages.strides[0]}").ravel().argsort()
-    pages = pages[order]
-    common = (pages[1:] != pages[:-1]).argmax(axis=1).tolist()
+    spans = zip(rows.tolist(), counts.tolist(), strict=True)
+    keys = [page_table[row, :count].tobytes() for row, count in spans]
+    order = np.array(sorted(range(len(keys)), key=keys.__getitem__))
+    common = _common_pages(page_table, rows[order], counts[order])
     return [
         SharedPrefix(start * page_size, end * page_size, order[first:last])
         for start, end, first, last in reversed(_intervals(common))
     ]
+
+
+def _common_pages(
+    page_table: NDArray[np.int32], rows: NDArray[np.int32], counts: NDArray[np.int32]
+) -> list[int]:
+    """How many pages each row shares with the next, by bisection: a page implies all before it."""
+    limits = np.minimum(counts[:-1], counts[1:])
+    common = np.zeros_like(limits)
+    for bit in reversed(range(int(limits.max()).bit_length())):
+        trial = np.minimum(common + (1 << bit), limits)
+        same = page_table[rows[:-1], trial - 1] == page_table[rows[1:], trial - 1]
+        common = np.where(same, trial, common)
+    return list(common.tolist())
 
 
 def _intervals(common: list[int]) -> list[tuple[int, int, int, int]]:

@@ -257,9 +257,8 @@ def _build_runner(assembly: Assembly, platform: Platform, model: Model, sizes: _
     sampling = SamplingStage(
         platform, sampler, recordable, tables, inputs.last_tokens, replayer, processors
     )
-    return Runner(
-        platform, model, tables, inputs, attention, sampling, replayer, HiddenStates(platform)
-    )
+    hidden_states = HiddenStates(platform, assembly.returns_hidden_states)
+    return Runner(platform, model, tables, inputs, attention, sampling, replayer, hidden_states)
 
 
 def _pool_pages(setup: Setup, budget: int, runner: Runner, sizes: _Sizes) -> int:

@@ -70,15 +70,24 @@ class _Trace:
         if self._num_skipped > 0:
             self._num_skipped -= 1
         elif not self._profile and part in self.parts:
-            started = profile(
-                activities=self._activities,
-                with_stack=self._command.with_stack,
-                record_shapes=self._command.record_shapes,
-                profile_memory="MEM" in self._command.activities,
-            )
-            started.start()
-            self._profile, self._part, self._num_steps = started, part, 0
+            self._start_part(part)
         return self._launch(plan)
+
+    def _start_part(self, part: str) -> None:
+        started = profile(
+            activities=self._activities,
+            with_stack=self._command.with_stack,
+            record_shapes=self._command.record_shapes,
+            profile_memory="MEM" in self._command.activities,
+        )
+        try:
+            started.start()
+        except RuntimeError as error:
+            # No reason to fail the step's requests.
+            logger.error("The profiler can't start: %s", error)
+            self.close()
+        else:
+            self._profile, self._part, self._num_steps = started, part, 0
 
     def _traced_sample(self, step: LaunchedStep) -> None:
         self._sample(step)

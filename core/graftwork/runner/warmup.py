@@ -18,7 +18,6 @@ _SAMPLING_MODES = (
     SamplingSpec(temperature=1.0),
     SamplingSpec(temperature=1.0, top_p=0.5),
 )
-_SHARED_TOKENS = 2048
 
 
 @dataclass
@@ -50,12 +49,14 @@ class Warmup:
         replayer = self.runner.replayer
         for size in reversed(replayer.mixed_sizes):
             chunks = self._chunks(min(size, self.max_prompt_tokens))
-            yield self._plan(0, chunks=chunks)
+            decoding = min(max(size - self.max_prompt_tokens, 0), self.max_requests - len(chunks))
+            yield self._plan(decoding, chunks=chunks)
         for size in reversed(replayer.decode_sizes):
             yield self._plan(size, mode=2)
             yield self._plan(size, mode=1)
-            shares = self.runner.attention.finds_prefixes
-            yield self._plan(size, min(_SHARED_TOKENS, self.context_length - 1) if shares else 0)
+            # Enough in common that a backend will find it worth sharing.
+            shared = max(2048, 32768 // size) if self.runner.attention.finds_prefixes else 0
+            yield self._plan(size, min(shared, self.context_length - 1))
 
     def _chunks(self, num_tokens: int) -> list[Chunk]:
         starts = range(0, num_tokens, self.context_length)[: self.max_requests]

@@ -126,12 +126,16 @@ class Scheduler:
         step = _Step(self._num_steps, self._config.prompt_budget)
         if not self._grow(step):
             return None
-        decoding = []
+        decoding, reading = [], []
         for request in self._running.values():
             if not request.fed_by_device:
-                self._grant_chunk(step, request)
+                reading.append(request)
             elif request.num_computed < request.max_computed:
                 decoding.append(request)
+        for request in sorted(reading, key=lambda request: -request.rank):
+            if self._config.priority_sign:
+                self._admit(step, outranking=request)
+            self._grant_chunk(step, request)
         self._admit(step)
         if self._config.mixed or not step.reading:
             self._grant_next_tokens(step, decoding)
@@ -247,7 +251,7 @@ class Scheduler:
             request.pages.append(page)
         return True
 
-    def _admit(self, step: _Step) -> None:
+    def _admit(self, step: _Step, outranking: Request | None = None) -> None:
         has_room = self._free_rows and step.budget > 0
         # With priorities, even a full step must find out who is blocked.
         if not (self._waiting and (has_room or self._config.priority_sign)):
@@ -255,6 +259,8 @@ class Scheduler:
         reserved = self._reserve.pages(self._running.values())
         admitted = []
         for request in cast(Iterable[Request], self._policy.candidates()):
+            if outranking and request.rank <= outranking.rank:
+                break
             prefix = self._pool.cached_prefix(request)
             reserved += self._reserve.pages([request])
             # A request that runs alone always fits, whatever the reserve says.
