@@ -22,7 +22,7 @@ def _line(cells: tuple[str, ...]) -> str:
 
 
 def update_table(results: list[Path]) -> list[Row]:
-    """A run counts as without FlashInfer if its only option chose Triton for prompts."""
+    """Only runs with default settings count, though they may have hidden a plugin."""
     lines = PAGE.read_text("utf-8").split("\n")
     first = lines.index(_line(_COLUMNS)) + 2
     last = lines.index("", first)
@@ -31,8 +31,9 @@ def update_table(results: list[Path]) -> list[Row]:
     for line in (line for path in results for line in path.read_text("utf-8").splitlines()):
         run = json.loads(line)
         row = rows.get((run["shape"], run["workload"]))
-        if row and run["options"] in ({}, {"prefill_attention_backend": "triton"}):
-            row["Without FlashInfer" if run["options"] else "Graftwork"] = f"{run['rate']:,.0f}"
+        if row and set(run["options"]) <= {"disable_plugins"}:
+            column = "Without FlashInfer" if run["prefill_attention"] == "triton" else "Graftwork"
+            row[column] = f"{run['rate']:,.0f}"
     lines[first:last] = [_line(tuple(row.values())) for row in rows.values()]
     PAGE.write_text("\n".join(lines), "utf-8")
     return list(rows.values())

@@ -47,7 +47,7 @@ def main() -> None:
     if "users" in arguments.workloads:
         names += [f"users-{count}" for count in USER_COUNTS]
     with open_engine(arguments.shape, arguments.options) as engine:
-        memory = engine.get_server_info()["internal_states"][0]["memory_usage"]
+        info = engine.get_server_info()
         for name in names:
             rates = run(engine, name, arguments.repeats)
             line = {
@@ -56,7 +56,8 @@ def main() -> None:
                 "options": arguments.options,
                 "rate": round(median(rates), 1),
                 "runs": [round(rate) for rate in rates],
-                "kv_gib": round(memory["kvcache"], 1),
+                "prefill_attention": info["prefill_attention_backend"],
+                "kv_gib": round(info["internal_states"][0]["memory_usage"]["kvcache"], 1),
             }
             print(json.dumps(line), flush=True)
 

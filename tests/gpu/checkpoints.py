@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-VOCAB_SIZE = 5003
+VOCAB_SIZE = 12_289
 COMMON = {"vocab_size": VOCAB_SIZE, "num_hidden_layers": 3, "max_position_embeddings": 4096}
 
 
@@ -20,6 +20,7 @@ def shape(hidden, inner, heads, kv_heads, head_dim, **more):
 SIZED = {
     "llama": shape(1152, 2816, 9, 3, 128),
     "qwen3": shape(1024, 3072, 16, 8, 128, tie_word_embeddings=True),
+    "llama-wide": shape(4096, 8704, 32, 8, 128, num_hidden_layers=2),
     "qwen2": shape(448, 1208, 7, 1, 64),
     "mistral": shape(640, 1536, 8, 2, 80, sliding_window=100),
 }
@@ -30,7 +31,7 @@ def write_sized(path, name):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(name, **SIZED[name])
+    config = AutoConfig.for_model(name.partition("-")[0], **SIZED[name])
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     generator = torch.Generator("cuda").manual_seed(0)

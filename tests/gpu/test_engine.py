@@ -3,6 +3,7 @@
 import functools
 import random
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.gpu.checkpoints import SIZED, VOCAB_SIZE
 from tests.support.determinism import DeterminismSuite
 from tests.support.parity import assert_no_page_lost, check_greedy
 from tests.support.reference import Reference
+from tests.support.rollouts import run_trainer_loop
 
 # Of a logprob, against float32. `test_a_small_mistake_is_noticed` shows that it is tight enough.
 TOLERANCE = 0.25
@@ -86,7 +88,6 @@ VARIATIONS = {
     "no sharing": {"disable_shared_prefix_attention": True, "enable_mixed_chunk": False},
     "small chunks": {"chunked_prefill_size": 100, "cuda_graph_bs": [3, 20]},
     "long chunks": {"chunked_prefill_size": 8192, "disable_radix_cache": True},
-    "preferred prefill": {"prefill_attention_backend": "auto"},
     "plain providers in graphs": PLAIN,
     "float16": {"dtype": "float16", "page_size": 1},
     "child process": {"in_process": False},
@@ -96,6 +97,17 @@ VARIATIONS = {
 @pytest.mark.parametrize("variation", VARIATIONS)
 def test_other_paths_match_too(sized, reference, variation):
     with open_engine(sized("llama"), **VARIATIONS[variation]) as engine:
+        check(engine, reference("llama"), forest())
+
+
+@pytest.mark.skipif(not find_spec("flashinfer"), reason="needs the flashinfer extra")
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("prefill", "decode"), [("fa3", "triton"), ("flashinfer", "flashinfer")])
+def test_flashinfer_matches_too(sized, reference, prefill, decode):
+    if prefill == "fa3" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    chosen = {"prefill_attention_backend": prefill, "decode_attention_backend": decode}
+    with open_engine(sized("llama"), **chosen) as engine:
         check(engine, reference("llama"), forest())
 
 
@@ -130,6 +142,18 @@ def test_closing_returns_the_memory(sized):
         held.append(torch.cuda.memory_reserved())
         assert during - held[-1] > 2**29
     assert held[1] - held[0] < 2**27
+
+
+def test_a_trainer_loop_with_graphs(sized):
+    run_trainer_loop(sized("qwen2"), tolerance=TOLERANCE, dtype="bfloat16", **SMALL)
+
+
+def test_released_memory_goes_back_to_the_driver(sized):
+    with open_engine(sized("llama"), max_total_tokens=500_000, enable_memory_saver=True) as engine:
+        usage = engine.get_server_info()["internal_states"][0]["memory_usage"]
+        before = torch.cuda.memory_reserved()
+        engine.release_memory_occupation()
+        assert before - torch.cuda.memory_reserved() >= usage["kvcache"] * 2**30
 
 
 class TestDeterminism(DeterminismSuite):

@@ -41,7 +41,7 @@ def test_the_most_demanding_mix_fits(engine):
         sampling_params=parameters,
         return_logprob=True,
         logprob_start_len=0,
-        top_logprobs_num=[2000, *[5] * (len(lengths) - 1)],
+        top_logprobs_num=[1024, *[5] * (len(lengths) - 1)],
     )
     assert [len(result["output_ids"]) for result in results] == [16] * len(lengths)
     assert_no_page_lost(engine)

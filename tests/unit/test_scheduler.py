@@ -174,6 +174,16 @@ def test_an_urgent_request_does_not_wait_for_a_long_prompt_that_it_may_displace(
     assert simulation.ended == ["1", "0"]
 
 
+def test_an_urgent_prompt_is_read_before_the_rest_of_a_long_one(depth):
+    simulation = Simulation(depth=depth, priority_sign=1, prompt_budget=4)
+    simulation.submit(tokens(0, 200), 1, priority=0)
+    simulation.step(2)
+    simulation.submit(tokens(500, 9), 2, priority=1)
+    simulation.finish()
+    assert simulation.ended == ["1", "0"]
+    assert retractions(simulation) == [0, 0]
+
+
 def test_an_abort_keeps_the_pages_until_the_launched_step_ends():
     simulation = Simulation(depth=2)
     writer = simulation.submit(tokens(0, 20), 5)

@@ -18,11 +18,14 @@ _DETERMINISTIC = Tile(rows=64, keys=64, warps=4, stages=3)
 
 
 class CausalAttention(AttentionBackend):
+    wants_shared = False
+
     def __init__(self, context: AttentionContext) -> None:
         super().__init__(context)
         self._gpu = describe(context.platform.device)
         self._shape = Shape(context, self._gpu)
-        tiles = (_DETERMINISTIC, _DETERMINISTIC) if context.deterministic else (_NARROW, _WIDE)
+        wide = _WIDE if self._gpu.shared_memory > 90_000 else _NARROW
+        tiles = (_DETERMINISTIC, _DETERMINISTIC) if context.deterministic else (_NARROW, wide)
         self._narrow, self._wide = map(self._shape.fit, tiles)
         most = context.max_requests + context.max_tokens // (self._narrow.rows // self._shape.group)
         self._jobs = torch.zeros(most, 4, dtype=torch.int32, device=context.platform.device)

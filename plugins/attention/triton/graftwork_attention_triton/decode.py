@@ -34,14 +34,14 @@ class DecodeAttention(AttentionBackend):
         self._shape = shape = Shape(context, gpu)
         self._own_tile, self._shared_tile = shape.fit(_OWN), shape.fit(_SHARED)
         self._spare_jobs = ceil_div(gpu.processors * _OWN_PROGRAMS_PER_PROCESSOR, spec.num_kv_heads)
-        self._shares = spec.window is None and not options.disable_shared_prefix_attention
+        self.wants_shared = spec.window is None and not options.disable_shared_prefix_attention
         self._sharing = Sharing(
             members_per_job=self._shared_tile.rows // shape.group,
             block=self._shared_tile.keys,
             jobs_at_once=max(
                 gpu.processors * _SHARED_PROGRAMS_PER_PROCESSOR // spec.num_kv_heads, 1
             ),
-            max_parts=4 * context.max_requests + 1024 if self._shares else 0,
+            max_parts=4 * context.max_requests + 1024 if self.wants_shared else 0,
             min_saving=options.shared_prefix_min_saving,
         )
 
@@ -61,7 +61,7 @@ class DecodeAttention(AttentionBackend):
         self._shared: SharedPlan | None = None
 
     def prepare(self, batch: AttentionBatch) -> bool:
-        if self._shares:
+        if self.wants_shared:
             self._plan_shared(batch)
         ends, window = batch.kv_lens, self.context.spec.window
         starts = self._shared.covered if self._shared else np.maximum(ends - (window or ends), 0)

@@ -23,8 +23,12 @@ class GraphRecorder(Recorder):
     def __init__(self, decode_sizes: Sequence[int], mixed_sizes: Sequence[int]) -> None:
         self.decode_sizes = decode_sizes
         self.mixed_sizes = mixed_sizes
-        self._pool = torch.cuda.graph_pool_handle()
         self._pieces: list[Callable[[], None]] = []
+        self.renew_pool()
+
+    def renew_pool(self) -> None:
+        """A pool can't be used again once its graphs are gone, or a capture has broken off."""
+        self._pool = torch.cuda.graph_pool_handle()
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         self._begin()
@@ -59,7 +63,7 @@ class GraphRecorder(Recorder):
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
             _abandoned.append(self._graph)
-        self._pool = torch.cuda.graph_pool_handle()
+        self.renew_pool()
 
     def _begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()

@@ -1,6 +1,7 @@
 """One NVIDIA GPU, driven through a stream of its own."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -23,11 +24,19 @@ from graftwork_hardware_cuda.options import GraphOptions
 _GIB = 2**30
 # For graph executables, kernels that load later, and libraries' workspaces.
 _DRIVER_RESERVE = _GIB
+# The compilers take their directories from the environment alone.
+_CACHES = {
+    "CUDA_CACHE_PATH": "cuda",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "TRITON_CACHE_DIR": "triton",
+}
 
 
 class CudaPlatform(Platform):
     def __init__(self, context: PlatformContext) -> None:
         super().__init__(context)
+        if root := context.cache_dir:
+            os.environ.update({name: str(root / folder) for name, folder in _CACHES.items()})
         if not torch.cuda.is_available():
             raise ConfigurationError(
                 f"torch {torch.__version__} can't start CUDA. Check that the driver supports CUDA "
@@ -48,8 +57,13 @@ class CudaPlatform(Platform):
                 yield
                 self.synchronize()
         finally:
-            gc.collect()
-            torch.cuda.empty_cache()
+            self.trim_memory()
+
+    def trim_memory(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        if isinstance(self.recorder, GraphRecorder):
+            self.recorder.renew_pool()
 
     def choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         has_bfloat16 = self._properties.major >= 8
@@ -68,7 +82,7 @@ class CudaPlatform(Platform):
         if fraction is None:
             # Graphs keep their activations in a pool apart, so those are needed twice.
             return free - 2 * activations - _DRIVER_RESERVE
-        wanted, room = int(total * fraction) - held, free - activations
+        wanted, room = int(total * fraction) - held, free - activations - _DRIVER_RESERVE
         if wanted > room:
             raise ConfigurationError(
                 f"mem_fraction_static={fraction} asks for {wanted / _GIB:.1f} GiB of KV, but "
