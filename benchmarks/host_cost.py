@@ -9,9 +9,8 @@ from random import Random
 from statistics import median
 from typing import Any
 
-from graftwork import Engine
-
 from benchmarks.engines import add_engine_flags, open_engine
+from graftwork import Engine
 
 LOADS = ((1, 0), (256, 0), (2560, 0), (256, 10_000))
 """Running and waiting requests."""

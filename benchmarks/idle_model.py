@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 import torch
-from graftwork.api import AttentionSpec, Batch, Model, ModelContext, Provider, hookimpl
 from torch import Tensor
+
+from graftwork.api import AttentionSpec, Batch, Model, ModelContext, Provider, hookimpl
 
 
 class IdleModel(Model):

@@ -7,10 +7,9 @@ from dataclasses import replace
 from random import Random
 from statistics import median
 
-from graftwork import Engine
-
 from benchmarks.engines import add_engine_flags, open_engine
 from benchmarks.workloads import HEADLINE, USER_COUNTS, WORKLOADS, Workload
+from graftwork import Engine
 
 _WARM_UP_TOKENS = 4
 

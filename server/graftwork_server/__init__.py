@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from graftwork.api import CommandProvider, Provider, hookimpl
-
 from graftwork_server.options import ServerOptions
 
 

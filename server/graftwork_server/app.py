@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from fastapi import APIRouter, FastAPI
-from graftwork.api import ConfigurationError
 from starlette.middleware.cors import CORSMiddleware
 
+from graftwork.api import ConfigurationError
 from graftwork_server import errors
 from graftwork_server.bodies import BodyLimit
 from graftwork_server.contract import Routes, RoutesContext

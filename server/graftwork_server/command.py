@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from fastapi import FastAPI
+
 from graftwork import Engine
 from graftwork.api import Chat, Command, ConfigurationError, EngineError, RequestError
-
 from graftwork_server.app import create_app
 from graftwork_server.contract import RoutesContext
 from graftwork_server.listener import Listener

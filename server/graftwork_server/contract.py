@@ -7,9 +7,9 @@ from enum import Enum
 from typing import Any
 
 from fastapi import APIRouter
-from graftwork.api import Context
 from starlette.types import ASGIApp
 
+from graftwork.api import Context
 from graftwork_server.service import Service
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import msgspec
 from fastapi import Request, Response
-from graftwork.api import EngineError, OverloadedError, RequestError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+
+from graftwork.api import EngineError, OverloadedError, RequestError
 
 MAX_MESSAGE_CHARS = 500
 HANDLED = (HTTPException, RequestError, EngineError, ClientDisconnect, Exception)

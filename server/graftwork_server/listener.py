@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Self
 
 import uvicorn
-from graftwork.api import ConfigurationError
 from starlette.types import ASGIApp
+
+from graftwork.api import ConfigurationError
 
 BACKLOG = 4096
 MAX_DESCRIPTORS = 65536

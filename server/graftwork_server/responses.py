@@ -8,10 +8,10 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 from fastapi import Response
-from graftwork.api import EngineError, RequestError
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from graftwork.api import EngineError, RequestError
 from graftwork_server import errors
 
 logger = logging.getLogger("graftwork.server")

@@ -4,8 +4,8 @@ import time
 from typing import Self
 
 from fastapi import HTTPException, Request
-from graftwork import Engine
 
+from graftwork import Engine
 from graftwork_server.options import ServerOptions
 
 

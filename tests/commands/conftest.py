@@ -3,8 +3,8 @@ import sys
 from typing import NamedTuple
 
 import pytest
-from graftwork.cli import main
 
+from graftwork.cli import main
 from tests.support.servers import serve_here
 
 

@@ -8,12 +8,12 @@ import subprocess
 import sys
 
 import pytest
+from openai.types.chat import ChatCompletion
+
 from graftwork import Engine
 from graftwork.api import ConfigurationError
 from graftwork_commands_batch.inputs import read_input
 from graftwork_commands_batch.results import Results
-from openai.types.chat import ChatCompletion
-
 from tests.support.engines import wait_until
 
 GREEDY = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}

@@ -5,9 +5,9 @@ import threading
 import time
 
 import pytest
+
 from graftwork_commands_bench.report import summarize
 from graftwork_commands_bench.streams import Trace
-
 from tests.support.mock_server import event, mock_server
 
 SMALL = ["--num-prompts=6", "--input-len=10", "--output-len=5", "--json"]

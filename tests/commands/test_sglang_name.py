@@ -5,10 +5,10 @@ import runpy
 import subprocess
 import sys
 
-import graftwork
 import pytest
-from graftwork_compat_sglang import bench_flags
 
+import graftwork
+from graftwork_compat_sglang import bench_flags
 from tests.support.engines import GREEDY, PROMPT, small_engine
 
 RANDOM = "--dataset-name random --num-prompts 4 --random-input 9 --random-output-len 3"

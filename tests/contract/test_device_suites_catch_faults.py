@@ -8,6 +8,7 @@ from types import ModuleType
 
 import pytest
 import torch
+
 from graftwork import layers
 from graftwork.api import Capability, PlatformContext, Provider, hookimpl
 from graftwork.registry import Setup

@@ -1,8 +1,9 @@
 import json
 
 import torch
-from graftwork.testing import LoaderContract
 from safetensors.torch import save_file
+
+from graftwork.testing import LoaderContract
 
 
 def write_config(directory, config):

@@ -1,8 +1,8 @@
 """The built-in logit processors pass their suite."""
 
 import pytest
-from graftwork.testing import processors
 
+from graftwork.testing import processors
 from tests.support.deferred import Deferred
 
 

@@ -2,10 +2,10 @@ import dataclasses
 
 import pytest
 import torch
+
 from graftwork.testing import Contract
 from graftwork.testing.models import ModelContract
 from graftwork_models_standard.architectures import Qwen2
-
 from tests.support.reference import Reference
 from tests.support.variants import ALL
 

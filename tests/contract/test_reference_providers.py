@@ -1,8 +1,8 @@
 """The CPU platform and the PyTorch providers pass their suites."""
 
 import pytest
-from graftwork.testing import attention, hardware, kernels, sampling
 
+from graftwork.testing import attention, hardware, kernels, sampling
 from tests.support.deferred import Deferred
 
 

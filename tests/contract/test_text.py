@@ -1,6 +1,6 @@
 import pytest
-from graftwork.testing import DetokenizerContract, TokenizerContract
 
+from graftwork.testing import DetokenizerContract, TokenizerContract
 from tests.support.tokenizers import load_tokenizer, write_sentencepiece
 
 

@@ -1,9 +1,9 @@
 """With `enable_deterministic_inference`, a request's results are the same to the bit."""
 
 import pytest
+
 from graftwork import Engine
 from graftwork.api import ConfigurationError, Provider, hookimpl
-
 from tests.support.checkpoints import VOCAB_SIZE, edit_weights, write_checkpoint
 from tests.support.deferred import Deferred
 from tests.support.determinism import Baseline, DeterminismSuite, make_probes

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+
 from graftwork.api import RequestError
 from graftwork.frontend import intake
-
 from tests.support.checkpoints import BOS_ID, EOS_ID
 from tests.support.engines import (
     ENDLESS,

@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 
 import pytest
-from graftwork.api import Chat, RequestError
 
+from graftwork.api import Chat, RequestError
 from tests.support.checkpoints import BOS_ID, EOS_ID, VOCAB_SIZE
 from tests.support.engines import (
     ENDLESS,

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 import torch
-from graftwork.api import Chat, ConfigurationError
 from safetensors.torch import load_file
 
+from graftwork.api import Chat, ConfigurationError
 from tests.support.checkpoints import edit_config
 from tests.support.engines import assert_at_rest, plain_request, small_engine
 

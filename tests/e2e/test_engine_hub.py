@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from graftwork.api import Chat
 
+from graftwork.api import Chat
 from tests.support.checkpoints import edit_config
 from tests.support.engines import assert_at_rest, small_engine
 

@@ -6,8 +6,8 @@ import json
 
 import pytest
 import torch
-from graftwork.api import RequestError
 
+from graftwork.api import RequestError
 from tests.support.checkpoints import BOS_ID, VOCAB_SIZE
 from tests.support.engines import (
     GREEDY,

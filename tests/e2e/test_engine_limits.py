@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+
 from graftwork.api import (
     ConfigurationError,
     EngineError,
@@ -13,7 +14,6 @@ from graftwork.api import (
     hookimpl,
 )
 from graftwork_hardware_cpu.platform import CpuPlatform
-
 from tests.support.engines import (
     ENDLESS,
     GREEDY,

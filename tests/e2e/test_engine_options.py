@@ -7,10 +7,10 @@ import threading
 
 import pytest
 import torch
+
 from graftwork import Engine, ServerArgs
 from graftwork.api import ConfigurationError, EngineError, Provider, RequestError, hookimpl
 from graftwork.frontend import streams
-
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import (
     ENDLESS,

@@ -9,11 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import graftwork
 import psutil
 import pytest
-from graftwork.api import ConfigurationError, EngineError
 
+import graftwork
+from graftwork.api import ConfigurationError, EngineError
 from tests.support.engines import (
     ENDLESS,
     GREEDY,

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+
 from graftwork import CustomLogitProcessor
 from graftwork.api import EngineError, LogitProcessor, Provider, RequestError, hookimpl
 from graftwork_sampling_torch.custom import (
@@ -12,7 +13,6 @@ from graftwork_sampling_torch.custom import (
     Qwen3ThinkingBudgetLogitProcessor,
     ThinkingBudgetLogitProcessor,
 )
-
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.engines import (
     GREEDY,

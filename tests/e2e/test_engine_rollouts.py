@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from graftwork.api import ConfigurationError, EngineError, OverloadedError, RequestError
 from safetensors.torch import load_file, save, save_file
 
+from graftwork.api import ConfigurationError, EngineError, OverloadedError, RequestError
 from tests.support.checkpoints import edit_weights, write_checkpoint
 from tests.support.deferred import Deferred
 from tests.support.engines import (

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from graftwork.api import Capability, EngineError, Provider, hookimpl
-from graftwork_schedulers_basic._policies import FirstComeFirstServed
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from graftwork.api import Capability, EngineError, Provider, hookimpl
+from graftwork_schedulers_basic._policies import FirstComeFirstServed
 from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 from tests.support.variants import MAIN, WINDOW, rope

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 import torch
-from graftwork.api import ConfigurationError
 from safetensors.torch import load_file
 
+from graftwork.api import ConfigurationError
 from tests.support.checkpoints import edit_config, edit_weights, write_checkpoint
 from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference

@@ -4,11 +4,11 @@ import re
 
 import openai
 import pytest
+
 from graftwork.cli import main
 from graftwork_server.api import RoutesContext, ServerOptions, Service
 from graftwork_server.openai.routes import OpenAIRoutes
 from graftwork_server.routes.native import NativeRoutes
-
 from tests.support.servers import Server
 
 PLUGIN = "tests.support.routes_plugin"

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from graftwork.cli import main
 
+from graftwork.cli import main
 from tests.support.servers import READY, Server, read_events, wait_until
 
 LONG = 4000

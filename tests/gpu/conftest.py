@@ -1,8 +1,8 @@
 import functools
 
 import pytest
-from graftwork.registry import Setup
 
+from graftwork.registry import Setup
 from tests.gpu.checkpoints import write_sized
 
 

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+
 from graftwork.testing import attention, hardware, kernels, sampling
 
 

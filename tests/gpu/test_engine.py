@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from graftwork import Engine
 
+from graftwork import Engine
 from tests.gpu.checkpoints import SIZED, VOCAB_SIZE
 from tests.support.determinism import DeterminismSuite
 from tests.support.parity import assert_no_page_lost, check_greedy

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+
 from graftwork.api import (
     AttentionBackend,
     Capability,
@@ -27,7 +28,6 @@ from graftwork.api import (
     Recorder,
     hookimpl,
 )
-
 from tests.support.launch_queue import Capture, LaunchQueue, immediately, poison
 
 

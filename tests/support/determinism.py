@@ -16,8 +16,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
-from graftwork import Engine
 
+from graftwork import Engine
 from tests.support.parity import assert_no_page_lost
 
 GREEDY = {"temperature": 0}

@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 
 from graftwork import Engine
-
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 
 PROMPT = [5, 6, 7, 8]

@@ -4,7 +4,6 @@ import random
 from contextlib import contextmanager
 
 from graftwork import Engine
-
 from tests.support.deferred import Deferred
 from tests.support.reference import LOGPROBS, TOLERANCE
 

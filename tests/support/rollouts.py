@@ -7,9 +7,9 @@ run_trainer_loop(path, tolerance=0.1, device="cuda", dtype="bfloat16")
 
 import pytest
 import torch
+
 from graftwork import Engine
 from graftwork.api import OverloadedError
-
 from tests.support.reference import TOLERANCE, Reference
 
 NUM_ROUNDS = 5

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastapi import APIRouter, Request
+
 from graftwork.api import Provider, RequestError, hookimpl, option
 from graftwork_server.api import (
     Access,

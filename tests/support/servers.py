@@ -11,6 +11,7 @@ import time
 import httpx
 import openai
 import psutil
+
 from graftwork import Engine
 from graftwork_server.app import create_app
 from graftwork_server.listener import Listener

@@ -10,6 +10,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import msgspec
+
 from graftwork.api import CacheContext, PolicyContext
 from graftwork.registry import Setup
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig

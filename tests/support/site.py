@@ -5,6 +5,7 @@ import sys
 import textwrap
 
 import importlib_metadata
+
 from graftwork.api import hookimpl
 from graftwork.registry.kinds import KINDS
 

@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
+
 from graftwork import api, layers
 from graftwork.registry import Setup
-from triton.backends.compiler import GPUTarget
 
 # Each with the shared memory that a program may use.
 TARGETS = {

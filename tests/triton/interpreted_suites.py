@@ -4,8 +4,8 @@ Its bfloat16 arithmetic is wrong, so that type is left to `tests/gpu`.
 """
 
 import pytest
-from graftwork.testing import attention, kernels, sampling
 
+from graftwork.testing import attention, kernels, sampling
 from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from graftwork.runner.shared_prefixes import find_shared_prefixes
 from graftwork_attention_triton.planning import OWN_FIELDS, Sharing, plan_own_jobs
 

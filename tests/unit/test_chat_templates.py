@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from graftwork.api import Chat, ConfigurationError, RequestError
 from transformers import AutoTokenizer
 
+from graftwork.api import Chat, ConfigurationError, RequestError
 from tests.support.checkpoints import write_tokenizer
 from tests.support.tokenizers import load_tokenizer, write_sentencepiece
 

@@ -4,8 +4,8 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from graftwork.cli import main
 
+from graftwork.cli import main
 from tests.support.site import empty_site
 
 ACME = '''

@@ -4,11 +4,11 @@ import json
 import shutil
 
 import pytest
+
 from graftwork import ServerArgs
 from graftwork.api import ConfigurationError
 from graftwork.cli import main
 from graftwork.registry import Setup, sglang
-
 from tests.support.site import empty_site
 
 ACME = """

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+
 from graftwork.api import ConfigurationError, PlatformContext
 from graftwork_hardware_cpu import memory
 from graftwork_hardware_cpu.memory import Memory

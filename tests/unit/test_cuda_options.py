@@ -1,4 +1,5 @@
 import pytest
+
 from graftwork.api import ConfigurationError
 from graftwork_hardware_cuda.detection import why_unusable
 from graftwork_hardware_cuda.options import GraphOptions

@@ -5,13 +5,13 @@ import copy
 import msgspec
 import pytest
 import torch
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
 from graftwork.api import ModelContext
 from graftwork_models_standard import architectures
 from graftwork_models_standard.config import parse
 from graftwork_models_standard.rope import build_rotary
-from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
 from tests.support.variants import LLAMA3, rope
 
 

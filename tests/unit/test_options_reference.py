@@ -1,6 +1,5 @@
 from graftwork.cli.names import as_flag
 from graftwork.registry import sglang
-
 from tools.options_reference import PAGE, render
 
 

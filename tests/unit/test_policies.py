@@ -6,6 +6,7 @@ from collections import Counter
 from itertools import islice
 
 import pytest
+
 from graftwork.api import Capability, PolicyContext
 from graftwork.registry import Setup
 from graftwork.testing.scheduling import SampleRequest

@@ -7,6 +7,7 @@ import sys
 from array import array
 
 import pytest
+
 from graftwork.api import CacheContext, CacheKey, ConfigurationError
 from graftwork.registry import Setup
 from graftwork_cache_radix._tree import Node

@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 import pytest
+
 from graftwork.registry import Registry, catalog
 from graftwork.registry.options import declared_options
 from graftwork.registry.setup import COMMAND_KINDS
-
 from tools.members import all_members, installed_with
 
 PLUGINS = sorted(m.name for m in installed_with("cuda", "all") if m.name != "graftwork-core")

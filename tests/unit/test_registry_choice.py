@@ -4,9 +4,9 @@ import itertools
 from dataclasses import dataclass
 
 import pytest
+
 from graftwork.api import ConfigurationError, Context, PlatformProvider, Provider, option
 from graftwork.registry import Setup
-
 from tests.support.site import empty_site, offering
 
 site = pytest.fixture(empty_site, name="site", autouse=True)

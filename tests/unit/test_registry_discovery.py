@@ -1,9 +1,9 @@
 """Finding plugins, and containing their mistakes."""
 
 import pytest
+
 from graftwork.api import API_VERSION, ConfigurationError, Context, Provider
 from graftwork.registry import Registry, Setup
-
 from tests.support.site import empty_site, offering
 
 site = pytest.fixture(empty_site, name="site", autouse=True)

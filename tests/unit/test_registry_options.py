@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 import pytest
+
 from graftwork.api import ConfigurationError, Provider, option
 from graftwork.registry import Setup
-
 from tests.support.site import empty_site, offering
 
 site = pytest.fixture(empty_site, name="site", autouse=True)

@@ -1,8 +1,8 @@
 """The scheduler's rules, one at a time. `finish` also checks every output and every page."""
 
 import pytest
-from graftwork.api import Provider, SchedulingPolicy, hookimpl
 
+from graftwork.api import Provider, SchedulingPolicy, hookimpl
 from tests.support.simulation import GARBAGE, Simulation
 
 

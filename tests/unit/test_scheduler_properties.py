@@ -5,8 +5,8 @@ from array import array
 from collections import Counter
 
 import pytest
-from graftwork.transport.messages import LogprobSpec
 
+from graftwork.transport.messages import LogprobSpec
 from tests.support.simulation import VOCAB_SIZE, Simulation, run_alone
 
 POLICIES = ["fcfs", "lof", "random", "lpm", "dfs-weight"]

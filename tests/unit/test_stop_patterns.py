@@ -4,6 +4,7 @@ import random
 import re
 
 import pytest
+
 from graftwork.api import RequestError
 from graftwork_text_incremental import patterns
 from graftwork_text_incremental.stops import StopWatcher

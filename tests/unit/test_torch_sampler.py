@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+
 from graftwork.api import PlatformContext, SamplerContext
 from graftwork.testing.sampling import Bench, Request
 from graftwork.testing.tensors import Tensors

@@ -67,6 +67,31 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_grammar_backends(self) -> Iterable[Provider]:
+        """`GrammarBackend` classes, named by `grammar_backend`."""
+        return ()
+
+    @hookspec
+    def graftwork_tool_parsers(self) -> Iterable[Provider]:
+        """`ToolParser` classes, named by `tool_call_parser`."""
+        return ()
+
+    @hookspec
+    def graftwork_reasoning_parsers(self) -> Iterable[Provider]:
+        """`ReasoningParser` classes, named by `reasoning_parser`."""
+        return ()
+
+    @hookspec
+    def graftwork_middleware(self) -> Iterable[Provider]:
+        """`Middleware` classes, which see each request first, in the order of `middleware`."""
+        return ()
+
+    @hookspec
+    def graftwork_observers(self) -> Iterable[Provider]:
+        """`Observer` classes, told of requests and steps, in the order of `observers`."""
+        return ()
+
+    @hookspec
     def graftwork_routes(self) -> Iterable[Provider]:
         """HTTP routes, as `graftwork_server.api` describes them."""
         return ()

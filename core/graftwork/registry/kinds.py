@@ -25,6 +25,16 @@ KINDS = {
         Kind("model", "graftwork_models", "model_impl", "model"),
         Kind("tokenizer", "graftwork_tokenizers", "tokenizer_backend", "tokenizer"),
         Kind("detokenizer", "graftwork_detokenizers", "detokenizer_backend", "detokenizer"),
+        Kind("grammar", "graftwork_grammar_backends", "grammar_backend", "grammar backend"),
+        Kind("tool_parser", "graftwork_tool_parsers", "tool_call_parser", "tool-call parser"),
+        Kind(
+            "reasoning_parser",
+            "graftwork_reasoning_parsers",
+            "reasoning_parser",
+            "reasoning parser",
+        ),
+        Kind("middleware", "graftwork_middleware", None, "middleware"),
+        Kind("observer", "graftwork_observers", None, "observer"),
         Kind("routes", "graftwork_routes", None, "set of routes"),
         Kind("command", "graftwork_commands", None, "command"),
     )

@@ -124,6 +124,13 @@ class ProviderOptions:
     model_impl: str | None = option(None, "The model's implementation.")
     tokenizer_backend: str | None = option(None, "The tokenizer.")
     detokenizer_backend: str | None = option(None, "The detokenizer.")
+    grammar_backend: str | None = option(None, "What enforces grammars; `none` refuses them.")
+    tool_call_parser: str | None = option(
+        None, "How tool calls are read. `auto` goes by the chat template; unset reads none."
+    )
+    reasoning_parser: str | None = option(
+        None, "How thinking is told from the answer. `auto` and unset are as for tool calls."
+    )
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from graftwork.api import Chat
 from msgspec import Meta
 
+from graftwork.api import Chat
 from graftwork_server.bodies import read_body, unsupported
 from graftwork_server.errors import FieldError, SchemaError
 from graftwork_server.openai.common import OpenAIBody, tokenizer_of

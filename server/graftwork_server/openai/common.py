@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from graftwork import Engine
-from graftwork.api import RequestError, Tokenizer
 from msgspec import Struct
 
+from graftwork import Engine
+from graftwork.api import RequestError, Tokenizer
 from graftwork_server.bodies import Routed, unsupported
 
 _SAME_NAME = (

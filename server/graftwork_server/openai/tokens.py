@@ -4,9 +4,9 @@ import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from graftwork.api import RequestError
 from msgspec import Struct
 
+from graftwork.api import RequestError
 from graftwork_server.bodies import check_batch_size, read_body
 from graftwork_server.errors import FieldError
 from graftwork_server.openai.chat import encode_chat

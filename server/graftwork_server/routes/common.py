@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from graftwork.api import RequestError
 
+from graftwork.api import RequestError
 from graftwork_server.errors import SchemaError, shorten
 from graftwork_server.responses import Json
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from graftwork.api import RequestError
 
+from graftwork.api import RequestError
 from graftwork_server.bodies import Routed, check_batch_size, read_body, unsupported
 from graftwork_server.errors import SchemaError, shorten
 from graftwork_server.responses import EventStream, Json, while_connected

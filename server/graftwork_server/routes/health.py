@@ -3,9 +3,9 @@
 import asyncio
 
 from fastapi import Request, Response
+
 from graftwork import Engine
 from graftwork.api import EngineError
-
 from graftwork_server.contract import Access, Router
 from graftwork_server.routes.status import read_state
 from graftwork_server.service import Service

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from graftwork import Engine, __version__
 
+from graftwork import Engine, __version__
 from graftwork_server.errors import FieldError
 from graftwork_server.responses import Json
 from graftwork_server.service import Service

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
-from graftwork.api import RequestError
 from msgspec import Struct
 
+from graftwork.api import RequestError
 from graftwork_server.bodies import read_body, set_body_limit, unsupported
 from graftwork_server.contract import Access, Router
 from graftwork_server.errors import FieldError, SchemaError, shorten

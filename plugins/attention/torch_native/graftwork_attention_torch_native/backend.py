@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 import numpy as np
-from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV
 from torch import Tensor
 from torch.nn import functional
 
+from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV
 from graftwork_attention_torch_native.spans import (
     Span,
     attend_tile,

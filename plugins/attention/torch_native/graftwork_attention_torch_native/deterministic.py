@@ -7,9 +7,9 @@ whole tile is computed, so a token is always the same row of a problem of the sa
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV
 from torch import Tensor
 
+from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV
 from graftwork_attention_torch_native.spans import (
     Span,
     attend_tile,

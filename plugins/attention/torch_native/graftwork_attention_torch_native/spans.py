@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from graftwork.api import AttentionBatch, AttentionContext, LayerKV
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+
+from graftwork.api import AttentionBatch, AttentionContext, LayerKV
 
 
 @dataclass(frozen=True)

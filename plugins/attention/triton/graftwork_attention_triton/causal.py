@@ -4,12 +4,12 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV
-from graftwork_kernels_triton.device import await_inputs, describe
 from torch import Tensor
 
+from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV
 from graftwork_attention_triton.online import Shape, Tile, attend_span, start_state
 from graftwork_attention_triton.planning import cut
+from graftwork_kernels_triton.device import await_inputs, describe
 
 _WIDE = Tile(rows=256, keys=64, warps=16, stages=5)
 _NARROW = Tile(rows=128, keys=64, warps=8, stages=5)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV, SharedPrefix
-from graftwork_kernels_triton.device import ceil_div, describe, power_of_two
 from torch import Tensor
 
+from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV, SharedPrefix
 from graftwork_attention_triton import SharingOptions
 from graftwork_attention_triton.decode_kernels import own_kernel, shared_kernel
 from graftwork_attention_triton.online import Shape, Tile
@@ -18,6 +17,7 @@ from graftwork_attention_triton.planning import (
     Sharing,
     plan_own_jobs,
 )
+from graftwork_kernels_triton.device import ceil_div, describe, power_of_two
 
 _OWN = Tile(rows=16, keys=64, warps=2, stages=3)
 _SHARED = Tile(rows=64, keys=64, warps=4, stages=3)

@@ -2,10 +2,10 @@
 
 import triton
 import triton.language as tl
-from graftwork_kernels_triton.device import await_inputs, prefetch
 
 from graftwork_attention_triton import planning
 from graftwork_attention_triton.online import attend_span, locate, start_state
+from graftwork_kernels_triton.device import await_inputs, prefetch
 
 _OWN_FIELDS = tl.constexpr(planning.OWN_FIELDS)
 _SHARED_FIELDS = tl.constexpr(planning.SHARED_FIELDS)

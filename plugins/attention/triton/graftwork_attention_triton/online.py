@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import triton
 import triton.language as tl
+
 from graftwork.api import AttentionContext, ConfigurationError
 from graftwork_kernels_triton.device import Gpu, power_of_two
 

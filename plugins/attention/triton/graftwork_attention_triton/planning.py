@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from graftwork.api import SharedPrefix
 from numpy.typing import NDArray
+
+from graftwork.api import SharedPrefix
 
 Integers = NDArray[np.integer[Any]]
 

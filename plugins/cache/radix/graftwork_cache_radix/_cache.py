@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 
 from graftwork.api import CacheContext, CacheKey, PrefixCache, PrefixMatch
-
 from graftwork_cache_radix._eviction import RULES, LeafQueue
 from graftwork_cache_radix._tree import Node, Tree
 

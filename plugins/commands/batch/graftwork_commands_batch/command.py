@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Iterator
 
-from graftwork import Engine
-from graftwork.api import Command, ConfigurationError
 from tqdm import tqdm
 
+from graftwork import Engine
+from graftwork.api import Command, ConfigurationError
 from graftwork_commands_batch import BatchOptions
 from graftwork_commands_batch.inputs import BadLine, Request, read_input
 from graftwork_commands_batch.results import Results

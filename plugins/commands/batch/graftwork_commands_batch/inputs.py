@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+
 from graftwork.api import ConfigurationError
 
 CustomId = str | int

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
-from graftwork.api import ConfigurationError, EngineError
 
+from graftwork.api import ConfigurationError, EngineError
 from graftwork_commands_batch.inputs import BadLine, Request
 
 VERSION = 1

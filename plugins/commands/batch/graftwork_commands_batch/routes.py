@@ -7,10 +7,9 @@ from typing import Any
 
 from graftwork import Engine
 from graftwork.api import EngineError
-from graftwork_server.api import ServerOptions, Service, create_app
-
 from graftwork_commands_batch import BatchOptions
 from graftwork_commands_batch.inputs import Request
+from graftwork_server.api import ServerOptions, Service, create_app
 
 logger = logging.getLogger("graftwork.batch")
 

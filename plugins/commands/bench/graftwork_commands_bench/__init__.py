@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from graftwork.api import Provider, hookimpl
-
 from graftwork_commands_bench.options import BenchOptions
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from graftwork import Engine
 from graftwork.api import Command, ConfigurationError
-
 from graftwork_commands_bench import offline
 from graftwork_commands_bench.options import BenchOptions, TrafficOptions
 from graftwork_commands_bench.report import Report, as_table, summarize

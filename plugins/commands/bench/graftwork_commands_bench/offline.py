@@ -6,7 +6,6 @@ from typing import Any
 
 from graftwork import Engine
 from graftwork.api import ConfigurationError, RequestError
-
 from graftwork_commands_bench.options import BenchOptions
 from graftwork_commands_bench.report import Report, throughput
 from graftwork_commands_bench.workload import Prompt, warmup_prompts

@@ -11,9 +11,9 @@ from typing import Any
 
 import aiohttp
 import msgspec
-from graftwork.api import ConfigurationError, EngineError
 from tqdm import tqdm
 
+from graftwork.api import ConfigurationError, EngineError
 from graftwork_commands_bench.options import BenchOptions
 from graftwork_commands_bench.streams import Trace
 from graftwork_commands_bench.workload import Prompt, warmup_prompts

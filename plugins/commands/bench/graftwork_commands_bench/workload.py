@@ -11,7 +11,6 @@ from random import Random
 from typing import Any
 
 from graftwork.api import ConfigurationError
-
 from graftwork_commands_bench.options import BenchOptions
 
 DEFAULT_PROMPTS = 200

@@ -8,7 +8,6 @@ from importlib import import_module
 
 from graftwork import Engine
 from graftwork.api import Command, ConfigurationError, RequestError
-
 from graftwork_commands_chat import ChatOptions
 from graftwork_commands_chat.partners import LocalModel, Partner, RemoteModel
 

@@ -12,7 +12,6 @@ from urllib.request import Request, urlopen
 
 from graftwork import Engine
 from graftwork.api import Chat, ConfigurationError, EngineError, RequestError
-
 from graftwork_commands_chat import ChatOptions
 
 Messages = Sequence[Mapping[str, str]]

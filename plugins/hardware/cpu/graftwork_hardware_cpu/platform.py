@@ -6,9 +6,9 @@ from typing import Any
 
 import psutil
 import torch
-from graftwork.api import ConfigurationError, Download, Platform, PlatformDefaults
 from numpy.typing import NDArray
 
+from graftwork.api import ConfigurationError, Download, Platform, PlatformDefaults
 from graftwork_hardware_cpu import memory
 
 # The machine is probably doing other work too.

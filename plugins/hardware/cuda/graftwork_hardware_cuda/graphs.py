@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 import torch
+
 from graftwork.api import Recorder
 
 logger = logging.getLogger("graftwork")

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+
 from graftwork.api import (
     ConfigurationError,
     Download,
@@ -16,8 +18,6 @@ from graftwork.api import (
     PlatformContext,
     PlatformDefaults,
 )
-from numpy.typing import NDArray
-
 from graftwork_hardware_cuda.graphs import GraphRecorder
 from graftwork_hardware_cuda.options import GraphOptions
 

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
-from graftwork.api import Kernels, LayerKV
 from torch import Tensor
 from torch.nn import functional
+
+from graftwork.api import Kernels, LayerKV
 
 
 class TorchKernels(Kernels):

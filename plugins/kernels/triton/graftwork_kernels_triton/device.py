@@ -12,8 +12,9 @@ from functools import cache, cached_property
 import torch
 import triton
 import triton.language as tl
-from graftwork.api import ConfigurationError
 from triton.language.extra import cuda
+
+from graftwork.api import ConfigurationError
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import triton
 import triton.language as tl
-from graftwork.api import Batch
-from graftwork.layers import AttentionInput
 from torch import Tensor
 
+from graftwork.api import Batch
+from graftwork.layers import AttentionInput
 from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, power_of_two
 
 

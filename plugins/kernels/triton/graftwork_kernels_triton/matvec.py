@@ -9,10 +9,10 @@ from functools import cache
 
 import triton
 import triton.language as tl
-from graftwork.api import Batch
-from graftwork.layers import AttentionInput, RMSNorm
 from torch import Tensor
 
+from graftwork.api import Batch
+from graftwork.layers import AttentionInput, RMSNorm
 from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, power_of_two
 from graftwork_kernels_triton.heads import load_angles, pair_elements, store_heads
 from graftwork_kernels_triton.rowwise import activate

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from graftwork.api import Batch, KernelContext, Kernels
-from graftwork.layers import AttentionInput, GatedProjection, ResidualProjection, RMSNorm
 from torch import Tensor
 
+from graftwork.api import Batch, KernelContext, Kernels
+from graftwork.layers import AttentionInput, GatedProjection, ResidualProjection, RMSNorm
 from graftwork_kernels_triton import matvec, rowwise
 from graftwork_kernels_triton.device import describe
 from graftwork_kernels_triton.heads import finish_heads

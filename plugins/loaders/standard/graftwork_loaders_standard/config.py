@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from graftwork.api import ConfigurationError, ModelConfig
 
+from graftwork.api import ConfigurationError, ModelConfig
 from graftwork_loaders_standard.files import CONFIG, Files, read_json
 
 T = TypeVar("T")

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from graftwork.api import ConfigurationError, Source
 from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
@@ -13,6 +12,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
+from graftwork.api import ConfigurationError, Source
 from graftwork_loaders_standard.files import CONFIG, Files
 
 

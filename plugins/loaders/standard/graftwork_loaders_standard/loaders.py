@@ -12,9 +12,9 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
-from graftwork.api import ConfigurationError, Loader, ModelConfig, WeightRequest
 from safetensors import SafetensorError, safe_open
 
+from graftwork.api import ConfigurationError, Loader, ModelConfig, WeightRequest
 from graftwork_loaders_standard.config import read_config
 from graftwork_loaders_standard.files import Files, open_files, read_json, unreadable
 

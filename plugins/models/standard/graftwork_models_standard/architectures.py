@@ -1,7 +1,6 @@
 """How each architecture differs: its config's defaults, its windows and its extra weights."""
 
 from graftwork.api import ModelContext
-
 from graftwork_models_standard.config import Count, DecoderConfig, LayerType, parse, windows_by_type
 from graftwork_models_standard.decoder import Decoder, Extras
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+
 from graftwork.api import AttentionSpec, ConfigurationError
 
 T = TypeVar("T")

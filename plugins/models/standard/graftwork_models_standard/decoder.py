@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from graftwork.api import AttentionSpec, Batch, Model, ModelContext
 from graftwork.layers import (
     AttentionInput,
@@ -13,8 +15,6 @@ from graftwork.layers import (
     RMSNorm,
     Rotary,
 )
-from torch import Tensor
-
 from graftwork_models_standard.config import ACTIVATIONS, DecoderConfig
 from graftwork_models_standard.rope import build_rotary
 

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import msgspec
 import torch
-from graftwork.api import ConfigurationError, ModelContext
-from graftwork.layers import Rotary
 from torch import Tensor
 
+from graftwork.api import ConfigurationError, ModelContext
+from graftwork.layers import Rotary
 from graftwork_models_standard.config import DecoderConfig, Positive, parse
 
 logger = logging.getLogger("graftwork")

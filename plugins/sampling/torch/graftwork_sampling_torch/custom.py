@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from graftwork.api import CustomLogitProcessor, LogitRequest
 from torch import Tensor
 
+from graftwork.api import CustomLogitProcessor, LogitRequest
 from graftwork_sampling_torch import rules
 
 _Params = list[dict[str, Any] | None] | None

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from graftwork.api import LogitBatch, LogitProcessor
 from torch import Tensor
 
+from graftwork.api import LogitBatch, LogitProcessor
 from graftwork_sampling_torch import rules
 
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 import torch
-from graftwork.api import LogitRequest, RequestError
 from numpy.typing import NDArray
 from torch import Tensor
+
+from graftwork.api import LogitRequest, RequestError
 
 
 class Markers(NamedTuple):

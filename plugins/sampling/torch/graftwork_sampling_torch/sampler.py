@@ -6,9 +6,9 @@ thread count or device schedule can move a draw, and a token of weight zero is n
 
 import numpy as np
 import torch
-from graftwork.api import Sampler, SamplingBatch
 from torch import Tensor
 
+from graftwork.api import Sampler, SamplingBatch
 from graftwork_sampling_torch.noise import uniform
 
 # The likeliest token's weight. A sum over eight million tokens still fits in an int64.

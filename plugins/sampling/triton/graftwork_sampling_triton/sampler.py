@@ -8,9 +8,10 @@ distribution among the kept ones exact.
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from graftwork.api import Sampler, SamplerContext, SamplingBatch
 from graftwork_kernels_triton.device import await_inputs, ceil_div, describe, power_of_two
-from torch import Tensor
 
 
 class TritonSampler(Sampler):

@@ -4,10 +4,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from graftwork.api import ConfigurationError, Source
 from transformers import AutoTokenizer, TokenizersBackend
 from transformers.utils.hub import cached_file
 
+from graftwork.api import ConfigurationError, Source
 from graftwork_text_huggingface.files import find_unreadable, without_byte_order_marks
 
 _OTHER_WAYS = "Set tokenizer_path to where it is, or use skip_tokenizer_init and send ids."

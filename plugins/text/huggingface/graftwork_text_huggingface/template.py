@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from graftwork.api import Chat, ConfigurationError, RequestError
 from jinja2 import TemplateSyntaxError
 
+from graftwork.api import Chat, ConfigurationError, RequestError
 from graftwork_text_huggingface.messages import normalize_messages
 
 _CHATML = (

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from graftwork.api import Chat, RequestError, Tokenizer, TokenizerContext
 from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from graftwork.api import Chat, RequestError, Tokenizer, TokenizerContext
 from graftwork_text_huggingface.codecs import REPLACEMENT, Codec, PythonCodec, RustCodec
 from graftwork_text_huggingface.pretrained import load_pretrained
 from graftwork_text_huggingface.template import ChatTemplate

@@ -7,6 +7,7 @@ from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
 import regex  # type: ignore[import-untyped]
+
 from graftwork.api import RequestError
 
 MAX_LENGTH = 1000

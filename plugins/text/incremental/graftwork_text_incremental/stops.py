@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graftwork.api import RequestError
-
 from graftwork_text_incremental.patterns import StopPatterns
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 
 from graftwork.api import Detokenizer, TextDelta, TextRequest, TextStream
-
 from graftwork_text_incremental.decoder import WindowDecoder
 from graftwork_text_incremental.stops import StopWatcher
 
