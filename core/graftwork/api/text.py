@@ -28,6 +28,8 @@ class Tokenizer(ABC):
     """Called from several threads at once. Input that it can't take raises `RequestError`."""
 
     eos_token_ids: Sequence[int] = ()
+    chat_template: str = ""
+    """The source of its templates, by which parsers recognise the model's format."""
 
     def __init__(self, context: TokenizerContext) -> None:
         self.context = context

@@ -17,6 +17,7 @@ from graftwork.frontend.buckets import describe_bucket, staged_bucket
 from graftwork.frontend.checks import convert
 from graftwork.frontend.client import Client
 from graftwork.frontend.logs import startup_logging
+from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.sampling import usable_defaults
 from graftwork.frontend.scoring import Scores, Scoring
 from graftwork.frontend.startup import start
@@ -77,12 +78,17 @@ class Engine:
         self._private_directory = host.directory
         self._times_stages = process.enable_profiler
         self._show_progress = bool(process.show_progress)
-        self._server_info = _describe_server(setup, ready, self._model_info)
+        self._server_info = _describe_server(setup, ready, self._model_info, self.parsers)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
         """None under `skip_tokenizer_init`."""
         return self._intake.tokenizer
+
+    @property
+    def parsers(self) -> Parsers:
+        """What finds tool calls and thinking in a reply."""
+        return self._intake.parsers
 
     @property
     def model_info(self) -> ModelInfo:
@@ -411,9 +417,9 @@ def _describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:
     )
 
 
-def _describe_server(setup: Setup, ready: Ready, model: ModelInfo) -> bytes:
+def _describe_server(setup: Setup, ready: Ready, model: ModelInfo, parsers: Parsers) -> bytes:
     """As JSON, so that each caller gets a copy of its own."""
-    values = setup.values() | ready.resolved
+    values = setup.values() | ready.resolved | parsers.names
     info = values | {f"{kind}_backend": name for kind, name in setup.built if "tokenizer" in kind}
     info |= {
         "plugins": [_plugin_name(plugin) for plugin in values["plugins"]],

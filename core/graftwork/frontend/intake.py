@@ -16,6 +16,7 @@ from graftwork.frontend.arguments import MAX_LOGPROBS, Arguments, CallOptions, P
 from graftwork.frontend.checks import check_ids
 from graftwork.frontend.decoding import Decoder, HiddenTable, LogprobTable, OutputText
 from graftwork.frontend.jobs import Job, Sample
+from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.processors import ProcessorMenu
 from graftwork.frontend.sampling import SamplingParams, parse_params, sample_seed, sampling_spec
 from graftwork.registry.settings import FrontendOptions
@@ -56,6 +57,7 @@ class Intake:
     eos_token_ids: frozenset[int]
     tokenizer: Tokenizer | None
     detokenizer: Detokenizer | None
+    parsers: Parsers
     options: FrontendOptions
     preferred_params: Mapping[str, Any]
     processors: ProcessorMenu

@@ -11,6 +11,7 @@ from graftwork.api import (
 )
 from graftwork.frontend.hosts import Host, ProcessHost, ThreadHost
 from graftwork.frontend.intake import Intake
+from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.processors import ProcessorMenu
 from graftwork.frontend.sampling import check_preferred_ids, parse_preferred
 from graftwork.registry import Setup
@@ -45,6 +46,7 @@ def start(setup: Setup) -> tuple[Host, Ready, Intake]:
         # Two threads gain nothing by loading at once, and could trip over each other's imports.
         ready = host.wait_until_ready() if in_process else None
         tokenizer, detokenizer = (None, None) if options.skip_tokenizer_init else _load_text(setup)
+        parsers = Parsers(setup, tokenizer)
         ready = ready or host.wait_until_ready()
         check_preferred_ids(preferred_params, ready.limits.vocab_size)
         on_demand = {("logit_processor", name) for name in processors.names}
@@ -55,6 +57,7 @@ def start(setup: Setup) -> tuple[Host, Ready, Intake]:
             eos_token_ids=frozenset(id_ for id_ in eos if 0 <= id_ < ready.limits.vocab_size),
             tokenizer=tokenizer,
             detokenizer=detokenizer,
+            parsers=parsers,
             options=options,
             preferred_params=preferred_params,
             processors=processors,

@@ -35,6 +35,10 @@ class ChatTemplate:
             "messages",
         } - {"documents"}
 
+    @property
+    def source(self) -> str:
+        return "\n".join(self._templates.values())
+
     def render(self, chat: Chat) -> str:
         if reserved := self._reserved.intersection(chat.template_variables):
             raise RequestError(

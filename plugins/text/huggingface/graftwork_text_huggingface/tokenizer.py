@@ -30,6 +30,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self._bos = tokenizer.bos_token_id
         self._adds_bos = self._codec.encode(["a"], True)[0][:1] == [self._bos]
         self._template = ChatTemplate(tokenizer, options.chat_template, adds_bos=self._adds_bos)
+        self.chat_template = self._template.source
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         for text in texts:
