@@ -17,7 +17,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_engine(shape: str, options: dict[str, Any]) -> Engine:
+def engine_keywords(shape: str, options: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {
         "model_path": str(SHAPES / shape),
         "load_format": "dummy",
@@ -26,4 +26,8 @@ def open_engine(shape: str, options: dict[str, Any]) -> Engine:
         "context_length": 16384,
         "log_level": "warning",
     }
-    return Engine(**defaults | options)
+    return defaults | options
+
+
+def open_engine(shape: str, options: dict[str, Any]) -> Engine:
+    return Engine(**engine_keywords(shape, options))

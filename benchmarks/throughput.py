@@ -3,15 +3,12 @@
 import argparse
 import json
 import time
-from dataclasses import replace
 from random import Random
 from statistics import median
 
 from benchmarks.engines import add_engine_flags, open_engine
 from benchmarks.workloads import HEADLINE, USER_COUNTS, WORKLOADS, Workload
 from graftwork import Engine
-
-_WARM_UP_TOKENS = 4
 
 
 def measure(engine: Engine, workload: Workload) -> float:
@@ -30,9 +27,7 @@ def measure(engine: Engine, workload: Workload) -> float:
 def run(engine: Engine, name: str, repeats: int) -> list[float]:
     """Each run has new ids, so that none finds an earlier one in the prefix cache."""
     rng = Random(name)
-    first = WORKLOADS[name](rng)
-    shortened = [min(length, _WARM_UP_TOKENS) for length in first.output_lengths]
-    measure(engine, replace(first, output_lengths=shortened))
+    measure(engine, WORKLOADS[name](rng).shortened())
     return [measure(engine, WORKLOADS[name](rng)) for _ in range(repeats)]
 
 

@@ -1,9 +1,10 @@
 """The requests that are timed. Their lengths are fixed, and the caller's RNG gives their ids."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Workload:
         if max(self.output_lengths) == 1:
             return sum(map(len, self.prompts))
         return sum(self.output_lengths)
+
+    def shortened(self) -> Self:
+        """For warming up."""
+        return replace(self, output_lengths=[min(length, 4) for length in self.output_lengths])
 
 
 def _text(rng: Random, length: int) -> list[int]:
