@@ -99,7 +99,8 @@ class Intake:
                     if rid and (n > 1 or (arguments.is_batch and arguments.shares_rid)):
                         rid += f"_{index if arguments.shares_rid else j}"
                     spec = self._instance(template, its.params.sampling_seed, j)
-                    yield Sample(index, rid, group, spec, self._decoder(spec, prompt, its, call))
+                    decoder = self._decoder(spec, prompt, its, call)
+                    yield Sample(index, rid, group, spec, its.params, decoder)
 
     def _all_settings(self, arguments: Arguments) -> Iterator[_Settings]:
         each, last = arguments.per_prompt(), None

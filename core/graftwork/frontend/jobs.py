@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from graftwork.frontend.decoding import Decoder, Piece
+from graftwork.frontend.sampling import SamplingParams
 from graftwork.transport.messages import RequestSpec
 
 Result = dict[str, Any]
@@ -23,12 +24,19 @@ class Sample:
     """One request, and its output so far. `group` is the `rid` that the caller gave."""
 
     def __init__(
-        self, index: int, rid: str, group: str, spec: RequestSpec, decoder: Decoder
+        self,
+        index: int,
+        rid: str,
+        group: str,
+        spec: RequestSpec,
+        params: SamplingParams,
+        decoder: Decoder,
     ) -> None:
         self.index = index
         self.rid = rid or spec.id
         self.group = group
         self.spec = spec
+        self.params = params
         self.decoder = decoder
         self.prompt_tokens = len(spec.token_ids) // 4
         self._text: list[str] = []

@@ -78,14 +78,14 @@ class StepLoop:
                 # With requests but no work, the policy is holding them back.
                 timeout = 0 if busy else _HELD_POLL_SECONDS
 
-    def _handle(self, message: Submit | Abort | Call) -> None:
+    def _handle(self, message: ToLoop) -> None:
         if isinstance(message, Submit):
             for spec in message.requests:
                 self._control.admit(spec)
         elif isinstance(message, Abort):
             for request_id in message.ids:
                 self._scheduler.abort(request_id)
-        else:
+        elif isinstance(message, Call):
             # Requests that have just ended hold their pages until the step in flight is committed.
             self._advance(plan_next=False)
             self._report(self._control.call(message))

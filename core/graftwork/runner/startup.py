@@ -150,6 +150,7 @@ def _start(
                 vocab_size=config.vocab_size, context_length=length, pool_tokens=pool_tokens
             ),
             architecture=config.architecture,
+            model_type=str(config.values.get("model_type") or "") or None,
             eos_token_ids=config.eos_token_ids,
             sampling_defaults=dict(config.sampling_defaults),
             resolved=resolved,

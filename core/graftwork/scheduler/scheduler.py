@@ -60,6 +60,11 @@ class Scheduler:
         """Whether no step is running, and none will until it is told something."""
         return not self._steps and (bool(self.gate.stops) or self.idle)
 
+    @property
+    def prompts_in_flight(self) -> list[list[Request]]:
+        """For each planned step, oldest first, the requests that have a chunk in it."""
+        return [step.reading for step in self._steps]
+
     def add(self, spec: RequestSpec, *, held: bool = False) -> None:
         """A request that is `held` stays out of every plan until `unhold`."""
         request = Request(spec, next(self._arrivals), self._config.priority_sign)

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from graftwork.api.observers import LoopFigures
 from graftwork.transport.commands import Command
 
 LOGPROB_FLOOR = -9999.0
@@ -66,12 +67,20 @@ class RequestSpec(Struct, frozen=True, kw_only=True):
 
 class Submit(Struct, tag=True):
     requests: list[RequestSpec]
+    names: list[tuple[str, str]] = []
+    """Only to a shared loop: each one's rid, and the one that its caller gave."""
 
 
 class Abort(Struct, tag=True):
     """End these requests. Each that is still live gets a last `Progress`; others are ignored."""
 
     ids: list[str]
+
+
+class AbortNamed(Struct, tag=True):
+    """Only to a shared loop: end the requests of this rid, or all, whoever submitted them."""
+
+    rid: str | None
 
 
 class Call(Struct, tag=True):
@@ -125,6 +134,33 @@ class Outputs(Struct, tag=True):
     progress: list[Progress]
 
 
+class Timing(Struct, array_like=True):
+    """When, by `time.monotonic`, a request was taken in or a step read some of its prompt."""
+
+    id: str
+    stage: Literal["enqueue", "prefill", "first_token"]
+    """The last is the prefill that samples."""
+    start: float
+    end: float
+
+
+class Timings(Struct, tag=True):
+    """Sent only after `Observe`, as are `Figures`. They precede the `Progress` of their step."""
+
+    timings: list[Timing]
+
+
+class Figures(Struct, tag=True):
+    figures: LoopFigures
+
+
+class WeightsChanged(Struct, tag=True):
+    """From a shared loop, after another front end's update. None means as before."""
+
+    weight_version: str | None = None
+    model_path: str | None = None
+
+
 class Reply(Struct, tag=True):
     id: int
     value: Any = None
@@ -147,6 +183,7 @@ class Ready(Struct, tag=True, kw_only=True):
 
     limits: Limits
     architecture: str
+    model_type: str | None = None
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, int | float]  # With `float` alone, top_k would arrive as one.
     resolved: dict[str, Any]
@@ -162,5 +199,5 @@ class Failed(Struct, tag=True):
     misconfigured: bool
 
 
-ToLoop = Submit | Abort | Call | Stop
-FromLoop = Ready | Outputs | Reply | Failed
+ToLoop = Submit | Abort | AbortNamed | Call | Stop
+FromLoop = Ready | Outputs | Timings | Figures | WeightsChanged | Reply | Failed
