@@ -11,7 +11,7 @@ from benchmarks.workloads import HEADLINE
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
-_COLUMNS = ("Shape", "Workload", "Graftwork", "Without FlashInfer", "SGLang", "vLLM", "Ceiling")
+_COLUMNS = ("Shape", "Workload", "Graftwork", "With FlashInfer", "SGLang", "vLLM", "Ceiling")
 _BARS = {"Graftwork": "#1a7f4b", "SGLang": "#8494a7", "vLLM": "#c4ccd6"}
 
 Row = dict[str, str]
@@ -32,7 +32,7 @@ def update_table(results: list[Path]) -> list[Row]:
         run = json.loads(line)
         row = rows.get((run["shape"], run["workload"]))
         if row and set(run["options"]) <= {"disable_plugins"}:
-            column = "Without FlashInfer" if run["prefill_attention"] == "triton" else "Graftwork"
+            column = "Graftwork" if run["prefill_attention"] == "triton" else "With FlashInfer"
             row[column] = f"{run['rate']:,.0f}"
     lines[first:last] = [_line(tuple(row.values())) for row in rows.values()]
     PAGE.write_text("\n".join(lines), "utf-8")
