@@ -46,7 +46,8 @@ def draw(rows: list[Row]) -> None:
         names = [name for name in _BARS if row[name][0].isdigit()]
         rates = [float(row[name].replace(",", "")) for name in (*names, "Ceiling")]
         bars = axes.barh(names, rates[:-1], color=[_BARS[name] for name in names])
-        axes.bar_label(bars, [row[name] for name in names], padding=3, fontsize=8)
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+        axes.bar_label(bars, [row[name] for name in names], padding=3, fontsize=8, bbox=backing)
         axes.axvline(rates[-1], color="black", linestyle=":", linewidth=1)
         axes.set(xlim=(0, rates[-1] * 1.2), ylim=(len(_BARS) - 0.5, -0.5), xticks=[])
         axes.set_title(f"{row['Shape']}: {row['Workload']}", fontsize=10, loc="left")
