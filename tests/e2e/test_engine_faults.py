@@ -242,7 +242,7 @@ def test_ids_out_of_range(engine, token):
         ({"stop_token_ids": 3}, "stop_token_ids"),
         ({"ignore_eos": "no"}, "ignore_eos"),
         ({"min_new_tokens": 1, "stop_token_ids": list(range(VOCAB_SIZE))}, "no token"),
-        ({"json_schema": "{}"}, "json_schema is not supported"),
+        ({"json_schema": "{"}, "json_schema is invalid"),
         ("greedy", "must be a dict"),
     ],
 )

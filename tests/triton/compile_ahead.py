@@ -118,6 +118,7 @@ def run_sampler():
         temperature=floats, top_k=integers, top_p=floats, min_p=floats, seed=integers.long()
     )
     logits = empty(2, VOCAB, dtype=torch.float32)
+    sampler.mask(logits, integers.long(), empty(2, -(-VOCAB // 32), dtype=torch.int32))
     sampler.sample(
         api.SamplingBatch(logits=logits, rows=integers, positions=integers, tables=tables)
     )

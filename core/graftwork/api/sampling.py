@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
     from graftwork.api.hardware import Platform
 
+_MASKED_AT_ONCE = 64
+"""Bounds the memory for copies of the logits."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingTables:
@@ -64,3 +67,20 @@ class Sampler(ABC):
         fewer than `top_k` tokens are strictly likelier, those hold less than `top_p` together,
         and it has at least `min_p` of the top probability. Rows of NaN still give a valid id.
         """
+
+    def mask(self, logits: Tensor, indices: Tensor, masks: Tensor) -> None:
+        """Set the logits that `masks` forbid to minus infinity, without waiting for the device.
+
+        `logits` is as in `SamplingBatch`, and the distinct int64 `indices` name the row of it for
+        each of the contiguous int32 `masks`, which are laid out as `graftwork.api.grammar` says.
+        """
+        import torch
+
+        bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+        for rows, words in zip(
+            indices.split(_MASKED_AT_ONCE), masks.split(_MASKED_AT_ONCE), strict=True
+        ):
+            forbidden = (words.view(torch.uint8)[:, :, None] & bits).flatten(1) == 0
+            kept = logits.index_select(0, rows)
+            kept.masked_fill_(forbidden[:, : logits.shape[1]], -torch.inf)
+            logits.index_copy_(0, rows, kept)

@@ -1,7 +1,7 @@
 """The contracts for turning text into ids and ids into text. Both run in the front end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,8 @@ class Tokenizer(ABC):
     """Called from several threads at once. Input that it can't take raises `RequestError`."""
 
     eos_token_ids: Sequence[int] = ()
+    special_ids: Collection[int] = ()
+    """The tokens that `skip_special_tokens` drops."""
     chat_template: str = ""
     """The source of its templates, by which parsers recognise the model's format."""
 
@@ -55,6 +57,10 @@ class Tokenizer(ABC):
     def token_bytes(self, token_id: int) -> bytes:
         """What one token adds in the middle of a text, which may be part of a character."""
         return self.decode([token_id], skip_special_tokens=False).encode()
+
+    def vocabulary(self, size: int) -> list[bytes]:
+        """`token_bytes` of every id below `size`, for grammars. Called once, at start-up."""
+        return [self.token_bytes(token_id) for token_id in range(size)]
 
 
 @dataclass(frozen=True, kw_only=True)

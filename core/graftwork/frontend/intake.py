@@ -12,9 +12,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from graftwork.api import Detokenizer, RequestError, TextRequest, Tokenizer
+from graftwork.api.grammar import Grammar
 from graftwork.frontend.arguments import MAX_LOGPROBS, Arguments, CallOptions, PromptOptions
 from graftwork.frontend.checks import check_ids
 from graftwork.frontend.decoding import Decoder, HiddenTable, LogprobTable, OutputText
+from graftwork.frontend.grammars import GrammarMenu
 from graftwork.frontend.jobs import Job, Sample
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.processors import ProcessorMenu
@@ -47,6 +49,7 @@ class _Settings:
     sampling: SamplingSpec
     scored_ids: tuple[int, ...]
     processors: ProcessorSpec | None
+    grammar: Grammar | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,7 @@ class Intake:
     options: FrontendOptions
     preferred_params: Mapping[str, Any]
     processors: ProcessorMenu
+    grammars: GrammarMenu
     has_priorities: bool
     seeds: random.Random
 
@@ -93,6 +97,7 @@ class Intake:
             with _blame(place, arguments):
                 prompt = check_ids("The prompt", ids, self.limits.vocab_size)
                 template = self._template(prompt, its, call)
+                template = self.grammars.guided(template, its.grammar, its.params, prompt)
                 n, group = its.params.n, its.options.rid
                 for j in range(n):
                     index, rid = place * n + j, group
@@ -129,7 +134,8 @@ class Intake:
         scored_ids = check_ids("token_ids_logprob", options.token_ids_logprob, vocab_size)
         sampling = sampling_spec(params, vocab_size, self.eos_token_ids)
         processors = self.processors.spec(options, params.custom_params)
-        return _Settings(options, params, sampling, tuple(scored_ids), processors)
+        grammar = self.grammars.grammar(params)
+        return _Settings(options, params, sampling, tuple(scored_ids), processors, grammar)
 
     def _need_tokenizer(self, name: str, used: object) -> None:
         if used and self.tokenizer is None:

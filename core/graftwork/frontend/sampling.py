@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from graftwork.api import ConfigurationError, RequestError
-from graftwork.frontend.checks import check_ids, convert, plain, refuse_unsupported
+from graftwork.frontend.checks import check_ids, convert, plain
 from graftwork.transport.messages import SamplingSpec
 
 logger = logging.getLogger("graftwork")
@@ -20,7 +20,6 @@ MAX_SAMPLES = 1024
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
 
-_UNSUPPORTED = ("json_schema", "regex", "ebnf", "structural_tag")
 _FLOATS = (
     "temperature",
     "top_p",
@@ -60,9 +59,14 @@ class SamplingParams(Struct, kw_only=True):
     stream_interval: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     sampling_seed: int | None = None
     custom_params: dict[str, Any] | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    thinking_budget: _Count | None = None
 
 
-_NAMES = frozenset((*SamplingParams.__struct_fields__, *_UNSUPPORTED))
+_NAMES = frozenset(SamplingParams.__struct_fields__)
 
 
 def parse_params(given: Any, preferred: Mapping[str, Any]) -> SamplingParams:
@@ -72,7 +76,6 @@ def parse_params(given: Any, preferred: Mapping[str, Any]) -> SamplingParams:
     _refuse_unknown(given)
     chosen = {name: v for name, v in given.items() if v is not None or name == "max_new_tokens"}
     values = {**preferred, **chosen}
-    refuse_unsupported({name: values[name] for name in _UNSUPPORTED if name in values})
     for name in ("stop", "stop_regex"):
         if isinstance(values.get(name), str):
             values[name] = [values[name]]

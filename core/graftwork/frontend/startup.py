@@ -1,36 +1,57 @@
 """Starts the step loop and loads the tokenizer."""
 
 import random
+from dataclasses import dataclass
 
 from graftwork.api import (
     ConfigurationError,
     Detokenizer,
     DetokenizerContext,
+    EngineError,
     Tokenizer,
     TokenizerContext,
 )
+from graftwork.api.middleware import Middleware, MiddlewareContext
+from graftwork.api.observers import Observer, ObserverContext
+from graftwork.frontend.grammars import GrammarMenu
 from graftwork.frontend.hosts import Host, ProcessHost, ThreadHost
 from graftwork.frontend.intake import Intake
+from graftwork.frontend.observers import Observers
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.processors import ProcessorMenu
 from graftwork.frontend.sampling import check_preferred_ids, parse_preferred
-from graftwork.registry import Setup
+from graftwork.registry import Entry, Setup
 from graftwork.registry.settings import (
     FrontendOptions,
+    HookOptions,
     ModelOptions,
     ProcessOptions,
     RolloutOptions,
     SchedulingOptions,
 )
 from graftwork.runner.loading import open_loader
-from graftwork.transport.messages import Ready
+from graftwork.transport.commands import Command
+from graftwork.transport.messages import Call, Failed, Ready, Reply
+from graftwork.transport.sockets import OWNER
 
 _LOOP_KINDS = ("platform", "attention", "kernels", "sampler", "policy", "cache", "loader", "model")
 _TEXT_KINDS = ("tokenizer", "detokenizer")
 
 
-def start(setup: Setup) -> tuple[Host, Ready, Intake]:
-    """Block until the engine can serve. Leaves nothing running if it raises."""
+@dataclass(frozen=True)
+class Started:
+    host: Host
+    ready: Ready
+    intake: Intake
+    middleware: dict[Entry, Middleware]
+    observers: dict[Entry, Observer]
+
+
+def start(setup: Setup, host: Host | None = None) -> Started:
+    """Block until the engine can serve, with `host`'s loop or a new one.
+
+    Leaves nothing running if it raises.
+    """
     model, options = setup.get(ModelOptions), setup.get(FrontendOptions)
     setup.require(_LOOP_KINDS if options.skip_tokenizer_init else _LOOP_KINDS + _TEXT_KINDS)
     if not model.model_path:
@@ -41,7 +62,10 @@ def start(setup: Setup) -> tuple[Host, Ready, Intake]:
     processors = ProcessorMenu(setup)
     preferred_params = parse_preferred(options.preferred_sampling_params)
     in_process = setup.get(ProcessOptions).in_process
-    host = ThreadHost(setup) if in_process else ProcessHost(setup)
+    middleware_entries = setup.enabled("middleware", setup.get(HookOptions).middleware)
+    observer_entries = setup.enabled("observer", setup.get(HookOptions).observers)
+    observers: dict[Entry, Observer] = {}
+    host = host or (ThreadHost(setup) if in_process else ProcessHost(setup))
     try:
         # Two threads gain nothing by loading at once, and could trip over each other's imports.
         ready = host.wait_until_ready() if in_process else None
@@ -49,25 +73,65 @@ def start(setup: Setup) -> tuple[Host, Ready, Intake]:
         parsers = Parsers(setup, tokenizer)
         ready = ready or host.wait_until_ready()
         check_preferred_ids(preferred_params, ready.limits.vocab_size)
+        context = MiddlewareContext(tokenizer=tokenizer)
+        middleware = {entry: setup.build(entry, context) for entry in middleware_entries}
+        for entry in observer_entries:
+            observers[entry] = setup.build(entry, _observer_context(model, tokenizer, host))
         on_demand = {("logit_processor", name) for name in processors.names}
-        setup.warn_about_unused_options({*setup.built, *ready.providers, *on_demand})
         eos = (*ready.eos_token_ids, *(tokenizer.eos_token_ids if tokenizer else ()))
+        eos_token_ids = frozenset(id_ for id_ in eos if 0 <= id_ < ready.limits.vocab_size)
+        grammars = GrammarMenu(setup, tokenizer, parsers, eos_token_ids)
+        on_demand |= {("grammar", grammars.backend.name)} if grammars.backend else set()
+        if host.seat == OWNER:
+            _call(host, grammars.vocabulary(ready.limits.vocab_size))
+            setup.warn_about_unused_options({*setup.built, *ready.providers, *on_demand})
         intake = Intake(
             limits=ready.limits,
-            eos_token_ids=frozenset(id_ for id_ in eos if 0 <= id_ < ready.limits.vocab_size),
+            eos_token_ids=eos_token_ids,
             tokenizer=tokenizer,
             detokenizer=detokenizer,
             parsers=parsers,
             options=options,
             preferred_params=preferred_params,
             processors=processors,
+            grammars=grammars,
             has_priorities=setup.get(SchedulingOptions).enable_priority_scheduling,
-            seeds=random.Random(model.random_seed),
+            seeds=random.Random(_seed(model, host)),
         )
     except BaseException:
         host.stop(patient=False)
+        Observers(observers).close()
         raise
-    return host, ready, intake
+    return Started(host, ready, intake, middleware, observers)
+
+
+def _call(host: Host, command: Command | None) -> None:
+    """Run a command while nothing else uses the link."""
+    if command is None:
+        return
+    host.link.send(Call(0, command))
+    while not (messages := host.receive()):
+        pass
+    if isinstance(answer := messages[-1], Failed):
+        raise EngineError(answer.message)
+    if isinstance(answer, Reply) and answer.refusal:
+        raise ConfigurationError(answer.refusal)
+
+
+def _seed(model: ModelOptions, host: Host) -> int | str | None:
+    """Front ends that drew the same seeds would give the same samples."""
+    return model.random_seed if host.seat == OWNER else f"{model.random_seed} {host.seat}"
+
+
+def _observer_context(
+    model: ModelOptions, tokenizer: Tokenizer | None, host: Host
+) -> ObserverContext:
+    return ObserverContext(
+        served_model_name=model.served_model_name or model.model_path,
+        tokenizer=tokenizer,
+        worker=host.seat,
+        directory=host.directory,
+    )
 
 
 def _load_text(setup: Setup) -> tuple[Tokenizer, Detokenizer]:

@@ -134,6 +134,34 @@ class ProviderOptions:
 
 
 @dataclass(frozen=True)
+class HookOptions:
+    """Middleware and observers, in order."""
+
+    middleware: tuple[str, ...] = option((), "What inspects, rewrites or refuses each request.")
+    observers: tuple[str, ...] = option((), "What is told of requests and of the loop's state.")
+
+
+@dataclass(frozen=True)
+class GrammarOptions:
+    """Grammars and JSON schemas."""
+
+    constrained_json_max_whitespace_cnt: int | None = option(
+        None,
+        "The longest run of whitespace in constrained JSON. Default: 16.",
+        minimum=0,
+        maximum=1024,
+    )
+    constrained_json_disable_any_whitespace: bool = option(False, "Allow no such whitespace.")
+    constrained_json_whitespace_pattern: str | None = option(
+        None, "A regular expression for each such run, instead of a bound."
+    )
+    grammar_compile_timeout: float = option(
+        30.0, "Seconds that one grammar may take to compile.", minimum=0.001, maximum=86400
+    )
+    grammar_cache_mb: int = option(512, "MiB of compiled grammars to keep.", minimum=0)
+
+
+@dataclass(frozen=True)
 class DeterminismOptions:
     """Results that don't depend on the batch."""
 
@@ -187,6 +215,8 @@ CORE_OPTIONS: tuple[type, ...] = (
     MemoryOptions,
     SchedulingOptions,
     ProviderOptions,
+    GrammarOptions,
+    HookOptions,
     DeterminismOptions,
     RolloutOptions,
     ProcessOptions,

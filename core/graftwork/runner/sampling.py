@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graftwork.api import Download, Platform, Sampler, SamplingBatch
+from graftwork.runner.grammars.masks import Masks
 from graftwork.runner.logprobs import ROWS_AT_ONCE, Scores
 from graftwork.runner.penalties import Penalties
 from graftwork.runner.processors import Processors, Verdicts
@@ -37,6 +38,7 @@ class SamplingStage:
         tables: RowTables,
         last_tokens: Tensor,
         replayer: Replayer,
+        masks: Masks,
         processors: Processors,
     ) -> None:
         self._platform = platform
@@ -46,6 +48,7 @@ class SamplingStage:
         self._last_tokens = last_tokens
         self._replayer = replayer
         self._penalties = Penalties(platform)
+        self.masks = masks
         self._processors = processors
         self.logprob_specs: dict[int, LogprobSpec] = {}
         """By row."""
@@ -58,6 +61,7 @@ class SamplingStage:
     def prepare(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
             self._penalties.admit(admission)
+            self.masks.admit(admission)
             self._processors.admit(admission)
             self.logprob_specs.pop(admission.row, None)
             if admission.logprobs is not None:
@@ -80,6 +84,7 @@ class SamplingStage:
         if not (rows := self._rows):
             return None
         self._penalties.apply(self.logits, rows)
+        self.masks.apply(self.logits, rows)
         verdicts = self._processors.apply(self.logits, rows)
         size = bucket(self._replayer.decode_sizes, len(rows)) if self._recordable else None
         if size is None:
@@ -92,9 +97,10 @@ class SamplingStage:
     def collect(self, draw: Draw, result: StepResult) -> None:
         result.token_ids = draw.token_ids.wait()[: len(draw.rows)].tolist()
         self._penalties.observe(draw.rows, result.token_ids)
+        result.failures = self.masks.observe(draw.rows, result.token_ids)
         if draw.verdicts:
             self._processors.observe(draw.rows, result.token_ids)
-            result.failures = draw.verdicts.wait()
+            result.failures |= draw.verdicts.wait()
         for indices, scores in draw.scores:
             result.logprobs.update(zip(indices, scores.wait(), strict=True))
 

@@ -28,6 +28,8 @@ from graftwork.runner.assembly import Assembly
 from graftwork.runner.attention import AttentionRouter
 from graftwork.runner.control import Control
 from graftwork.runner.directories import writable_directory
+from graftwork.runner.grammars.library import GrammarLibrary
+from graftwork.runner.grammars.masks import Masks
 from graftwork.runner.groups import TrainerGroups
 from graftwork.runner.hidden import HiddenStates
 from graftwork.runner.inputs import StepInputs
@@ -114,7 +116,8 @@ def _start(
         scheduling.max_running_requests,
         scheduling.prompt_budget if scheduling.chunked else max(scheduling.prompt_budget, length),
     )
-    runner = _build_runner(assembly, platform, model, sizes)
+    grammars = cleanup.enter_context(closing(GrammarLibrary(setup)))
+    runner = _build_runner(assembly, platform, model, sizes, grammars)
     load_weights(model, loader, show_progress)
 
     warmup = Warmup(runner, sizes.max_requests, sizes.max_prompt_tokens, length)
@@ -124,6 +127,8 @@ def _start(
     scheduler = assembly.scheduler(scheduling, num_pages, sizes.page_size)
     stages = Stages(scheduler.plan, runner.launch, runner.sample, runner.collect, scheduler.commit)
     control = _build_control(setup, scheduler, warmup, stages, cleanup)
+    scheduler.prerequisites.append(grammars)
+    control.handlers[commands.SetVocabulary] = partial(_set_vocabulary, grammars, runner.sampling)
 
     can_overlap = Capability.OVERLAP in setup.platform.provider.capabilities
     overlap = can_overlap and not setup.get(SchedulingOptions).disable_overlap_schedule
@@ -138,6 +143,7 @@ def _start(
         memory_usage,
     )
     resolved = assembly.resolved | {
+        "grammar_backend": grammars.entry.name if grammars.entry else "none",
         "page_size": sizes.page_size,
         "max_running_requests": sizes.max_requests,
         "chunked_prefill_size": scheduling.prompt_budget if scheduling.chunked else -1,
@@ -192,6 +198,13 @@ def _build_control(
     return control
 
 
+def _set_vocabulary(
+    grammars: GrammarLibrary, sampling: SamplingStage, command: commands.SetVocabulary
+) -> None:
+    grammars.set_vocabulary(command)
+    sampling.masks.rehearse(sampling.logits)
+
+
 def _scheduler_config(setup: Setup, platform: Platform) -> SchedulerConfig:
     options = setup.get(SchedulingOptions)
     can_mix = Capability.MIXED_BATCHES in setup.platform.provider.capabilities
@@ -226,7 +239,9 @@ def _scheduler_config(setup: Setup, platform: Platform) -> SchedulerConfig:
     )
 
 
-def _build_runner(assembly: Assembly, platform: Platform, model: Model, sizes: _Sizes) -> Runner:
+def _build_runner(
+    assembly: Assembly, platform: Platform, model: Model, sizes: _Sizes, grammars: GrammarLibrary
+) -> Runner:
     vocab_size = model.context.config.vocab_size
     replayer = Replayer()
     tables = RowTables(platform, sizes.max_requests, sizes.pages_per_request, vocab_size)
@@ -255,8 +270,9 @@ def _build_runner(assembly: Assembly, platform: Platform, model: Model, sizes: _
     recordable = Capability.RECORDABLE in capabilities
     context = LogitProcessorContext(platform=platform, vocab_size=vocab_size)
     processors = Processors(platform, partial(assembly.logit_processor, context))
+    masks = Masks(platform, sampler, grammars)
     sampling = SamplingStage(
-        platform, sampler, recordable, tables, inputs.last_tokens, replayer, processors
+        platform, sampler, recordable, tables, inputs.last_tokens, replayer, masks, processors
     )
     hidden_states = HiddenStates(platform, assembly.returns_hidden_states)
     return Runner(platform, model, tables, inputs, attention, sampling, replayer, hidden_states)

@@ -24,6 +24,8 @@ class Admission(Struct, array_like=True):
     processors: ProcessorSpec | None = None
     prompt_ids: bytes = b""
     """As native int32, and only for `processors`."""
+    guided_id: str = ""
+    """The request's id, if it has a `GuideSpec`."""
 
 
 class Chunk(Struct, array_like=True):

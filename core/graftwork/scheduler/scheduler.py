@@ -11,6 +11,7 @@ from graftwork.scheduler.config import SchedulerConfig
 from graftwork.scheduler.gate import Gate
 from graftwork.scheduler.pages import PagePool
 from graftwork.scheduler.plan import Admission, Chunk, StepPlan, StepResult
+from graftwork.scheduler.prerequisite import Prerequisite
 from graftwork.scheduler.request import Request
 from graftwork.scheduler.reserve import OutputReserve
 from graftwork.transport.messages import Ending, Progress, RequestSpec, queue_is_full
@@ -40,6 +41,9 @@ class Scheduler:
         self.gate = Gate()
         self._held: dict[str, Request] = {}
         """Requests that wait for something else than room, unknown to the policy."""
+        self.prerequisites: list[Prerequisite] = []
+        """A request that isn't held passes each in turn."""
+        self._preparing: dict[str, Request] = {}
         self._waiting: dict[str, Request] = {}
         self._running: dict[str, Request] = {}
         self._free_rows = list(reversed(range(config.max_running_requests)))
@@ -53,7 +57,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self._waiting or self._running or self._steps)
+        return not (self._preparing or self._waiting or self._running or self._steps)
 
     @property
     def at_rest(self) -> bool:
@@ -73,19 +77,19 @@ class Scheduler:
         elif held:
             self._held[request.id] = request
         else:
-            self._enqueue(request)
+            self._prepare(request)
 
     def unhold(self, request_id: str) -> None:
         if request := self._held.pop(request_id, None):
-            self._enqueue(request)
+            self._prepare(request)
 
     def abort(self, request_id: str) -> None:
-        for requests in (self._running, self._waiting, self._held):
+        for requests in (self._running, self._waiting, self._preparing, self._held):
             if request := requests.get(request_id):
                 self._end(request, Ending("abort", "The request was aborted."))
 
     def abort_all(self) -> None:
-        for request_id in [*self._running, *self._waiting, *self._held]:
+        for request_id in [*self._running, *self._waiting, *self._preparing, *self._held]:
             self.abort(request_id)
 
     def retract_all(self) -> None:
@@ -109,7 +113,7 @@ class Scheduler:
         return progress
 
     def state(self) -> dict[str, int]:
-        queued = [*self._waiting.values(), *self._held.values()]
+        queued = [*self._waiting.values(), *self._preparing.values(), *self._held.values()]
         num_used_pages = self._pool.count_used()
         return {
             "num_running_reqs": len(self._running),
@@ -126,6 +130,8 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run before a commit or an arrival."""
+        if self._preparing:
+            self._take_prepared()
         if self.gate.stops or not self._preempt():
             return None
         step = _Step(self._num_steps, self._config.prompt_budget)
@@ -190,13 +196,27 @@ class Scheduler:
         self.retract_all()
         self._pool.clear_cache()
 
+    def _prepare(self, request: Request, first: int = 0) -> None:
+        if all(prerequisite.prepare(request.spec) for prerequisite in self.prerequisites[first:]):
+            self._enqueue(request)
+        else:
+            self._preparing[request.id] = request
+
+    def _take_prepared(self) -> None:
+        for index, prerequisite in enumerate(self.prerequisites):
+            for request_id, ending in prerequisite.take_prepared():
+                if ending:
+                    self._end(self._preparing[request_id], ending)
+                else:
+                    self._prepare(self._preparing.pop(request_id), index + 1)
+
     def _queue_refusal(self) -> str | None:
         limit = self._config.max_queued_requests
         if limit is None:
             return None
         # Requests that the next plans will start are not queuing.
         starting = 0 if self._blocked or self.gate.stops else len(self._free_rows)
-        is_full = len(self._waiting) + len(self._held) >= starting + limit
+        is_full = len(self._waiting) + len(self._preparing) + len(self._held) >= starting + limit
         return queue_is_full(limit) if is_full else None
 
     def _preempt(self) -> bool:
@@ -339,7 +359,9 @@ class Scheduler:
         """The one way out for every request."""
         request.ended = True
         self._progress.append(request.report(ending))
-        if self._held.pop(request.id, None):
+        for prerequisite in self.prerequisites:
+            prerequisite.forget(request.spec)
+        if self._held.pop(request.id, None) or self._preparing.pop(request.id, None):
             return
         if self._waiting.pop(request.id, None):
             self._policy.remove(request)
@@ -385,6 +407,7 @@ def _admission(request: Request) -> Admission:
         spec.return_hidden_states,
         spec.processors,
         spec.token_ids if spec.processors else b"",
+        spec.id if spec.guide else "",
     )
 
 

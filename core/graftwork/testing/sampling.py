@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
@@ -179,6 +180,17 @@ class SamplerContract(TensorContract):
         assert bench.draw(requests[::-1]) == together[::-1]
         assert [bench.draw([request])[0] for request in requests] == together
         assert self._bench(bench.tensors, bench.vocab_size).draw(requests) == together
+
+    def test_masks_forbid_just_their_tokens_in_just_their_rows(self, bench: Bench) -> None:
+        tensors, vocab, indices = bench.tensors, bench.vocab_size, torch.tensor([4, 0, 2])
+        logits = torch.randn(5, vocab, generator=tensors.generator)
+        allowed = torch.rand(3, -(-vocab // 32) * 32, generator=tensors.generator) < 0.5
+        masks = np.packbits(allowed.numpy(), axis=1, bitorder="little").view(np.int32)
+        expected = logits.double()
+        expected[indices] = expected[indices].masked_fill(~allowed[:, :vocab], -math.inf)
+        on_device = tensors.send(logits)
+        bench.sampler.mask(on_device, tensors.send(indices), tensors.platform.upload(masks))
+        assert torch.equal(tensors.fetch(on_device), expected)
 
     def test_global_generator_is_left_alone(self, bench: Bench) -> None:
         before = torch.get_rng_state()

@@ -81,6 +81,13 @@ class TokenizerContract(Contract):
             joined = tokenizer.decode([first]).encode() + b"".join(map(tokenizer.token_bytes, rest))
             assert joined == tokenizer.decode(ids).encode()
 
+    def test_the_vocabulary_holds_each_tokens_bytes(self, tokenizer: Tokenizer) -> None:
+        ids = {*range(300), *(i for text in _TEXTS for i in _ids(tokenizer, text))}
+        ids.update(tokenizer.special_ids)
+        tokens = tokenizer.vocabulary(max(ids) + 1)
+        assert {i: tokens[i] for i in ids} == {i: tokenizer.token_bytes(i) for i in ids}
+        assert tokenizer.decode(list(tokenizer.special_ids)) == ""
+
     def test_refuses_lone_surrogates(self, tokenizer: Tokenizer) -> None:
         with pytest.raises(RequestError):
             tokenizer.encode(["fine", "\ud83d"])

@@ -107,6 +107,26 @@ class GetStageTimes(_Command, frozen=True):
     reset: bool = False
 
 
+class SetVocabulary(_Command, frozen=True):
+    """Sent once, ahead of any request with a grammar or a thinking budget."""
+
+    tokens: list[bytes]
+    special_ids: list[int]
+    end_token_id: int
+
+
+class Observe(_Command, frozen=True):
+    """From now on, send `Timings` and `Figures`."""
+
+
+class OpenSeat(_Command, frozen=True):
+    """Answered, with its number, by the switchboard of a loop in a child process."""
+
+
+class CloseSeat(_Command, frozen=True):
+    seat: int
+
+
 Command = (
     GetState
     | FlushCache
@@ -124,4 +144,8 @@ Command = (
     | StartTrace
     | StopTrace
     | GetStageTimes
+    | SetVocabulary
+    | Observe
+    | OpenSeat
+    | CloseSeat
 )

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from graftwork.api.grammar import Grammar
 from graftwork.api.observers import LoopFigures
 from graftwork.transport.commands import Command
 
@@ -46,6 +47,24 @@ class ProcessorSpec(Struct, frozen=True, kw_only=True):
     """`custom_params` as MessagePack, from which each processor gets a copy of its own."""
 
 
+class ThinkingSpec(Struct, frozen=True, kw_only=True):
+    start_ids: tuple[int, ...]
+    """With which the model may start to think. Empty if the prompt has it thinking already."""
+    end_marker: bytes
+    end_ids: tuple[int, ...]
+    """The spelling of `end_marker` that is forced when `budget` runs out."""
+    answer_ids: tuple[int, ...] = ()
+    """Forced ahead of the grammar."""
+    budget: int | None = None
+
+
+class GuideSpec(Struct, frozen=True, kw_only=True):
+    grammar: Grammar | None = None
+    thinking: ThinkingSpec | None = None
+    min_new_tokens: int = 0
+    """Until then, stop tokens are allowed only where the grammar leaves nothing else."""
+
+
 class RequestSpec(Struct, frozen=True, kw_only=True):
     """A checked request: its ids are in range and it fits `Limits.max_request_tokens`."""
 
@@ -57,6 +76,7 @@ class RequestSpec(Struct, frozen=True, kw_only=True):
     sampling: SamplingSpec = SamplingSpec()
     logprobs: LogprobSpec | None = None
     processors: ProcessorSpec | None = None
+    guide: GuideSpec | None = None
     return_hidden_states: bool = False
     report_interval: int = 1
     """Tokens between two `Progress` reports. Zero reports only at the end."""

@@ -36,6 +36,31 @@ class TritonSampler(Sampler):
         )  # fmt: skip
         return ids
 
+    def mask(self, logits: Tensor, indices: Tensor, masks: Tensor) -> None:
+        _mask_kernel[(len(indices) * self._blocks,)](
+            logits, indices, masks, logits.shape[1], self._block, **self._gpu.launch
+        )
+
+
+@triton.jit
+def _mask_kernel(
+    logits: tl.tensor,
+    indices: tl.tensor,
+    masks: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Only writes the logits, and only those that are forbidden."""
+    BLOCKS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
+    WORDS: tl.constexpr = (VOCAB + 31) // 32
+    request = tl.program_id(0) // BLOCKS
+    ids = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(CHAINED)
+    words = tl.load(masks + request * WORDS + (ids >> 5), ids < VOCAB, -1)
+    forbidden = ((words >> (ids & 31)) & 1) == 0
+    tl.store(logits + tl.load(indices + request) * VOCAB + ids, -float("inf"), forbidden)
+
 
 @triton.jit
 def _load_block(

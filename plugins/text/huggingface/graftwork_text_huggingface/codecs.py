@@ -8,6 +8,8 @@ REPLACEMENT = "\ufffd"
 
 
 class Codec(Protocol):
+    special_ids: frozenset[int]
+
     def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]: ...
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str: ...
@@ -20,7 +22,7 @@ class RustCodec:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._special = _special_ids(tokenizer)
+        self.special_ids = _special_ids(tokenizer)
         found = {byte: self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
         self._byte_ids = {byte: token for byte, token in found.items() if token is not None}
         self._bytes = {token: byte for byte, token in self._byte_ids.items()}
@@ -44,7 +46,7 @@ class RustCodec:
         shown = (
             token_id
             for token_id in token_ids
-            if not (skip_special_tokens and token_id in self._special)
+            if not (skip_special_tokens and token_id in self.special_ids)
             and self._backend.id_to_token(token_id) is not None
         )
         mended: list[int] = []
@@ -61,7 +63,8 @@ class PythonCodec:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._known = frozenset(tokenizer.get_vocab().values())
-        self._ordinary = self._known - _special_ids(tokenizer) - set(tokenizer.all_special_ids)
+        self.special_ids = _special_ids(tokenizer).union(tokenizer.all_special_ids)
+        self._ordinary = self._known - self.special_ids
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
         encode = self._tokenizer.encode

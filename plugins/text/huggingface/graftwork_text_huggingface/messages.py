@@ -1,5 +1,6 @@
 """Brings OpenAI's messages into the form that chat templates are written for."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,19 @@ from graftwork.api import RequestError
 def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Copies with text for content, mappings for tool arguments, and no null field."""
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def with_text_arguments(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Copies of normalized messages, with JSON text for tool arguments."""
+
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [
+        m | {"tool_calls": list(map(as_text, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in messages
+    ]
 
 
 def _message(message: Any, where: str) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 import inspect
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from graftwork.api import Chat, ConfigurationError, RequestError
-from graftwork_text_huggingface.messages import normalize_messages
+from graftwork_text_huggingface.messages import normalize_messages, with_text_arguments
 
 _CHATML = (
     "{% for message in messages %}"
@@ -56,7 +57,12 @@ class ChatTemplate:
             raise RequestError("messages must hold at least one message to answer.")
         try:
             tools = [dict(tool) for tool in chat.tools] if chat.tools else None
-            return self._apply(template, messages, tools=tools, **chat.template_variables) + opening
+            apply = partial(self._apply, template, tools=tools, **chat.template_variables)
+            try:
+                return apply(messages) + opening
+            except TypeError:
+                # DeepSeek's templates add the arguments of a call to a text.
+                return apply(with_text_arguments(messages)) + opening
         except Exception as error:
             reason = str(error)[:_MAX_ERROR_LENGTH].encode(errors="replace").decode()
             raise RequestError(f"The chat template can't render this chat: {reason}") from error

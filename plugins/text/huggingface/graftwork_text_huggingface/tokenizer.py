@@ -13,6 +13,7 @@ from graftwork_text_huggingface.template import ChatTemplate
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_LEVEL_ALPHABET = {letter: byte for byte, letter in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
+_BYTE_LEVEL_LETTERS = frozenset(_BYTE_LEVEL_ALPHABET)
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -24,6 +25,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self._tokenizer = tokenizer
         self._codec: Codec = RustCodec(tokenizer) if is_fast else PythonCodec(tokenizer)
         self.eos_token_ids = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
+        self.special_ids = self._codec.special_ids
 
         (self._word,) = self._codec.encode(["a"], False)
         self._word_length = len(self._codec.decode(self._word, False))
@@ -67,6 +69,21 @@ class HuggingFaceTokenizer(Tokenizer):
         if all(letter in _BYTE_LEVEL_ALPHABET for letter in piece):
             return bytes(_BYTE_LEVEL_ALPHABET[letter] for letter in piece)
         return text.encode()
+
+    def vocabulary(self, size: int) -> list[bytes]:
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if backend is None or type(backend.decoder).__name__ != "ByteLevel":
+            return super().vocabulary(size)
+        # Several times faster than decoding each token.
+        table, tokens = str.maketrans(_BYTE_LEVEL_ALPHABET), [b""] * size
+        added = backend.get_added_tokens_decoder()
+        for token_id in range(size):
+            piece = backend.id_to_token(token_id) or ""
+            if token_id in added or not _BYTE_LEVEL_LETTERS.issuperset(piece):
+                tokens[token_id] = self.token_bytes(token_id)
+            else:
+                tokens[token_id] = piece.translate(table).encode("latin-1")
+        return tokens
 
 
 def _require_unicode(text: str) -> None:

@@ -1,0 +1,1 @@
+"""Holds requests to their grammars and thinking budgets."""

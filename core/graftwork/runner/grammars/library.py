@@ -1,0 +1,154 @@
+"""Compiles grammars beside the step loop, and keeps the ones used last."""
+
+import logging
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+from graftwork.api import ConfigurationError, RequestError
+from graftwork.api.grammar import Grammar, GrammarBackend, GrammarContext
+from graftwork.registry import Setup
+from graftwork.registry.grammars import grammar_backend
+from graftwork.registry.settings import GrammarOptions
+from graftwork.runner.control import sendable
+from graftwork.runner.grammars.guide import Compiled, Guide
+from graftwork.runner.grammars.sandbox import Sandbox, build_backend, can_isolate, refusal
+from graftwork.runner.grammars.vocabulary import Vocabulary
+from graftwork.transport.commands import SetVocabulary
+from graftwork.transport.messages import Ending, RequestSpec
+
+logger = logging.getLogger("graftwork")
+
+MAX_COMPILES_AT_ONCE = 8
+_DEFAULT_WHITESPACE = 16
+# A backend may keep far more in memory than it serializes.
+_LEAST_SIZE = 2**20
+
+
+@dataclass
+class _Compile:
+    future: Future[Compiled]
+    waiting: dict[str, RequestSpec] = field(default_factory=dict)
+
+
+class GrammarLibrary:
+    """A `Prerequisite` of the scheduler. Public methods belong to the step loop's thread."""
+
+    vocabulary: Vocabulary
+    backend: GrammarBackend
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._options = setup.get(GrammarOptions)
+        self.entry = grammar_backend(setup)
+        self._threads = ThreadPoolExecutor(MAX_COMPILES_AT_ONCE, "graftwork-grammar")
+        self._sandbox: Sandbox | None = None
+        self._building = threading.Lock()
+        self._compiles: dict[Grammar, _Compile] = {}
+        self._finished = SimpleQueue[Grammar]()
+        self._cache = OrderedDict[Grammar, Compiled]()
+        self._cached_bytes = 0
+        self._live: dict[str, tuple[RequestSpec, Compiled | None]] = {}
+        """By request, so that no grammar in use is lost to eviction."""
+
+    def set_vocabulary(self, command: SetVocabulary) -> None:
+        options, self.vocabulary = self._options, Vocabulary(command)
+        longest = options.constrained_json_max_whitespace_cnt
+        if longest is None:
+            longest = 0 if options.constrained_json_disable_any_whitespace else _DEFAULT_WHITESPACE
+        self._context = GrammarContext(
+            tokens=self.vocabulary.tokens,
+            end_token_id=self.vocabulary.end_id,
+            max_whitespace=longest,
+            whitespace_pattern=options.constrained_json_whitespace_pattern,
+        )
+        if self.entry and can_isolate(self._setup, self.entry):
+            self._sandbox = Sandbox(self._setup, self.entry, self._context)
+        if self.entry and options.constrained_json_whitespace_pattern is not None:
+            try:
+                self._compile(Grammar("json_schema", '{"type": "array", "items": {"const": 1}}'))
+            except RequestError as error:
+                raise ConfigurationError(
+                    f"constrained_json_whitespace_pattern can't be used. {error}"
+                ) from None
+        elif self.entry and self._setup.named("grammar"):
+            self._build()
+
+    def prepare(self, spec: RequestSpec) -> bool:
+        if spec.guide is None:
+            return True
+        grammar = spec.guide.grammar
+        if grammar is None or grammar in self._cache:
+            self._live[spec.id] = spec, self._cache[grammar] if grammar else None
+            if grammar:
+                self._cache.move_to_end(grammar)
+            return True
+        if grammar not in self._compiles:
+            future = self._threads.submit(self._compile, grammar)
+            self._compiles[grammar] = _Compile(future)
+            future.add_done_callback(lambda _: self._finished.put(grammar))
+        self._compiles[grammar].waiting[spec.id] = spec
+        return False
+
+    def take_prepared(self) -> list[tuple[str, Ending | None]]:
+        prepared: list[tuple[str, Ending | None]] = []
+        while not self._finished.empty():
+            grammar = self._finished.get()
+            if (job := self._compiles.get(grammar)) and job.future.done():
+                ending = self._settle(grammar, self._compiles.pop(grammar))
+                prepared += ((request_id, ending) for request_id in job.waiting)
+        return prepared
+
+    def forget(self, spec: RequestSpec) -> None:
+        self._live.pop(spec.id, None)
+        if spec.guide and (grammar := spec.guide.grammar) and (job := self._compiles.get(grammar)):
+            job.waiting.pop(spec.id, None)
+            if not job.waiting and job.future.cancel():
+                del self._compiles[grammar]
+
+    def new_guide(self, request_id: str) -> Guide:
+        spec, compiled = self._live[request_id]
+        assert spec.guide
+        return Guide(spec.guide, spec.sampling.stop_token_ids, compiled, self.vocabulary)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._sandbox:
+            self._sandbox.close()
+
+    def _settle(self, grammar: Grammar, job: _Compile) -> Ending | None:
+        if isinstance(error := job.future.exception(), RequestError):
+            return Ending("invalid", sendable(f"{grammar.kind} can't be used. {error}"))
+        if error:
+            logger.error("The grammar backend has failed.", exc_info=error)
+            message = f"The grammar backend failed with {type(error).__name__}: {error}"
+            return Ending("error", sendable(message))
+        compiled = self._cache[grammar] = job.future.result()
+        self._live |= {spec.id: (spec, compiled) for spec in job.waiting.values()}
+        self._cached_bytes += compiled.size
+        while self._cached_bytes > self._options.grammar_cache_mb * 2**20:
+            self._cached_bytes -= self._cache.popitem(last=False)[1].size
+        return None
+
+    def _build(self) -> None:
+        """Put off until the first grammar, as a library can take seconds to import."""
+        assert self.entry
+        with self._building:
+            if not hasattr(self, "backend"):
+                if self._sandbox:
+                    self._sandbox.start()
+                self.backend = build_backend(self._setup, self.entry, self._context)
+
+    def _compile(self, grammar: Grammar) -> Compiled:
+        self._build()
+        if self._sandbox:
+            compiled = self._sandbox.compile(grammar)
+        else:
+            try:
+                compiled = self.backend.compile(grammar)
+            except Exception as error:
+                raise RequestError(refusal(error)) from None
+        usable = self.vocabulary.usable_in(grammar.text)
+        return Compiled(self.backend.load(compiled), usable, _LEAST_SIZE + len(compiled))

@@ -1,0 +1,109 @@
+"""Builds a step's masks on the host, while the device runs its forward pass."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from graftwork.api import Platform, Sampler
+from graftwork.api.grammar import Matcher
+from graftwork.runner.control import sendable
+from graftwork.runner.grammars.guide import Guide
+from graftwork.runner.grammars.library import GrammarLibrary
+from graftwork.runner.grammars.vocabulary import Mask
+from graftwork.scheduler.plan import Admission
+from graftwork.transport.messages import Ending
+
+logger = logging.getLogger("graftwork")
+
+_BROKEN_OFF = Ending(
+    "invalid",
+    "The answer can't go on within its grammar. The grammar has a dead end or is too complex "
+    "to follow, or a logit processor chose a token that it forbids.",
+)
+
+
+class Masks:
+    """A step is sampled after the one before is committed, so the host knows every token."""
+
+    def __init__(self, platform: Platform, sampler: Sampler, library: GrammarLibrary) -> None:
+        self._platform = platform
+        self._sampler = sampler
+        self._library = library
+        self._guides: dict[int, Guide] = {}
+        """By row, as are the failures."""
+        self._failures: dict[int, Ending] = {}
+        self._buffer: Mask = np.empty((0, 0), np.int32)
+
+    def rehearse(self, logits: Tensor) -> None:
+        """Have the kernel compiled now, rather than while requests wait."""
+        masks = self._platform.upload(self._library.vocabulary.empty_mask()[None])
+        self._sampler.mask(logits, self._platform.upload(np.array([0])), masks)
+
+    def admit(self, admission: Admission) -> None:
+        self._guides.pop(row := admission.row, None)
+        self._failures.pop(row, None)
+        if not admission.guided_id:
+            return
+        try:
+            self._guides[row] = guide = self._library.new_guide(admission.guided_id)
+            if not all(map(guide.advance, admission.output_ids)):
+                self._fail(row, None)
+        except Exception as error:
+            self._fail(row, error)
+
+    def apply(self, logits: Tensor, rows: Sequence[int]) -> None:
+        if not (guides := self._guides):
+            return
+        masked = {i: row for i, row in enumerate(rows) if row in guides and not guides[row].is_free}
+        if not masked:
+            return
+        if len(self._buffer) < len(masked):
+            self._buffer = np.empty((len(rows), self._library.vocabulary.num_words), np.int32)
+        masks = self._buffer[: len(masked)]
+        self._fill(list(masked.values()), masks)
+        upload = self._platform.upload
+        self._sampler.mask(logits, upload(np.array(list(masked))), upload(masks))
+
+    def observe(self, rows: Sequence[int], token_ids: Sequence[int]) -> dict[int, Ending]:
+        """Take the tokens drawn, and tell which requests have failed, by index in `rows`."""
+        if not (self._guides or self._failures):
+            return {}
+        for row, token_id in zip(rows, token_ids, strict=True):
+            try:
+                if (guide := self._guides.get(row)) and not guide.advance(token_id):
+                    self._fail(row, None)
+                elif guide and guide.has_ended:
+                    del self._guides[row]
+            except Exception as error:
+                self._fail(row, error)
+        failures = self._failures
+        return {i: failures.pop(row) for i, row in enumerate(rows) if row in failures}
+
+    def _fill(self, rows: list[int], masks: Mask) -> None:
+        guides = [self._guides[row] for row in rows]
+        matchers = {i: matcher for i, guide in enumerate(guides) if (matcher := guide.matcher)}
+        try:
+            if matchers:
+                self._library.backend.fill_masks(matchers, masks)
+        except Exception:
+            self._fill_singly(matchers, rows, masks)
+        for guide, mask in zip(guides, masks, strict=True):
+            guide.finish_mask(mask)
+
+    def _fill_singly(self, matchers: dict[int, Matcher], rows: list[int], masks: Mask) -> None:
+        for index, matcher in matchers.items():
+            try:
+                matcher.fill_mask(masks[index])
+            except Exception as error:
+                masks[index] = -1
+                self._fail(rows[index], error)
+
+    def _fail(self, row: int, error: Exception | None) -> None:
+        self._guides.pop(row, None)
+        self._failures[row] = _BROKEN_OFF
+        if error:
+            logger.warning("The grammar backend has failed on a request.", exc_info=error)
+            message = f"The grammar backend failed with {type(error).__name__}: {error}"
+            self._failures[row] = Ending("error", sendable(message))

@@ -1,0 +1,86 @@
+"""The provider."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import numpy as np
+import xgrammar
+from numpy.typing import NDArray
+
+from graftwork.api.grammar import Grammar, GrammarBackend, GrammarContext, Matcher
+from graftwork_grammar_xgrammar.schemas import adapted
+
+_MAX_THREADS = 8
+# Fewer masks take less time than starting the threads.
+_MIN_PARALLEL = 16
+
+
+class XGrammarBackend(GrammarBackend):
+    def __init__(self, context: GrammarContext) -> None:
+        super().__init__(context)
+        self._vocabulary = xgrammar.TokenizerInfo(
+            list(context.tokens), stop_token_ids=[context.end_token_id]
+        )
+        self._threads = min(os.cpu_count() or 1, _MAX_THREADS)
+        self._serial = xgrammar.BatchGrammarMatcher(1)
+        self._parallel = xgrammar.BatchGrammarMatcher(self._threads)
+
+    def compile(self, grammar: Grammar) -> bytes:
+        compiler = xgrammar.GrammarCompiler(
+            self._vocabulary, max_threads=self._threads, cache_enabled=False
+        )
+        match grammar.kind:
+            case "json_schema":
+                compiled = compiler.compile_grammar(self._json(json.loads(grammar.text)))
+            case "regex":
+                compiled = compiler.compile_regex(grammar.text)
+            case "ebnf":
+                compiled = compiler.compile_grammar(grammar.text)
+            case "structural_tag":
+                compiled = compiler.compile_structural_tag(self._tags(json.loads(grammar.text)))
+        return str(compiled.serialize_json()).encode()
+
+    def load(self, compiled: bytes) -> Callable[[], Matcher]:
+        grammar = xgrammar.CompiledGrammar.deserialize_json(compiled.decode(), self._vocabulary)
+        return lambda: _Matcher(xgrammar.GrammarMatcher(grammar))
+
+    def fill_masks(self, matchers: Mapping[int, Matcher], masks: NDArray[np.int32]) -> None:
+        batch = self._serial if len(matchers) < _MIN_PARALLEL else self._parallel
+        inner = [cast(_Matcher, matcher).inner for matcher in matchers.values()]
+        batch.batch_fill_next_token_bitmask(inner, masks, list(matchers))
+
+    def _json(self, schema: dict[str, Any]) -> xgrammar.Grammar:
+        text = json.dumps(adapted(schema), ensure_ascii=False)
+        if longest := self.context.max_whitespace:
+            return xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=longest)
+        return xgrammar.Grammar.from_json_schema(text, any_whitespace=False, separators=(",", ":"))
+
+    def _tags(self, tag: dict[str, Any]) -> str:
+        tags = [
+            {
+                "type": "tag",
+                "begin": structure["begin"],
+                "content": {"type": "grammar", "grammar": str(self._json(structure["schema"]))},
+                "end": structure["end"],
+            }
+            for structure in tag["structures"]
+        ]
+        rules = {name: tag[name] for name in ("triggers", "at_least_one", "stop_after_first")}
+        layout = {"type": "triggered_tags", "tags": tags, **rules}
+        return json.dumps({"type": "structural_tag", "format": layout}, ensure_ascii=False)
+
+
+class _Matcher(Matcher):
+    def __init__(self, inner: xgrammar.GrammarMatcher) -> None:
+        self.inner = inner
+
+    def fill_mask(self, mask: NDArray[np.int32]) -> None:
+        self.inner.fill_next_token_bitmask(mask[None])
+
+    def advance(self, token_id: int) -> bool:
+        return bool(self.inner.accept_token(token_id))
+
+    def rollback(self, num_tokens: int) -> None:
+        self.inner.rollback(num_tokens)

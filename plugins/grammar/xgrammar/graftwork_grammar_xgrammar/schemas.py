@@ -1,0 +1,78 @@
+"""Where XGrammar departs from JSON Schema. It says nothing of a keyword that it skips."""
+
+from typing import Any
+
+from graftwork.api.grammar import Grammar
+from graftwork.api.schemas import KEYWORDS_BY_TYPE, Subschema, first_objection, subschemas
+
+_UNENFORCED = {
+    *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
+    *("uniqueItems", "contains", "minContains", "maxContains", "additionalItems"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
+_FORMATS = {
+    *("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"),
+    *("uri", "uri-reference", "uri-template", "json-pointer", "relative-json-pointer"),
+}
+_LENGTHS = {"minLength", "maxLength"}
+_PROPERTY_RULES = {"properties", "patternProperties", "propertyNames", "unevaluatedProperties"}
+_MAX_MULTIPLES_RANGE = 1000
+
+
+def objection(grammar: Grammar) -> str | None:
+    return first_objection(grammar.schemas(), _unenforced)
+
+
+def adapted(root: dict[str, Any]) -> dict[str, Any]:
+    """Changes `root` to say the same in a way that the library reads correctly."""
+    for schema in list(subschemas(root)):
+        keywords = schema.keywords
+        if not schema.types and (implied := _implied_types(schema)):
+            keywords["type"] = implied
+        # It allows only the items and properties that a schema lists, even if that is none.
+        listed = len(keywords.get("prefixItems", ()))
+        needs_more = not listed or keywords.get("minItems", 0) > listed
+        if "array" in schema.types and needs_more and "unevaluatedItems" not in keywords:
+            keywords.setdefault("items", {})
+        if "object" in schema.types and not keywords.keys() & _PROPERTY_RULES:
+            keywords.setdefault("additionalProperties", True)
+        if _LENGTHS & schema.constraints:
+            # Its own rule for lengths lets control characters through, which JSON forbids.
+            least, most = keywords.pop("minLength", 0), keywords.pop("maxLength", "")
+            keywords["pattern"] = rf'^[^"\\\x00-\x1f]{{{least},{most}}}$'
+    return root
+
+
+def _implied_types(schema: Subschema) -> list[str]:
+    return [name for name, keywords in KEYWORDS_BY_TYPE.items() if keywords & schema.constraints]
+
+
+def _unenforced(schema: Subschema) -> str | None:
+    constraints, keywords = schema.constraints, schema.keywords
+    if problem := min(constraints & _UNENFORCED, default=None) or schema.needs_intersection():
+        return problem
+    if "format" in constraints and keywords["format"] not in _FORMATS:
+        return f"the format {keywords['format']!r}"
+    if (rules := constraints & {"format", "pattern"}) and len(rules | constraints & _LENGTHS) > 1:
+        return " together with ".join(sorted(rules | constraints & _LENGTHS)[:2])
+    if "multipleOf" in constraints and not _has_plain_multiples(schema):
+        return "this multipleOf"
+    if "required" in constraints and set(keywords["required"]) - set(
+        keywords.get("properties", ())
+    ):
+        return "required for a name that properties lacks"
+    if len(rules := constraints & {"properties", "patternProperties", "propertyNames"}) > 1:
+        return " together with ".join(sorted(rules)[:2])
+    return None
+
+
+def _has_plain_multiples(schema: Subschema) -> bool:
+    keywords = schema.keywords
+    factor = keywords["multipleOf"]
+    if schema.types - {"null"} != {"integer"} or factor % 1 or factor > _MAX_MULTIPLES_RANGE:
+        return False
+    low = keywords.get("minimum", keywords.get("exclusiveMinimum"))
+    high = keywords.get("maximum", keywords.get("exclusiveMaximum"))
+    if low is None or high is None:
+        return low is high
+    return bool(high - low <= _MAX_MULTIPLES_RANGE)
