@@ -21,7 +21,7 @@ from graftwork.registry import Setup
 from graftwork.registry.options import build_options
 from graftwork.registry.settings import ProcessOptions
 from graftwork.transport.messages import Failed
-from graftwork.transport.sockets import loop_link
+from graftwork.transport.switchboard import Switchboard
 
 
 def main(directory: Path) -> None:
@@ -31,7 +31,7 @@ def main(directory: Path) -> None:
     threading.Thread(target=_exit_with_parent, args=(directory,), daemon=True).start()
     given = msgspec.msgpack.decode((directory / "options").read_bytes())
     set_log_level(build_options(ProcessOptions, given).log_level)
-    with closing(loop_link(directory)) as link:
+    with closing(Switchboard(directory)) as link:
         try:
             setup = Setup(given)
         except ConfigurationError as error:

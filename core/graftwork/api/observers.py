@@ -30,7 +30,7 @@ class RequestRecord:
     rid: str
     prompt_ids: Sequence[int]
     received_at: float
-    """When `generate` was called."""
+    """When `generate` was called, or any middleware had let it through."""
     submitted_at: float
     """When it had been checked and tokenized."""
     sampling_params: Mapping[str, Any] = field(default_factory=dict)

@@ -8,7 +8,12 @@ from graftwork.cli.flags import Reading
 from graftwork.frontend.sampling import parse_preferred
 from graftwork.registry import Setup
 from graftwork.registry.kinds import KINDS
-from graftwork.registry.settings import FrontendOptions, ModelOptions, SchedulingOptions
+from graftwork.registry.settings import (
+    FrontendOptions,
+    HookOptions,
+    ModelOptions,
+    SchedulingOptions,
+)
 from graftwork.runner.assembly import Assembly
 
 
@@ -21,6 +26,10 @@ def check_engine(options: Mapping[str, Any], reading: Reading) -> None:
             if kind.option and not (frontend.skip_tokenizer_init and "tokenizer" in kind.name):
                 with reading.noting_problems():
                     setup.require([kind.name])
+        hooks = setup.get(HookOptions)
+        for hook, names in (("middleware", hooks.middleware), ("observer", hooks.observers)):
+            with reading.noting_problems():
+                setup.enabled(hook, names)
         for phase in ("prefill", "decode", "deterministic"):
             if (name := options.get(f"{phase}_attention_backend")) not in (None, "auto"):
                 with reading.noting_problems():

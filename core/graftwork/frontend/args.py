@@ -1,5 +1,6 @@
 """An engine's options, before it starts."""
 
+import os
 import secrets
 import sys
 from collections.abc import Mapping
@@ -7,6 +8,8 @@ from typing import Any
 
 from graftwork.api import ConfigurationError
 from graftwork.registry import Setup
+from graftwork.registry.options import build_options
+from graftwork.registry.settings import ProcessOptions
 
 
 class ServerArgs:
@@ -40,4 +43,17 @@ def engine_options(server_args: ServerArgs | None, keywords: Mapping[str, Any]) 
         "show_progress": sys.stderr is not None and sys.stderr.isatty(),
     }
     given = {**(server_args._given if server_args else {}), **keywords}
+    if given.get("log_level") is None:
+        given["log_level"] = _level_from_environment()
     return decided | {name: value for name, value in given.items() if value is not None}
+
+
+def _level_from_environment() -> str | None:
+    level = os.environ.get("SGLANG_LOGGING_LEVEL", "").lower()
+    if not level:
+        return None
+    try:
+        given = {"log_level": "warning" if level == "warn" else level}
+        return build_options(ProcessOptions, given).log_level
+    except ConfigurationError as error:
+        raise ConfigurationError(f"SGLANG_LOGGING_LEVEL: {error}") from None

@@ -12,31 +12,49 @@ from typing import Any
 from graftwork.api import EngineError, OverloadedError, RequestError
 from graftwork.frontend.hosts import Host
 from graftwork.frontend.jobs import Job, Sample, Waiter, wake
-from graftwork.transport.commands import Command, Update
+from graftwork.frontend.observers import Observers
+from graftwork.transport.commands import Command, Update, UpdateFromDisk
 from graftwork.transport.messages import (
     Abort,
+    AbortNamed,
     Call,
     Failed,
+    Figures,
     FromLoop,
     Outputs,
     Progress,
     Reply,
     Submit,
+    Timings,
+    WeightsChanged,
     queue_is_full,
 )
+from graftwork.transport.sockets import OWNER
 
 logger = logging.getLogger("graftwork")
 
 _ERRORS = {"error": EngineError, "invalid": RequestError, "overloaded": OverloadedError}
+_ABANDONED = {"type": "abort", "message": "The caller has left."}
 
 
 class Client:
     """Safe from any thread. Its own thread reads the link, and at the end stops the host."""
 
     def __init__(
-        self, host: Host, *, weight_version: str, max_running: int, max_queued: int | None
+        self,
+        host: Host,
+        observers: Observers | None,
+        *,
+        model_path: str,
+        weight_version: str,
+        max_running: int,
+        max_queued: int | None,
     ) -> None:
         self._host = host
+        self._observers = observers
+        self.is_shared = host.seat != OWNER
+        """Whether other front ends may use the loop."""
+        self.model_path = model_path
         self.weight_version = weight_version
         """Changed by the thread that reads the link, so exactly between two steps' outputs."""
         self._max_running = max_running
@@ -73,7 +91,10 @@ class Client:
                         return
                     self._live.update((sample.spec.id, (job, sample)) for sample in samples)
                     self._rids |= rids
-                    self._host.link.send(Submit([sample.spec for sample in samples]))
+                    if self._observers:
+                        self._observers.start(job, samples)
+                    names = [(s.rid, s.group) for s in samples] if self.is_shared else []
+                    self._host.link.send(Submit([sample.spec for sample in samples], names))
                 seen |= rids
         except BaseException:
             self.cancel(job)
@@ -101,11 +122,16 @@ class Client:
             ids = [id_ for id_, (_, s) in self._live.items() if rid in (None, s.rid, s.group)]
             if ids:
                 self._host.link.send(Abort(ids))
+            # No request has an unprintable name, and no link can carry a lone surrogate.
+            if self.is_shared and not self._ended and (rid or "").isprintable():
+                self._host.link.send(AbortNamed(rid))
 
     def cancel(self, job: Job) -> None:
         """End a job that nobody will read any more."""
         waiter = job.discard()  # First, so that no portion is added after the abort.
         self._retire(job.samples, abort=True)
+        if self._observers:
+            self._observers.end(job.samples, _ABANDONED)
         wake([waiter])
 
     def cancel_soon(self, job: Job) -> None:
@@ -157,6 +183,9 @@ class Client:
         else:
             self._end("The engine has been shut down.")
             self._host.stop(patient=True)
+        finally:
+            if self._observers:
+                self._observers.close()
 
     def _handle(self, message: FromLoop) -> None:
         match message:
@@ -164,6 +193,13 @@ class Client:
                 wake([self._advance(progress) for progress in message.progress])
             case Reply():
                 self._answer(message)
+            case Timings() if self._observers:
+                self._observers.note(message.timings)
+            case Figures() if self._observers:
+                self._observers.report(message.figures)
+            case WeightsChanged():
+                self.weight_version = message.weight_version or self.weight_version
+                self.model_path = message.model_path or self.model_path
             case Failed():
                 raise EngineError(message.message)
 
@@ -175,6 +211,8 @@ class Client:
             return
         if isinstance(command, Update) and command.weight_version:
             self.weight_version = command.weight_version
+        if isinstance(command, UpdateFromDisk):
+            self.model_path = command.model_path
         future.set_result(reply.value)
 
     def _advance(self, progress: Progress) -> Waiter | None:
@@ -191,6 +229,8 @@ class Client:
         except Exception as error:
             logger.exception("The output of request %r can't be decoded.", sample.rid)
             return self._fail(job, EngineError(f"The request's output can't be decoded: {error}"))
+        if self._observers:
+            self._observers.advance(sample, piece)
         if piece.finish_reason:
             # Before the caller hears of it, so that whatever it sends next follows the abort.
             self._retire([sample], abort=progress.ending is None)
@@ -199,6 +239,8 @@ class Client:
     def _fail(self, job: Job, error: Exception) -> Waiter | None:
         with self._lock:
             self._retire(job.samples, abort=True)
+            if self._observers:
+                self._observers.end(job.samples, {"type": "error", "message": str(error)})
             return job.fail(error)
 
     def _end(self, reason: str) -> None:
@@ -206,6 +248,6 @@ class Client:
             self._ended = reason
             jobs = {job for job, _ in self._live.values()}
             calls, self._calls, self._live = self._calls, {}, {}
-        wake([job.fail(EngineError(reason)) for job in jobs])
+        wake([self._fail(job, EngineError(reason)) for job in jobs])
         for _, future in calls.values():
             future.set_exception(EngineError(reason))

@@ -3,20 +3,27 @@
 import asyncio
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self, TypeAlias, TypeVar
 
 import msgspec
 
 import graftwork
-from graftwork.api import RequestError, Tokenizer
+from graftwork.api import ConfigurationError, EngineError, RequestError, Tokenizer
+from graftwork.api.observers import Observer
 from graftwork.frontend.args import ServerArgs, engine_options
 from graftwork.frontend.arguments import Arguments
 from graftwork.frontend.buckets import describe_bucket, staged_bucket
 from graftwork.frontend.checks import convert
 from graftwork.frontend.client import Client
+from graftwork.frontend.hosts import GuestHost
 from graftwork.frontend.logs import startup_logging
+from graftwork.frontend.middleware import Chain
+from graftwork.frontend.observers import Observers
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.sampling import usable_defaults
 from graftwork.frontend.scoring import Scores, Scoring
@@ -43,6 +50,7 @@ class ModelInfo:
     model_path: str
     served_model_name: str
     architecture: str
+    model_type: str | None
     vocab_size: int
     context_length: int
     sampling_defaults: Mapping[str, float]
@@ -62,19 +70,43 @@ class Engine:
     """
 
     def __init__(self, *, server_args: ServerArgs | None = None, **options: Any) -> None:
-        given = engine_options(server_args, options)
+        self._start(engine_options(server_args, options))
+
+    @classmethod
+    def join(cls, ticket: str) -> Self:
+        """An engine with the options and the step loop of the one whose `share` gave `ticket`.
+
+        Its `shutdown` ends only its own requests.
+        """
+        engine, host = cls.__new__(cls), GuestHost(Path(ticket))
+        try:
+            engine._start(host.options, host)
+        except BaseException:
+            host.stop(patient=False)
+            raise
+        engine._call(commands.GetState)  # The news of earlier updates comes before its reply.
+        return engine
+
+    def _start(self, given: Mapping[str, Any], guest: GuestHost | None = None) -> None:
         process = build_options(ProcessOptions, given)
         with startup_logging(process.log_level):
             setup = Setup(given)
-            host, ready, self._intake = start(setup)
+            started = start(setup, guest)
+            host, ready, self._intake = started.host, started.ready, started.intake
             self._model_info = _describe_model(setup.get(ModelOptions), ready)
+        self._middleware = Chain(started.middleware) if started.middleware else None
+        self._observers = {entry.name: observer for entry, observer in started.observers.items()}
         self._client = Client(
             host,
+            Observers(started.observers) if started.observers else None,
+            model_path=self._model_info.model_path,
             weight_version=setup.get(RolloutOptions).weight_version,
             max_running=ready.resolved["max_running_requests"],
             max_queued=setup.get(SchedulingOptions).max_queued_requests,
         )
         weakref.finalize(self, self._client.close)
+        if started.observers:
+            self._call(commands.Observe)
         self._private_directory = host.directory
         self._times_stages = process.enable_profiler
         self._show_progress = bool(process.show_progress)
@@ -92,7 +124,14 @@ class Engine:
 
     @property
     def model_info(self) -> ModelInfo:
+        if self._model_info.model_path != self._client.model_path:
+            self._model_info = replace(self._model_info, model_path=self._client.model_path)
         return self._model_info
+
+    @property
+    def observers(self) -> Mapping[str, Observer]:
+        """Those in use, by name."""
+        return MappingProxyType(self._observers)
 
     @property
     def is_alive(self) -> bool:
@@ -143,7 +182,10 @@ class Engine:
         `n` above one; or with `stream`, an iterator of them that has `close()`. Raises
         `RequestError`, and leaves nothing running, if any part of the call is invalid.
         """
-        arguments = Arguments(locals())
+        given: Mapping[str, Any] = locals()
+        if self._middleware:
+            given = self._middleware.rewrite(given)
+        arguments = Arguments(given)
         job = self._intake.open(arguments)
         chunks = Stream(job, self._client, self)
         self._client.submit(job, self._intake.portions(arguments))
@@ -183,7 +225,10 @@ class Engine:
         continues_prompt: bool = True,
     ) -> Any:
         """As `generate`. With `stream`, awaiting it gives an async iterator with `aclose()`."""
-        arguments = Arguments(locals())
+        given: Mapping[str, Any] = locals()
+        if self._middleware:
+            given = await asyncio.to_thread(self._middleware.rewrite, given)
+        arguments = Arguments(given)
         job = self._intake.open(arguments)
         chunks = AsyncStream(job, self._client, self)
         portions = self._intake.portions(arguments)
@@ -268,7 +313,6 @@ class Engine:
             message, num_paused = self._call(commands.UpdateFromDisk, **locals())
         except RequestError as error:
             return False, str(error), 0
-        self._model_info = replace(self._model_info, model_path=model_path)
         return True, message, num_paused
 
     def update_weights_from_tensor(
@@ -370,6 +414,25 @@ class Engine:
     async def async_get_server_info(self) -> dict[str, Any]:
         return self._info_with(await asyncio.wrap_future(self._client.call(commands.GetState())))
 
+    @contextmanager
+    def share(self) -> Iterator[str]:
+        """A ticket with which one other process of this user can `Engine.join` this one.
+
+        When the block ends, that engine stops and its requests are aborted.
+        """
+        if self._private_directory is None:
+            raise ConfigurationError("An engine with in_process can't be shared. Leave that out.")
+        self._client.is_shared = True
+        seat = self._call(commands.OpenSeat)
+        ticket = GuestHost.ticket(self._private_directory, seat)
+        try:
+            ticket.touch()
+            yield str(ticket)
+        finally:
+            ticket.unlink(missing_ok=True)
+            with suppress(EngineError):  # Not awaited, as the loop may be in a long step.
+                self._client.call(commands.CloseSeat(seat))
+
     def shutdown(self) -> None:
         """Stop the step loop and free its memory. Live requests raise `EngineError`."""
         self._client.close()
@@ -389,7 +452,7 @@ class Engine:
     def _info_with(self, state: dict[str, Any]) -> dict[str, Any]:
         return {
             **msgspec.json.decode(self._server_info),
-            "model_path": self._model_info.model_path,
+            "model_path": self._client.model_path,
             "weight_version": self.weight_version,
             "internal_states": [state],
         }
@@ -411,6 +474,7 @@ def _describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:
         model_path=model.model_path,
         served_model_name=model.served_model_name or model.model_path,
         architecture=ready.architecture,
+        model_type=ready.model_type,
         vocab_size=ready.limits.vocab_size,
         context_length=ready.limits.context_length,
         sampling_defaults=usable_defaults(ready.sampling_defaults),
@@ -419,7 +483,7 @@ def _describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:
 
 def _describe_server(setup: Setup, ready: Ready, model: ModelInfo, parsers: Parsers) -> bytes:
     """As JSON, so that each caller gets a copy of its own."""
-    values = setup.values() | ready.resolved | parsers.names
+    values: dict[str, Any] = setup.values() | ready.resolved | parsers.names
     info = values | {f"{kind}_backend": name for kind, name in setup.built if "tokenizer" in kind}
     info |= {
         "plugins": [_plugin_name(plugin) for plugin in values["plugins"]],

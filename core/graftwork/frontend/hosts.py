@@ -1,14 +1,16 @@
-"""Where the step loop runs: in a child process or on a thread."""
+"""Where the step loop runs: in a child process, on a thread, or as another engine's."""
 
 import os
 import shutil
 import subprocess
 import sys
 import threading
+import time
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import msgspec
 
@@ -17,7 +19,7 @@ from graftwork.registry import Setup
 from graftwork.transport.link import Link
 from graftwork.transport.local import local_links
 from graftwork.transport.messages import Failed, FromLoop, Ready, Stop, ToLoop
-from graftwork.transport.sockets import frontend_link, private_directory
+from graftwork.transport.sockets import OWNER, frontend_link, loop_address, private_directory
 
 POLL_SECONDS = 0.1
 STOP_SECONDS = 10.0
@@ -27,9 +29,15 @@ class Host(ABC):
     link: Link[ToLoop, FromLoop]
     directory: Path | None = None
     """A private one that is removed when the loop ends, if it has one."""
+    seat = OWNER
+    _early: tuple[FromLoop, ...] = ()
+    """What arrived together with `Ready`."""
 
     def receive(self) -> list[FromLoop]:
         """What arrives within a moment. Raises `EngineError` once the loop has died unheard."""
+        if self._early:
+            early, self._early = self._early, ()
+            return list(early)
         fate = self._fate()  # Asked first, so that its last words are still read.
         messages = self.link.receive(POLL_SECONDS)
         if fate and not messages:
@@ -42,8 +50,9 @@ class Host(ABC):
         last = messages[-1]
         if isinstance(last, Failed):
             raise (ConfigurationError if last.misconfigured else EngineError)(last.message)
-        assert isinstance(last, Ready)
-        return last
+        ready, self._early = messages[0], tuple(messages[1:])
+        assert isinstance(ready, Ready)
+        return ready
 
     @abstractmethod
     def stop(self, *, patient: bool) -> None:
@@ -79,7 +88,7 @@ class ProcessHost(Host):
             self.directory = directory = private_directory()
             resources.callback(shutil.rmtree, directory, ignore_errors=True)
             (directory / "options").write_bytes(options)
-            self.link = frontend_link(directory)
+            self.link = frontend_link(directory, OWNER)
             resources.callback(self.link.close)
             self._process = resources.enter_context(_spawn(str(directory)))
             resources.callback(self._process.kill)
@@ -98,6 +107,45 @@ class ProcessHost(Host):
         if status == -9:
             return "was killed (signal 9), perhaps for lack of memory"
         return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+class GuestHost(Host):
+    """A seat at another engine's loop. The `ticket` for it is a file, which can be used once."""
+
+    def __init__(self, ticket: Path) -> None:
+        try:
+            self.seat = int(ticket.name.removeprefix("ticket"))
+            self.options: dict[str, Any] = msgspec.msgpack.decode(
+                ticket.with_name("options").read_bytes()
+            )
+            ticket.unlink()
+        except (ValueError, OSError):
+            raise ConfigurationError(
+                "That ticket has been used, or is no longer valid. Get one from Engine.share()."
+            ) from None
+        self.directory = ticket.parent
+        self._has_left = False
+        self._address = loop_address(ticket.parent, self.seat)
+        self.link = frontend_link(ticket.parent, self.seat)
+
+    @staticmethod
+    def ticket(directory: Path, seat: int) -> Path:
+        return directory / f"ticket{seat}"
+
+    def stop(self, *, patient: bool) -> None:
+        """Gives up the seat, and leaves the loop running."""
+        if self._has_left:
+            return
+        self._has_left = True
+        self.link.send(Stop())
+        deadline = time.monotonic() + (STOP_SECONDS if patient else POLL_SECONDS)
+        while not self._fate() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self.link.close()
+
+    def _fate(self) -> str | None:
+        # However the loop or its owner ends, whichever outlives the other removes the directory.
+        return None if self._address.exists() else "has ended, or is no longer shared"
 
 
 def _spawn(directory: str) -> subprocess.Popen[bytes]:

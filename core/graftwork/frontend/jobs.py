@@ -62,7 +62,7 @@ class Sample:
         meta["num_retractions"] = meta["total_retractions"] = piece.num_retractions
         if piece.finish_reason:
             meta["finish_reason"] = piece.finish_reason
-            meta["e2e_latency"] = time.perf_counter() - started
+            meta["e2e_latency"] = time.monotonic() - started
 
     def render(self, *, forget: bool) -> Result:
         """A result that shares no list with a later one. After `forget`, that starts afresh."""
@@ -84,9 +84,9 @@ class Job:
     def __init__(self, *, is_batch: bool, streamed: bool, incremental: bool) -> None:
         self.samples: list[Sample] = []
         self._is_batch = is_batch
-        self._streamed = streamed
+        self.is_streamed = streamed
         self._incremental = incremental
-        self._started = time.perf_counter()
+        self.started = time.monotonic()
         self._lock = threading.Lock()
         self._unread: OrderedDict[int, Sample] = OrderedDict()
         self._num_unfinished = 0
@@ -115,10 +115,10 @@ class Job:
         with self._lock:
             if self._is_over:
                 return None
-            sample.add(piece, weight_version, self._started)
+            sample.add(piece, weight_version, self.started)
             if piece.finish_reason:
                 self._num_unfinished -= 1
-            elif not self._streamed:
+            elif not self.is_streamed:
                 return None
             self._unread[sample.index] = sample
             return self._take_waiter()

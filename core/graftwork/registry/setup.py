@@ -75,12 +75,16 @@ class Setup:
         name = getattr(self.get(ProviderOptions), option) if option else None
         asked = {self.lookup(kind, name): f"{option}={name}"} if name not in (None, "auto") else {}
         for entry in self.registry.entries(kind):
-            switch = entry.provider.selected_by
-            if switch and getattr(self._options_of(entry), switch):
-                asked[self.lookup(kind, entry.name)] = switch
+            if self._is_switched_on(entry):
+                asked[self.lookup(kind, entry.name)] = str(entry.provider.selected_by)
         if len(asked) > 1:
             raise ConfigurationError(f"{' and '.join(asked.values())} disagree. Give only one.")
         return next(iter(asked), None)
+
+    def enabled(self, kind: str, names: Iterable[str]) -> list[Entry]:
+        """Those named, in that order, then by name the others that `selected_by` turns on."""
+        switched_on = [e.name for e in self.registry.entries(kind) if self._is_switched_on(e)]
+        return list(dict.fromkeys(self.lookup(kind, name) for name in (*names, *switched_on)))
 
     def lookup(self, kind: str, name: Any) -> Entry:
         """The usable provider of that name."""
@@ -151,6 +155,10 @@ class Setup:
                 if changed and option.name not in read:
                     read.add(option.name)
                     logger.warning("%s has no effect: the %s is not in use.", option.name, entry)
+
+    def _is_switched_on(self, entry: Entry) -> bool:
+        switch = entry.provider.selected_by
+        return bool(switch and getattr(self._options_of(entry), switch))
 
     def _options_of(self, entry: Entry) -> Any:
         return self._options.get(entry.provider.options) if entry.provider.options else None

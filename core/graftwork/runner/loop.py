@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 from graftwork.api import Platform
 from graftwork.runner.control import Control
+from graftwork.runner.monitor import Monitor
 from graftwork.runner.runner import LaunchedStep
 from graftwork.runner.stages import Stages
 from graftwork.runner.watchdog import Watchdog
 from graftwork.scheduler import Scheduler
 from graftwork.scheduler.plan import StepPlan
-from graftwork.transport.commands import GetState
+from graftwork.transport.commands import GetState, Observe
 from graftwork.transport.link import Link
 from graftwork.transport.messages import Abort, Call, FromLoop, Outputs, Reply, Stop, Submit, ToLoop
 
@@ -58,7 +59,9 @@ class StepLoop:
         self._memory_usage = memory_usage
         self._in_flight: LaunchedStep | None = None
         self._rate = _Rate()
+        self._monitor: Monitor | None = None
         control.handlers[GetState] = lambda _: self._state()
+        control.handlers[Observe] = self._observe
 
     def run(self) -> None:
         """Serve until told to stop. Raises only if the engine can't go on."""
@@ -71,6 +74,8 @@ class StepLoop:
             busy = self._advance(plan_next=True)
             if replies := self._control.settle():
                 self._report(replies)
+            if self._monitor:
+                self._monitor.report()
             if self._scheduler.at_rest:
                 self._rate.pause()
                 timeout = None
@@ -80,8 +85,11 @@ class StepLoop:
 
     def _handle(self, message: ToLoop) -> None:
         if isinstance(message, Submit):
+            since = time.monotonic()
             for spec in message.requests:
                 self._control.admit(spec)
+            if self._monitor:
+                self._monitor.enqueued(message.requests, since)
         elif isinstance(message, Abort):
             for request_id in message.ids:
                 self._scheduler.abort(request_id)
@@ -89,6 +97,10 @@ class StepLoop:
             # Requests that have just ended hold their pages until the step in flight is committed.
             self._advance(plan_next=False)
             self._report(self._control.call(message))
+
+    def _observe(self, _: Observe) -> None:
+        if self._monitor is None:
+            self._monitor = Monitor(self._scheduler, self._stages, self._link.send, self._state)
 
     def _report(self, replies: Iterable[Reply]) -> None:
         """Progress goes first, so that what follows a reply has happened after its command."""

@@ -1,8 +1,10 @@
 """A link between two processes: MessagePack over ZeroMQ sockets in a private directory."""
 
+import math
 import os
 import tempfile
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +16,10 @@ from graftwork.transport.messages import FromLoop, ToLoop
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
 
-# A Unix socket's path has at most 103 bytes on macOS, and ours add up to 25 to this.
+OWNER = 0
+"""The seat of the front end that started the loop."""
+
+# A Unix socket's path has at most 103 bytes on macOS, and ours add up to 27 to this.
 _MAX_TEMP_PATH = 75
 
 
@@ -40,7 +45,7 @@ class SocketLink(Generic[Sent, Received]):
 
     def receive(self, timeout: float | None) -> list[Received]:
         if timeout != 0:
-            self._inbox.poll(None if timeout is None else max(1, round(timeout * 1000)))
+            self._inbox.poll(_milliseconds(timeout))
         messages = []
         while self._inbox.getsockopt(zmq.EVENTS):
             messages.append(self._decoder.decode(self._inbox.recv()))
@@ -51,20 +56,39 @@ class SocketLink(Generic[Sent, Received]):
             self._context.destroy()
 
 
+def wait_for_any(links: Iterable[SocketLink[Any, Any]], timeout: float | None) -> bool:
+    """Whether one of them has something to receive within `timeout`."""
+    poller = zmq.Poller()
+    for link in links:
+        poller.register(link._inbox, zmq.POLLIN)
+    return bool(poller.poll(_milliseconds(timeout)))
+
+
+def _milliseconds(timeout: float | None) -> int | None:
+    return None if timeout is None else math.ceil(timeout * 1000)
+
+
 def private_directory() -> Path:
     """A new directory that only this user can enter, with a path short enough for sockets."""
     fits = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH
     return Path(tempfile.mkdtemp(prefix="graftwork-", dir=None if fits else "/tmp"))
 
 
-def frontend_link(directory: Path) -> SocketLink[ToLoop, FromLoop]:
-    return SocketLink(
-        inbox=directory / "front", outbox=directory / "loop", received=FromLoop, linger_ms=0
-    )
+def loop_address(directory: Path, seat: int) -> Path:
+    return directory / f"loop{seat or ''}"
 
 
-def loop_link(directory: Path) -> SocketLink[FromLoop, ToLoop]:
-    # It lingers so that a last `Failed` gets out before the process ends.
-    return SocketLink(
-        inbox=directory / "loop", outbox=directory / "front", received=ToLoop, linger_ms=2000
-    )
+def _frontend_address(directory: Path, seat: int) -> Path:
+    return directory / f"front{seat or ''}"
+
+
+def frontend_link(directory: Path, seat: int) -> SocketLink[ToLoop, FromLoop]:
+    inbox, outbox = _frontend_address(directory, seat), loop_address(directory, seat)
+    return SocketLink(inbox=inbox, outbox=outbox, received=FromLoop, linger_ms=0)
+
+
+def loop_link(directory: Path, seat: int) -> SocketLink[FromLoop, ToLoop]:
+    # The owner's lingers so that a last `Failed` gets out. A guest may be gone, and can't wait.
+    inbox, outbox = loop_address(directory, seat), _frontend_address(directory, seat)
+    linger_ms = 2000 if seat == OWNER else 0
+    return SocketLink(inbox=inbox, outbox=outbox, received=ToLoop, linger_ms=linger_ms)
