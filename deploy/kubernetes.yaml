@@ -11,6 +11,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: graftwork}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "30000"}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -27,6 +28,7 @@ spec:
           args:
             - --model-path=HuggingFaceTB/SmolLM2-135M-Instruct
             - --drain-timeout=60
+            - --enable-metrics
           env:
             - {name: HF_HUB_CACHE, value: /hub}
             - {name: HF_HUB_OFFLINE, value: "1"}

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 
 from fastapi import APIRouter, FastAPI
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from graftwork.api import ConfigurationError
+from graftwork.api.middleware import Caller
 from graftwork_server import errors
 from graftwork_server.bodies import BodyLimit
 from graftwork_server.contract import Routes, RoutesContext
@@ -33,11 +36,22 @@ def create_app(service: Service, routes: Mapping[str, Routes] | None = None) -> 
     options = service.options
     for provider in reversed(list(routes.values())):
         app.add_middleware(provider.wrap)
+    app.add_middleware(_as_caller)
     app.add_middleware(BodyLimit, limit=options.max_body_bytes)
     app.add_middleware(KeyCheck, routers=routers, options=options)
     if origins := options.allowed_origins:
         app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
     return app
+
+
+def _as_caller(app: ASGIApp) -> ASGIApp:
+    """Shows the headers to the engine's middleware and observers, whichever route calls it."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        with Caller(headers=Headers(raw=scope.get("headers", []))).calling():
+            await app(scope, receive, send)
+
+    return call
 
 
 def _distinct_routers(routes: Mapping[str, Routes]) -> list[APIRouter]:

@@ -4,23 +4,24 @@ import gc
 import logging
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from fastapi import FastAPI
 
 from graftwork import Engine
 from graftwork.api import Chat, Command, ConfigurationError, EngineError, RequestError
+from graftwork.api.middleware import Caller
 from graftwork_server.app import create_app
-from graftwork_server.contract import RoutesContext
+from graftwork_server.contract import DEFAULT_ROUTES, RoutesContext, default_routes
 from graftwork_server.listener import Listener
 from graftwork_server.options import ServerOptions
 from graftwork_server.service import Service
+from graftwork_server.workers import Orders, Workers
 
 logger = logging.getLogger("graftwork.server")
-
-DEFAULT_ROUTES = ("openai", "sglang")
 
 
 class Serve(Command):
@@ -35,6 +36,8 @@ class Serve(Command):
         options = self.context.options
         if not self.context.engine_options.get("model_path"):
             yield "Give --model-path: a checkpoint directory or a Hub id."
+        if problem := self._problem_with_workers():
+            yield problem
         try:
             with Listener(options.host, options.port):
                 pass
@@ -43,23 +46,54 @@ class Serve(Command):
         self._create_app(Service(options))
 
     def _serve(self, options: ServerOptions) -> None:
+        if problem := self._problem_with_workers():
+            raise ConfigurationError(problem)
         # Listening comes first, so that a busy port is found before the model has been loaded.
         with Listener(options.host, options.port) as listener:
             service = Service(replace(options, port=listener.port))
-            listener.start(self._create_app(service), self.context.engine_options["log_level"])
-            logger.info("Listening on %s while the model loads.", listener.url)
-            with Engine(**self.context.engine_options) as engine:
-                if not options.skip_server_warmup:
-                    _warm_up(engine)
-                # Otherwise each full collection stalls all streams to walk the imported libraries.
-                gc.collect()
-                gc.freeze()
-                service.attach(engine)
-                try:
-                    logger.info("The server is fired up and ready to roll!")
-                    self._watch(engine, listener)
-                finally:
-                    _drain(engine, listener, options.drain_timeout)
+            work = partial(self._work, listener, service)
+            with Workers(options.tokenizer_worker_num - 1, work) as workers:
+                self._lead(listener, service, workers)
+
+    def _lead(self, listener: Listener, service: Service, workers: Workers) -> None:
+        self._listen(listener, service)
+        logger.info("Listening on %s while the model loads.", listener.url)
+        with Engine(**self.context.engine_options) as engine:
+            if not service.options.skip_server_warmup:
+                _warm_up_model(engine)
+            workers.invite(engine)
+            try:
+                _attach(service, engine)
+                self._watch(engine, listener, workers, until=lambda: workers.are_ready)
+                logger.info("The server is fired up and ready to roll!")
+                self._watch(engine, listener, workers, until=lambda: False)
+            finally:
+                _drain(engine, listener, workers, service.options.drain_timeout)
+
+    def _work(self, listener: Listener, service: Service, orders: Orders) -> None:
+        """The life of each further process. It takes no connection until it can answer."""
+        if not (ticket := orders.wait_for_ticket()):
+            return
+        with Engine.join(ticket) as engine:
+            _attach(service, engine)
+            self._listen(listener, service)
+            orders.report_ready()
+            while engine.is_alive and listener.is_serving and not orders.say_stop(0.1):
+                pass
+            # The first process aborts what is left by then, unless it has been killed.
+            deadline = time.monotonic() + service.options.drain_timeout
+            while not listener.stop(0.1) and engine.is_alive and time.monotonic() < deadline:
+                pass
+            listener.stop(timeout=2)
+
+    def _listen(self, listener: Listener, service: Service) -> None:
+        listener.start(self._create_app(service), self.context.engine_options["log_level"])
+
+    def _problem_with_workers(self) -> str | None:
+        in_process = self.context.engine_options.get("in_process")
+        if in_process and self.context.options.tokenizer_worker_num > 1:
+            return "--tokenizer-worker-num above 1 can't be used with --in-process. Leave one out."
+        return None
 
     def _create_app(self, service: Service) -> FastAPI:
         options = service.options
@@ -68,17 +102,24 @@ class Serve(Command):
                 f"disable_routes names {', '.join(sorted(unknown))}. "
                 f"The default sets are {', '.join(DEFAULT_ROUTES)}."
             )
-        defaults = [name for name in DEFAULT_ROUTES if name not in options.disable_routes]
+        defaults = [
+            name for name in default_routes(self.context) if name not in options.disable_routes
+        ]
         context = RoutesContext(service=service)
         routes = self.context.build_enabled("routes", [*defaults, *options.routes], context)
         return create_app(service, routes)
 
-    def _watch(self, engine: Engine, listener: Listener) -> None:
-        while not self._signalled:
+    def _watch(
+        self, engine: Engine, listener: Listener, workers: Workers, until: Callable[[], bool]
+    ) -> None:
+        while not until():
+            if self._signalled:
+                raise KeyboardInterrupt
             if not engine.is_alive:
                 raise EngineError("The engine has stopped, so the server does too.")
             if not listener.is_serving:
                 raise EngineError("The HTTP server has stopped. The log above says why.")
+            workers.check()
             time.sleep(0.1)
 
     @contextmanager
@@ -97,17 +138,30 @@ class Serve(Command):
                 signal.signal(number, handler)
 
 
-def _warm_up(engine: Engine) -> None:
+def _warm_up_model(engine: Engine) -> None:
     """Pay for what is done on first use before a client has to. It leaves nothing in the cache."""
     params = {"max_new_tokens": 2, "min_new_tokens": 0, "n": 1, "sampling_seed": 0}
-    with suppress(RequestError):  # The context may be tiny, or the model have no chat template.
+    with suppress(RequestError), Caller(is_probe=True).calling():  # The context may be tiny.
         engine.generate(input_ids=[0], sampling_params=params)
-        if engine.tokenizer:
-            engine.tokenizer.encode_chat(Chat(messages=[{"role": "user", "content": "Hello"}]))
     engine.flush_cache()
 
 
-def _drain(engine: Engine, listener: Listener, seconds: float) -> None:
-    if not listener.stop(timeout=seconds if engine.is_alive else 2) and engine.is_alive:
+def _attach(service: Service, engine: Engine) -> None:
+    if engine.tokenizer and not service.options.skip_server_warmup:
+        with suppress(RequestError):  # The model may have no chat template.
+            engine.tokenizer.encode_chat(Chat(messages=[{"role": "user", "content": "Hello"}]))
+    # Otherwise each full collection stalls all streams to walk the imported libraries.
+    gc.collect()
+    gc.freeze()
+    service.attach(engine)
+
+
+def _drain(engine: Engine, listener: Listener, workers: Workers, seconds: float) -> None:
+    def stop(timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        workers.stop(timeout=0)
+        return listener.stop(timeout) and workers.stop(deadline - time.monotonic())
+
+    if not stop(seconds if engine.is_alive else 2) and engine.is_alive:
         engine.abort_request(abort_all=True)
-        listener.stop(timeout=2)
+        stop(2)

@@ -12,6 +12,9 @@ class ServerOptions:
 
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 is every interface.")
     port: int = option(30000, "The port; 0 takes a free one.", minimum=0, maximum=65535)
+    tokenizer_worker_num: int = option(
+        1, "Processes that serve HTTP, tokenize and detokenize.", minimum=1, maximum=64
+    )
     api_key: str | None = option(None, "The key that clients must send.")
     admin_api_key: str | None = option(
         None, "Turns on the routes for weights, memory, pausing and profiling, for this key."

@@ -73,6 +73,7 @@ def test_the_manifest_s_command_needs_no_root_home_or_hub(tmp_path_factory, tiny
             probes = [container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
             for probe in probes:
                 assert caller.http.get(probe["httpGet"]["path"]).status_code == 200
+            assert "sglang:num_running_reqs{" in caller.http.get("/metrics").text
             assert caller.post("/generate", text="Hi").status_code == 401
             caller.http.headers["Authorization"] = "Bearer secret"
             chat = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True}

@@ -6,6 +6,7 @@ from fastapi import Request, Response
 
 from graftwork import Engine
 from graftwork.api import EngineError
+from graftwork.api.middleware import Caller
 from graftwork_server.contract import Access, Router
 from graftwork_server.routes.status import read_state
 from graftwork_server.service import Service
@@ -43,4 +44,5 @@ async def _see_progress(engine: Engine) -> None:
         if state["num_steps"] > first["num_steps"]:
             return
     probe = {"max_new_tokens": 1, "min_new_tokens": 0, "n": 1, "sampling_seed": 0}
-    await engine.async_generate(input_ids=[0], sampling_params=probe)
+    with Caller(is_probe=True).calling():
+        await engine.async_generate(input_ids=[0], sampling_params=probe)

@@ -40,6 +40,7 @@ async def model_info(request: Request) -> Response:
         {name: info[name] for name in same}
         | {
             "preferred_sampling_params": preferred,
+            "model_type": engine.model_info.model_type,
             "architectures": [engine.model_info.architecture],
             "is_generation": True,
             "has_image_understanding": False,
@@ -50,7 +51,9 @@ async def model_info(request: Request) -> Response:
 
 @router.get("/get_weight_version")
 async def weight_version(request: Request) -> Response:
-    return Json({"weight_version": Service.of(request).engine.weight_version})
+    # By way of the loop, since another worker may just have updated the weights.
+    info = await Service.of(request).engine.async_get_server_info()
+    return Json({"weight_version": info["weight_version"]})
 
 
 @router.get("/v1/loads")
