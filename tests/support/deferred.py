@@ -78,7 +78,13 @@ class Deferred:
         yield Provider(
             "fixed",
             functools.partial(FixedAttention, counters=self.counters),
-            capabilities={Capability.RECORDABLE, Capability.SHARED_PREFIXES},
+            capabilities={
+                Capability.RECORDABLE,
+                Capability.SHARED_PREFIXES,
+                Capability.SOFTCAP,
+                Capability.SINKS,
+                Capability.LATENT,
+            },
         )
 
 
@@ -235,7 +241,13 @@ class FixedAttention(AttentionBackend):
         unseen = (age < 1) | (age > (spec.window or keys.shape[1]))
         grouped = queries.unflatten(1, (spec.num_kv_heads, -1))
         scores = grouped @ keys.permute(0, 2, 3, 1) * spec.scale
+        if spec.softcap:
+            scores = (scores / spec.softcap).tanh() * spec.softcap
+        scores = scores.masked_fill(unseen[:, None, None], -torch.inf)
         # Padding sees nothing, so its output is NaN.
-        weights = scores.masked_fill(unseen[:, None, None], -torch.inf).softmax(-1)
+        weights = scores.softmax(-1)
+        if spec.sinks:
+            sinks = kv.sinks.view(spec.num_kv_heads, -1, 1)
+            weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
         values = values.masked_fill(unseen[:, :, None, None], 0)
         out.copy_((weights @ values.transpose(1, 2)).flatten(1, 2))

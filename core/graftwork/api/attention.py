@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from graftwork.api.providers import Context
+from graftwork.api.providers import Capability, Context
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,6 +29,27 @@ class AttentionSpec:
     scale: float
     window: int | None = None
     """A token sees this many positions, its own included. None means all."""
+    softcap: float | None = None
+    """A scaled score `s` becomes `softcap * tanh(s / softcap)`."""
+    sinks: bool = False
+    """Each head's softmax takes one more logit, from `LayerKV.sinks`, whose value is zero."""
+    value_dim: int | None = None
+    """Latent attention: only keys are stored, and a value is its key's first so many elements."""
+
+    @property
+    def out_dim(self) -> int:
+        """The width of a value, and so of a head's result."""
+        return self.value_dim or self.head_dim
+
+    @property
+    def needs(self) -> frozenset[Capability]:
+        """What a backend must declare to be given this spec."""
+        used = {
+            Capability.SOFTCAP: self.softcap is not None,
+            Capability.SINKS: self.sinks,
+            Capability.LATENT: self.value_dim is not None,
+        }
+        return frozenset(capability for capability, needed in used.items() if needed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +70,9 @@ class LayerKV:
 
     keys: torch.Tensor
     values: torch.Tensor
+    """In latent attention, the view `keys[..., :value_dim]`, which is not contiguous."""
+    sinks: torch.Tensor | None = None
+    """The layer's `[heads]` sink logits in the model's dtype, neither scaled nor capped."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +151,7 @@ class AttentionBackend(ABC):
     def attend(self, queries: torch.Tensor, kv: LayerKV, out: torch.Tensor) -> None:
         """Fill `out` for one layer of the prepared batch.
 
-        Both are contiguous `[num_padded, heads, head_dim]`; the padding rows of `out` may be left
-        as they are. The whole step's keys and values are already in `kv`.
+        `queries` is `[num_padded, heads, head_dim]` and `out` is `[num_padded, heads, out_dim]`,
+        both contiguous. The padding rows of `out` may be left as they are. The whole step's keys
+        and values are already in `kv`.
         """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from graftwork.api.errors import ConfigurationError
 from graftwork.api.providers import Context
@@ -24,6 +24,48 @@ class KernelContext(Context):
     fallback: Kernels | None = None
     """The next provider on the platform's list."""
     deterministic: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Routing:
+    """How a token's logits choose and weigh its experts. The steps apply in the fields' order."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    """From logits to scores, over all the experts."""
+    bias: Tensor | None = None
+    """float32 `[experts]`, added to the scores for choosing, but not for weighing."""
+    num_groups: int = 1
+    """The experts form this many equal runs."""
+    group_best: Literal[1, 2] = 1
+    """A group ranks by the sum of its best so many."""
+    top_groups: int = 1
+    """Only the experts of the best so many groups can be chosen."""
+    top_k: int
+    """How many are chosen. Their scores are their weights."""
+    renormalize: bool = False
+    """Divide the weights by their sum plus 1e-20."""
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Experts:
+    """Gated feed-forward networks, stacked in contiguous tensors of the model's dtype."""
+
+    gate_up: Tensor
+    """`[experts, 2 * inner, hidden]`: all of an expert's gate rows, then its up rows."""
+    down: Tensor
+    """`[experts, hidden, inner]`."""
+    gate_up_bias: Tensor | None = None
+    """`[experts, 2 * inner]`."""
+    down_bias: Tensor | None = None
+    """`[experts, hidden]`, added before the expert's result is weighed."""
+    activation: str = "silu"
+    """One that `Kernels.gate` takes, or `clamped_silu`.
+
+    That is `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1)` for `g = min(gate, limit)`.
+    """
+    alpha: float = 1.702
+    limit: float = 7.0
 
 
 class Kernels:
@@ -77,6 +119,25 @@ class Kernels:
         """`activation(first half) * second half`, for `silu`, `gelu` or `gelu_tanh`."""
         return self.fallback.gate(x, activation)
 
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each token's experts, in any order, from float32 `[tokens, experts]` logits.
+
+        Returns int32 ids and float32 weights, both contiguous `[tokens, top_k]`. The logits of
+        padding may be NaN, and its ids must still be in range.
+        """
+        return self.fallback.route(logits, routing)
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+        """The weighted sum of the chosen experts' results, for `x` of `[tokens, hidden]`.
+
+        `ids` and `weights` are as `route` returns them. On a platform that has no recorder, this
+        one op may wait for the device.
+        """
+        return self.fallback.experts(x, ids, weights, experts)
+
     def write_kv(self, keys: Tensor, values: Tensor, kv: LayerKV, slots: Tensor) -> None:
-        """Store `[tokens, kv_heads, head_dim]` keys and values in the int32 `slots` of `kv`."""
+        """Store `[tokens, kv_heads, head_dim]` keys and values in the int32 `slots` of `kv`.
+
+        Not used for a latent pool.
+        """
         self.fallback.write_kv(keys, values, kv, slots)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from graftwork.api.providers import Context
 
@@ -31,6 +31,15 @@ class ModelContext(Context):
     """Filled in by the layers: one entry for each that needs KV."""
 
 
+class Attend(Protocol):
+    def __call__(self, layer: int, queries: Tensor, sinks: Tensor | None = None, /) -> Tensor:
+        """Attention for a layer whose KV is written. The result is valid until the next call.
+
+        Takes `[tokens, heads, head_dim]` and returns `[tokens, heads, out_dim]`. A layer whose spec
+        has `sinks` passes that weight.
+        """
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """One step's tokens, of all its requests end to end, perhaps followed by padding."""
@@ -42,11 +51,7 @@ class Batch:
     """Where each token's keys and values go."""
     kv: Sequence[LayerKV]
     """Indexed like `ModelContext.attention_layers`."""
-    attend: Callable[[int, Tensor], Tensor]
-    """Attention for a layer whose KV is written, from and to `[tokens, heads, head_dim]`.
-
-    The result is valid until the next call.
-    """
+    attend: Attend
 
 
 class Model(ABC):

@@ -19,6 +19,12 @@ class Capability(StrEnum):
     """Attention and samplers: the device work can be recorded once and replayed."""
     SHARED_PREFIXES = "shared_prefixes"
     """Attention: makes use of `AttentionBatch.shared`."""
+    SOFTCAP = "softcap"
+    """Attention: honours `AttentionSpec.softcap`."""
+    SINKS = "sinks"
+    """Attention: honours `AttentionSpec.sinks`."""
+    LATENT = "latent"
+    """Attention: honours `AttentionSpec.value_dim`."""
     DETERMINISTIC = "deterministic"
     """Attention, kernels and samplers: on request, a token's result ignores its batch.
 

@@ -5,6 +5,7 @@ layers that a kernel provider may replace with fused code.
 """
 
 from graftwork.layers.blocks import AttentionInput, Block, GatedProjection, ResidualProjection
+from graftwork.layers.experts import MixtureOfExperts
 from graftwork.layers.parts import Embedding, Linear, LogitsHead, RMSNorm, Rotary
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "GatedProjection",
     "Linear",
     "LogitsHead",
+    "MixtureOfExperts",
     "RMSNorm",
     "ResidualProjection",
     "Rotary",

@@ -1,7 +1,7 @@
 """Sends each layer's queries to the right backend for each phase."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from graftwork.api import (
     AttentionBatch,
     AttentionSpec,
     Capability,
+    ConfigurationError,
     KVLayout,
     LayerKV,
     PageTable,
@@ -67,13 +68,14 @@ class AttentionRouter:
 
     @property
     def page_bytes(self) -> int:
-        elements = sum(2 * spec.num_kv_heads * spec.head_dim for spec in self._specs)
+        elements = sum(_num_pools(s) * s.num_kv_heads * s.head_dim for s in self._specs)
         return elements * self._layout.page_size * self._layout.dtype.itemsize
 
     def allocate(self, num_pages: int) -> None:
         def layer(spec: AttentionSpec) -> LayerKV:
-            shape = (2, num_pages + 1, self._layout.page_size, spec.num_kv_heads, spec.head_dim)
-            return LayerKV(*self._out.new_empty(shape))
+            shape = (num_pages + 1, self._layout.page_size, spec.num_kv_heads, spec.head_dim)
+            pools = self._out.new_empty(_num_pools(spec), *shape)
+            return LayerKV(pools[0], pools[-1, ..., : spec.out_dim])
 
         self.kv = [layer(spec) for spec in self._specs]
 
@@ -96,18 +98,22 @@ class AttentionRouter:
             group.prefill.prepare(batch)
         return None
 
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
-        out: Tensor = self._out[: queries.numel()].view_as(queries)
+    def attend(self, layer: int, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
+        tokens, heads, _ = queries.shape
+        width = self._specs[layer].out_dim
+        out: Tensor = self._out[: tokens * heads * width].view(tokens, heads, width)
         if self._replayer.recording and (self._reading or not self._group_of[layer].recordable):
             # A fixed copy, so that the recording needn't keep each layer's queries alive.
             queries = self._queries[: queries.numel()].view_as(queries).copy_(queries)
-            self._replayer.recorder.interrupt(partial(self._attend, layer, queries, out))
+            self._replayer.recorder.interrupt(partial(self._attend, layer, queries, sinks, out))
         else:
-            self._attend(layer, queries, out)
+            self._attend(layer, queries, sinks, out)
         return out
 
-    def _attend(self, layer: int, queries: Tensor, out: Tensor) -> None:
+    def _attend(self, layer: int, queries: Tensor, sinks: Tensor | None, out: Tensor) -> None:
         group, kv, split = self._group_of[layer], self.kv[layer], self._num_decoding
+        if sinks is not None:
+            kv = replace(kv, sinks=sinks)
         if not self._reading:
             group.decode.attend(queries, kv, out)
         elif not split:
@@ -136,8 +142,18 @@ class AttentionRouter:
         )
 
 
+def _num_pools(spec: AttentionSpec) -> int:
+    return 1 if spec.value_dim else 2
+
+
 def _build_group(spec: AttentionSpec, build_backend: BackendFactory) -> _Group:
-    prefill, _ = build_backend("prefill", spec)
+    prefill, prefill_capabilities = build_backend("prefill", spec)
     decode, capabilities = build_backend("decode", spec)
+    for phase, declared in (("prefill", prefill_capabilities), ("decode", capabilities)):
+        if lacking := spec.needs.difference(declared):
+            raise ConfigurationError(
+                f"This model's attention needs {' and '.join(sorted(lacking))}, which the {phase} "
+                f"backend lacks. Choose another with {phase}_attention_backend."
+            )
     shares = Capability.SHARED_PREFIXES in capabilities and decode.wants_shared and not spec.window
     return _Group(prefill, decode, Capability.RECORDABLE in capabilities, shares)

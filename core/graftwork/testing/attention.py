@@ -26,6 +26,7 @@ from graftwork.api import (
     Phase,
     SharedPrefix,
 )
+from graftwork.testing.formulas import plain_attention
 from graftwork.testing.tensors import TensorContract, Tensors
 
 MAX_REQUESTS, MAX_TOKENS, MAX_LENGTH, POOL_TOKENS = 12, 384, 1280, 3072
@@ -45,6 +46,9 @@ SPECS_AND_PAGE_SIZES = {
     "4x2x128": (_spec(4, 2, 128), 16),
     "2x2x16-window5-page1": (_spec(2, 2, 16, window=5), 1),
     "4x1x64-window70": (_spec(4, 1, 64, window=70), 16),
+    "4x2x256-softcap": (replace(_spec(4, 2, 256), softcap=3.0), 16),
+    "8x2x64-window70-sinks": (replace(_spec(8, 2, 64, window=70), sinks=True), 16),
+    "16x1x576-latent512": (replace(_spec(16, 1, 576), value_dim=512), 16),
 }
 
 # Each request's cached and total length.
@@ -89,16 +93,9 @@ class Request:
     start: int
     end: int
 
-    def expected(self, spec: AttentionSpec) -> Tensor:
-        keys, values = (
-            x[: self.end].repeat_interleave(spec.num_heads // spec.num_kv_heads, dim=1)
-            for x in (self.keys, self.values)
-        )
-        scores = torch.einsum("qhd,khd->hqk", self.queries[self.start : self.end], keys)
-        age = torch.arange(self.start, self.end)[:, None] - torch.arange(self.end)
-        hidden = (age < 0) | (age >= (spec.window or self.end))
-        weights = (scores * spec.scale).masked_fill(hidden, -math.inf).softmax(dim=-1)
-        return torch.einsum("hqk,khd->qhd", weights, values)
+    def expected(self, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
+        keys, values = self.keys[: self.end], self.values[: self.end]
+        return plain_attention(spec, self.queries[self.start : self.end], keys, values, sinks)
 
 
 class Bench:
@@ -107,7 +104,17 @@ class Bench:
     def __init__(self, backend: AttentionBackend, tensors: Tensors, *, hints: bool) -> None:
         self.backend, self.tensors, self._hints = backend, tensors, hints
         self.spec, self._page_size = backend.context.spec, backend.context.layout.page_size
-        self.kv = LayerKV(tensors.send(self._empty_pool()), tensors.send(self._empty_pool()))
+        self.sinks = torch.arange(self.spec.num_heads).double() - 1.5 if self.spec.sinks else None
+        self.kv = self.new_layer(self.sinks)
+
+    def new_layer(self, sinks: Tensor | None) -> LayerKV:
+        send, width = self.tensors.send, self.spec.value_dim
+        keys = send(self._empty_pool())
+        values = keys[..., :width] if width else send(self._empty_pool())
+        return LayerKV(keys, values, None if sinks is None else send(sinks))
+
+    def new_out(self, queries: Tensor) -> Tensor:
+        return queries.new_full((*queries.shape[:2], self.spec.out_dim), math.nan)
 
     def request(self, start: int, end: int) -> Request:
         spec = self.spec
@@ -134,12 +141,13 @@ class Bench:
         """One whole step. Returns its outputs without the padding."""
         self.prepare(requests, shared, padding)
         queries = self.queries(requests, padding)
-        out = torch.full_like(queries, math.nan)
+        out = self.new_out(queries)
         self.backend.attend(queries, self.kv, out)
         return self.tensors.fetch(out[: len(out) - padding])
 
     def check(self, outputs: Tensor, requests: Sequence[Request]) -> None:
-        self.tensors.assert_close(outputs, torch.cat([r.expected(self.spec) for r in requests]))
+        expected = [request.expected(self.spec, self.sinks) for request in requests]
+        self.tensors.assert_close(outputs, torch.cat(expected))
 
     def queries(self, requests: Sequence[Request], padding: int = 0) -> Tensor:
         real = torch.cat([request.queries[request.start : request.end] for request in requests])
@@ -184,7 +192,8 @@ class Bench:
             slots = own[positions // size], positions % size
             keys[slots], values[slots] = request.keys[positions], request.values[positions]
         self.kv.keys.copy_(self.tensors.send(keys))
-        self.kv.values.copy_(self.tensors.send(values))
+        if not self.spec.value_dim:
+            self.kv.values.copy_(self.tensors.send(values))
         return pages
 
     def _empty_pool(self) -> Tensor:
@@ -195,7 +204,10 @@ class Bench:
 
 @pytest.mark.parametrize("shape", SPECS_AND_PAGE_SIZES)
 class AttentionContract(TensorContract):
-    """A shape or phase that the constructor refuses with `ConfigurationError` is skipped."""
+    """A shape or phase that the constructor refuses with `ConfigurationError` is skipped.
+
+    So is a shape that needs a capability which the provider doesn't declare.
+    """
 
     kind = "attention"
 
@@ -235,12 +247,17 @@ class AttentionContract(TensorContract):
         requests = [bench.request(end - (1 if phase == "decode" else 4), end) for end in (20, 4)]
         bench.prepare(requests)
         queries = bench.queries(requests)
-        first, second = torch.empty_like(queries), torch.empty_like(queries)
+        first, second = bench.new_out(queries), bench.new_out(queries)
+        sinks = None if bench.sinks is None else bench.sinks.flip(0)
+        other = bench.new_layer(sinks)
+        other.values.copy_(-bench.kv.values)
+        other.keys.copy_(-bench.kv.keys)
         bench.backend.attend(queries, bench.kv, first)
-        bench.backend.attend(queries, LayerKV(bench.kv.values, bench.kv.keys), second)
+        bench.backend.attend(queries, other, second)
         bench.check(tensors.fetch(first), requests)
-        swapped = [replace(r, keys=r.values, values=r.keys) for r in requests]
-        bench.check(tensors.fetch(second), swapped)
+        negated = [replace(r, keys=-r.keys, values=-r.values) for r in requests]
+        expected = torch.cat([request.expected(bench.spec, sinks) for request in negated])
+        tensors.assert_close(tensors.fetch(second), expected)
 
     def test_replay_follows_prepare(self, tensors: Tensors, shape: str) -> None:
         self.skip_unless_declared(Capability.RECORDABLE)
@@ -248,7 +265,7 @@ class AttentionContract(TensorContract):
             pytest.skip(f"{self.device} has no recorder.")
         bench = self._bench(tensors, shape, "decode")
         queries = bench.queries(bench.decoding([1] * MAX_REQUESTS))
-        out = torch.empty_like(queries)
+        out = bench.new_out(queries)
         attend = partial(bench.backend.attend, queries, bench.kv, out)
         replays: dict[Hashable, Callable[[], None]] = {}
         steps = [*((lengths, []) for lengths in DECODES.values()), *SHARED_DECODES.values()]
@@ -299,6 +316,8 @@ class AttentionContract(TensorContract):
         if deterministic:
             self.skip_unless_declared(Capability.DETERMINISTIC)
         spec, page_size = SPECS_AND_PAGE_SIZES[shape]
+        for capability in spec.needs:
+            self.skip_unless_declared(capability)
         table = np.zeros((MAX_REQUESTS, MAX_LENGTH // page_size), dtype=np.int32)
         context = AttentionContext(
             platform=tensors.platform,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pytest
 import torch
@@ -20,6 +20,8 @@ from graftwork.api import (
     ModelConfig,
     ModelContext,
 )
+from graftwork.api.kernels import Experts, Routing
+from graftwork.testing.formulas import plain_experts, plain_gate, plain_route
 from graftwork.testing.tensors import TensorContract, Tensors
 
 TOKEN_COUNTS = (1, 2, 3, 4, 5, 33)
@@ -40,24 +42,35 @@ class LayerShape:
     bias: bool
     head_norms: bool
     activation: str
+    num_experts: int
+    routing: Routing
+    """With sigmoid scores, the cases add a bias."""
+    clamped_experts: bool = False
 
 
 SHAPES = {
     "plain": LayerShape(
         hidden=192, inner=256, heads=9, kv_heads=3, head_dim=64, rotary_dim=64,
         bias=False, head_norms=False, activation="silu",
+        num_experts=8, routing=Routing(top_k=2, renormalize=True),
     ),
     "odd": LayerShape(
         hidden=75, inner=131, heads=7, kv_heads=1, head_dim=80, rotary_dim=32,
         bias=True, head_norms=True, activation="gelu",
+        num_experts=7, routing=Routing(top_k=3), clamped_experts=True,
     ),
     "narrow": LayerShape(
         hidden=48, inner=40, heads=3, kv_heads=3, head_dim=16, rotary_dim=16,
         bias=True, head_norms=False, activation="gelu_tanh",
+        num_experts=40, routing=Routing(
+            scoring="sigmoid", num_groups=5, group_best=2, top_groups=2, top_k=6,
+            renormalize=True, scale=2.5,
+        ),
     ),
     "wide": LayerShape(
         hidden=1096, inner=168, heads=2, kv_heads=1, head_dim=128, rotary_dim=128,
         bias=False, head_norms=True, activation="silu",
+        num_experts=6, routing=Routing(num_groups=3, top_groups=2, top_k=3, scale=4.0),
     ),
 }  # fmt: skip
 
@@ -126,7 +139,7 @@ class Bench:
         x, activation = self._tokens(2 * self.shape.inner) * 2, self.shape.activation
         x[0, :2] = torch.tensor([-200, 200])  # A careless exponential overflows.
         return Case(
-            (x,), self._op(lambda x: self.kernels.gate(x, activation)), _gate(x, activation)
+            (x,), self._op(lambda x: self.kernels.gate(x, activation)), plain_gate(x, activation)
         )
 
     def write_kv(self) -> Case:
@@ -173,7 +186,7 @@ class Bench:
         )
         weights, hidden = self._load(), self._tokens(shape.hidden)
         projected = _linear(_norm(hidden, weights, "norm"), weights, "gate_up")
-        expected = _gate(projected, shape.activation)
+        expected = plain_gate(projected, shape.activation)
         return Case((hidden,), self._op(block.run, strided=False), expected)
 
     def residual_projection(self) -> Case:
@@ -183,6 +196,99 @@ class Bench:
         x, hidden = self._tokens(self.shape.inner), self._tokens(self.shape.hidden)
         run = self._op(lambda x, hidden: block.run(x, hidden.clone()), strided=False)
         return Case((x, hidden), run, hidden + _linear(x, weights, "down"))
+
+    def route(self) -> Case:
+        routing, on_device = self._routing()
+        logits = torch.randn(
+            max(TOKEN_COUNTS), self.shape.num_experts, generator=self.tensors.generator
+        )
+
+        def run(logits: Tensor) -> Tensor:
+            padded = torch.cat([logits, torch.full_like(logits[:1], math.nan)])
+            ids, weights = self.kernels.route(self._send_strided(padded), on_device)
+            assert (ids.dtype, weights.dtype) == (torch.int32, torch.float32)
+            assert ids.shape == weights.shape == (len(padded), routing.top_k)
+            assert ids.is_contiguous()
+            assert weights.is_contiguous()
+            ids, weights = self.tensors.fetch(ids), self.tensors.fetch(weights)
+            assert ((ids >= 0) & (ids < logits.shape[1])).all(), "An id is out of range."
+            return self._spread(ids[:-1], weights[:-1])
+
+        return Case((logits,), run, plain_route(logits.double(), routing))
+
+    def experts(self) -> Case:
+        experts, load = self._experts()
+        x, count = self._tokens(self.shape.hidden), self.shape.num_experts
+        # Every token takes the last expert, and none takes the first.
+        others = [self.tensors.shuffled(count - 2)[: self.shape.routing.top_k] + 1 for _ in x]
+        ids = torch.stack(others).index_fill(1, torch.tensor(1), count - 1)
+        weights = torch.rand(ids.shape, generator=self.tensors.generator)
+
+        def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+            chosen = self.tensors.send(ids), self.tensors.send(weights)
+            return self._op(lambda x: self.kernels.experts(x, *chosen, experts))(x)
+
+        return Case((x, ids, weights), run, plain_experts(x, self._spread(ids, weights), load()))
+
+    def mixture_of_experts(self) -> Case:
+        shape = self.shape
+        (routing, on_device), (experts, load) = self._routing(), self._experts()
+        block = layers.MixtureOfExperts(
+            self.context,
+            norm=layers.RMSNorm(self.context, "norm", shape.hidden, EPS),
+            router=self._linear("router", shape.hidden, shape.num_experts),
+            routing=on_device,
+            experts=experts,
+        )
+        weights, hidden = self._load(), self.tensors.normal(1024, shape.hidden)
+        x = _norm(hidden, weights, "norm")
+        logits = _linear(x, weights, "router")
+        shares = plain_route(logits, routing)
+        # Rounding may settle a close call either way, so only clear choices are kept.
+        nudged = (logits + self.tensors.normal(*logits.shape, std=0.03) for _ in range(16))
+        same = torch.stack([(plain_route(n, routing) > 0) == (shares > 0) for n in nudged])
+        kept = same.all(dim=2).all(dim=0).nonzero().flatten()[: max(TOKEN_COUNTS)]
+        expected = hidden[kept] + plain_experts(x[kept], shares[kept], load())
+        run = self._op(lambda hidden: block.run(hidden.clone()), strided=False)
+        return Case((hidden[kept],), run, expected)
+
+    def _routing(self) -> tuple[Routing, Routing]:
+        """For the host, and for the device."""
+        routing = self.shape.routing
+        if routing.scoring == "softmax":
+            return routing, routing
+        # Negative, so that an expert of a dropped group would win if it were ranked as zero.
+        bias = self.tensors.normal(self.shape.num_experts, std=0.2, mean=-1).float()
+        return replace(routing, bias=bias), replace(routing, bias=self.tensors.send(bias))
+
+    def _experts(self) -> tuple[Experts, Callable[[], Experts]]:
+        """Unwritten experts, and a function that fills them and returns their copy on the host."""
+        shape, normal = self.shape, self.tensors.normal
+        count, hidden, inner = shape.num_experts, shape.hidden, shape.inner
+        host = {
+            "gate_up": normal(count, 2 * inner, hidden, std=hidden**-0.5),
+            "down": normal(count, hidden, inner, std=inner**-0.5),
+        }
+        if shape.bias:
+            host["gate_up_bias"] = normal(count, 2 * inner, std=0.4)
+            host["down_bias"] = normal(count, hidden, std=0.4)
+        sent = {name: self.tensors.send(torch.full_like(x, math.nan)) for name, x in host.items()}
+
+        def stack(tensors: dict[str, Any]) -> Experts:
+            activation = "clamped_silu" if shape.clamped_experts else shape.activation
+            return Experts(**tensors, activation=activation, alpha=2.5, limit=1.0)
+
+        def load() -> Experts:
+            for name, target in sent.items():
+                target.copy_(self.tensors.send(host[name]))
+            return stack(host)
+
+        return stack(sent), load
+
+    def _spread(self, ids: Tensor, weights: Tensor) -> Tensor:
+        """The weights as `[tokens, experts]`."""
+        zeros = torch.zeros(len(ids), self.shape.num_experts, dtype=torch.float64)
+        return zeros.scatter_add(1, ids.long(), weights.double())
 
     def _op(
         self, op: Callable[..., Tensor], dtype: torch.dtype | None = None, *, strided: bool = True
@@ -279,6 +385,9 @@ CASES: list[Callable[[Bench], Case]] = [
     Bench.attention_input,
     Bench.gated_projection,
     Bench.residual_projection,
+    Bench.route,
+    Bench.experts,
+    Bench.mixture_of_experts,
 ]
 
 
@@ -318,7 +427,7 @@ class KernelContract(TensorContract):
         return Bench(self.build(context), tensors, SHAPES[shape])
 
 
-def _refuse_to_attend(layer: int, queries: Tensor) -> NoReturn:
+def _refuse_to_attend(layer: int, queries: Tensor, sinks: Tensor | None = None) -> NoReturn:
     pytest.fail("The block must leave attention to the model.")
 
 
@@ -335,16 +444,6 @@ def _rotate(x: Tensor, table_rows: Tensor) -> Tensor:
     cos, sin = (half.repeat(1, 2)[:, None] for half in table_rows.chunk(2, dim=1))
     quarter_turned = torch.cat([-x[..., width // 2 : width], x[..., : width // 2]], dim=-1)
     return torch.cat([x[..., :width] * cos + quarter_turned * sin, x[..., width:]], dim=-1)
-
-
-def _gate(x: Tensor, activation: str) -> Tensor:
-    gate, up = x.chunk(2, dim=-1)
-    share = {
-        "silu": torch.sigmoid(gate),
-        "gelu": (1 + torch.erf(gate / math.sqrt(2))) / 2,
-        "gelu_tanh": (1 + torch.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) / 2,
-    }
-    return gate * share[activation] * up
 
 
 def _attention_input(

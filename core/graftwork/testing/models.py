@@ -1,6 +1,7 @@
 """The suite for `Model` providers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -24,6 +25,7 @@ from graftwork.api import (
     WeightRequest,
 )
 from graftwork.testing.base import Contract
+from graftwork.testing.formulas import plain_attention
 
 Reference = Callable[[list[int]], Tensor]
 Span = tuple[int, int, int]
@@ -142,7 +144,7 @@ class _Bench:
             torch.randint(context.config.vocab_size, (length,), generator=generator).tolist()
             for length in _LENGTHS
         ]
-        self._kv = [LayerKV(self._pool(s), self._pool(s)) for s in context.attention_layers]
+        self._kv = [self._layer(spec) for spec in context.attention_layers]
 
     def step(self, spans: Sequence[Span], padding: int = 0) -> list[Tensor]:
         """The logits at each span's positions."""
@@ -159,7 +161,7 @@ class _Bench:
             positions=positions,
             slots=slots,
             kv=self._kv,
-            attend=lambda layer, queries: self._attend(layer, queries, spans),
+            attend=partial(self._attend, spans),
         )
         hidden = self._model.forward(batch)
         assert len(hidden) == len(token_ids)
@@ -169,28 +171,22 @@ class _Bench:
         self._model.logits(hidden[: len(tokens)], logits)
         return list(logits.split_with_sizes([end - start for _, start, end in spans]))
 
-    def _pool(self, spec: AttentionSpec) -> Tensor:
+    def _layer(self, spec: AttentionSpec) -> LayerKV:
         shape = (len(_LENGTHS) + 1, _LENGTHS[0], spec.num_kv_heads, spec.head_dim)
-        return torch.full(shape, torch.nan, device=self._context.device)
+        keys = torch.full(shape, torch.nan, device=self._context.device)
+        return LayerKV(keys, keys[..., : spec.value_dim] if spec.value_dim else keys.clone())
 
-    def _attend(self, layer: int, queries: Tensor, spans: Sequence[Span]) -> Tensor:
+    def _attend(
+        self, spans: Sequence[Span], layer: int, queries: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
         spec, kv = self._context.attention_layers[layer], self._kv[layer]
         assert queries.shape[1:] == (spec.num_heads, spec.head_dim)
+        assert (sinks is not None) == spec.sinks
         # Padding stays NaN, which spreads to any request that the model mixes it with.
-        out = torch.full_like(queries, torch.nan)
+        out = queries.new_full((*queries.shape[:2], spec.out_dim), torch.nan)
         offset = 0
         for request, start, end in spans:
             own = slice(offset, offset := offset + end - start)
             keys, values = kv.keys[request + 1, :end], kv.values[request + 1, :end]
-            out[own] = _attention(spec, queries[own], keys, values)
+            out[own] = plain_attention(spec, queries[own], keys, values, sinks)
         return out
-
-
-def _attention(spec: AttentionSpec, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    group = spec.num_heads // spec.num_kv_heads
-    positions = torch.arange(len(keys), device=keys.device)
-    distance = positions[-len(queries) :, None] - positions
-    unseen = (distance < 0) | (distance >= (spec.window or len(keys)))
-    scores = torch.einsum("qhd,khd->hqk", queries, keys.repeat_interleave(group, 1)) * spec.scale
-    weights = scores.masked_fill(unseen, -torch.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights, values.repeat_interleave(group, 1))

@@ -11,7 +11,12 @@ def graftwork_attention_backends() -> Iterator[Provider]:
         "torch_native",
         _build,
         summary="PyTorch's attention over gathered pages, on any device",
-        capabilities={Capability.DETERMINISTIC},
+        capabilities={
+            Capability.DETERMINISTIC,
+            Capability.SOFTCAP,
+            Capability.SINKS,
+            Capability.LATENT,
+        },
     )
 
 

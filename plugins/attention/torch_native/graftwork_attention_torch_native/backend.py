@@ -4,17 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 from torch import Tensor
-from torch.nn import functional
 
 from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV
 from graftwork_attention_torch_native.spans import (
     Span,
-    attend_tile,
     causal_mask,
     find_spans,
     first_visible,
     gather,
 )
+from graftwork_attention_torch_native.tiles import attend_singles, attend_tile
 
 TILE_QUERIES = 256
 # Bounds a tile's memory on devices where PyTorch stores all its scores.
@@ -53,11 +52,10 @@ class _Chunks:
 
     def attend(self, queries: Tensor, kv: LayerKV, out: Tensor) -> None:
         for span, slots in self._spans:
-            keys, values = gather(kv, slots)
+            keys, values = gather(kv, slots, self._spec)
             for own, seen in self._tiles(span):
-                out[own] = attend_tile(
-                    queries[own], keys[:, :, seen], values[:, :, seen], self._mask, self._spec.scale
-                )
+                visible = keys[:, :, seen], values[:, :, seen]
+                out[own] = attend_tile(queries[own], *visible, self._mask, self._spec, kv.sinks)
 
     def _tiles(self, span: Span) -> Iterator[tuple[slice, slice]]:
         """Each tile's place among the batch's queries, and among the request's gathered keys."""
@@ -85,13 +83,9 @@ class _Group:
 
     def attend(self, queries: Tensor, kv: LayerKV, out: Tensor) -> None:
         own = queries.index_select(0, self._offsets)
-        keys, values = gather(kv, self._slots)
-        # The heads that share a KV head pose as its queries, so its keys are read only once.
-        grouped = own.view(own.shape[0], self._spec.num_kv_heads, -1, self._spec.head_dim)
-        attended = functional.scaled_dot_product_attention(
-            grouped, keys, values, attn_mask=self._mask, scale=self._spec.scale
-        )
-        out.index_copy_(0, self._offsets, attended.reshape(own.shape))
+        keys, values = gather(kv, self._slots, self._spec)
+        attended = attend_singles(own, keys, values, self._mask, self._spec, kv.sinks)
+        out.index_copy_(0, self._offsets, attended)
 
 
 def _group_by_length(spans: list[Span]) -> Iterator[list[Span]]:

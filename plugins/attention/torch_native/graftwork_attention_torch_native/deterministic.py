@@ -12,12 +12,12 @@ from torch import Tensor
 from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV
 from graftwork_attention_torch_native.spans import (
     Span,
-    attend_tile,
     causal_mask,
     find_spans,
     first_visible,
     gather,
 )
+from graftwork_attention_torch_native.tiles import attend_tile
 
 TILE_QUERIES = 16
 
@@ -42,11 +42,12 @@ class DeterministicAttention(AttentionBackend):
         self._mask = causal_mask(TILE_QUERIES, most_keys, self.context)
 
     def attend(self, queries: Tensor, kv: LayerKV, out: Tensor) -> None:
+        spec = self.context.spec
         for tile in self._tiles:
             whole = queries.new_zeros(TILE_QUERIES, *queries.shape[1:])
             whole[tile.in_tile] = queries[tile.in_batch]
-            keys, values = gather(kv, tile.slots)
-            attended = attend_tile(whole, keys, values, self._mask, self.context.spec.scale)
+            keys, values = gather(kv, tile.slots, spec)
+            attended = attend_tile(whole, keys, values, self._mask, spec, kv.sinks)
             out[tile.in_batch] = attended[tile.in_tile]
 
     def _cut(self, span: Span) -> Iterator[_Tile]:

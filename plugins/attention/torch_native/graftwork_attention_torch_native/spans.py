@@ -1,19 +1,17 @@
-"""Where a request's queries and keys are, and attention over one tile of them.
+"""Where a request's queries and keys are.
 
 Only slots that a request has written are ever gathered. Masking the others would not be enough:
 they may hold NaN, and zero times NaN is NaN.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from graftwork.api import AttentionBatch, AttentionContext, LayerKV
+from graftwork.api import AttentionBatch, AttentionContext, AttentionSpec, LayerKV
 
 
 @dataclass(frozen=True)
@@ -57,13 +55,15 @@ def first_visible(position: int, window: int | None) -> int:
     return 0 if window is None else max(0, position - window + 1)
 
 
-def gather(kv: LayerKV, slots: Tensor) -> Sequence[Tensor]:
-    """Keys and values, each `[requests, kv_heads, keys, head_dim]`, for `[requests, keys]`."""
-    shape = (*slots.shape, *kv.keys.shape[2:])
-    return [
-        pool.flatten(0, 1).index_select(0, slots.flatten()).view(shape).transpose(1, 2)
-        for pool in (kv.keys, kv.values)
-    ]
+def gather(kv: LayerKV, slots: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+    """Keys and values, each `[requests, kv_heads, keys, width]`, for `[requests, keys]`."""
+
+    def read(pool: Tensor) -> Tensor:
+        rows = pool.flatten(0, 1).index_select(0, slots.flatten())
+        return rows.view(*slots.shape, *pool.shape[2:]).transpose(1, 2)
+
+    keys = read(kv.keys)
+    return keys, keys[..., : spec.value_dim] if spec.value_dim else read(kv.values)
 
 
 def causal_mask(num_queries: int, num_keys: int, context: AttentionContext) -> Tensor:
@@ -72,18 +72,3 @@ def causal_mask(num_queries: int, num_keys: int, context: AttentionContext) -> T
     diagonal, window = num_keys - num_queries, context.spec.window
     mask.tril_(diagonal)
     return mask if window is None else mask.triu_(diagonal - window + 1)
-
-
-def attend_tile(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
-) -> Tensor:
-    """Attention for `[queries, heads, head_dim]` at the last positions of the gathered keys."""
-    attended = functional.scaled_dot_product_attention(
-        queries.transpose(0, 1).unsqueeze(0),
-        keys,
-        values,
-        attn_mask=mask[-queries.shape[0] :, -keys.shape[2] :],
-        scale=scale,
-        enable_gqa=True,
-    )
-    return attended[0].transpose(0, 1)

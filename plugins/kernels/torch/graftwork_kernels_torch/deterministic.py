@@ -16,8 +16,9 @@ TILE_TOKENS = 16
 
 
 def _by_tiles(op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    tokens = x.shape[0]
-    padded = x.new_zeros(tokens + -tokens % TILE_TOKENS, *x.shape[1:])
+    tokens, *middle, width = x.shape
+    # The order of a row's sum may also follow the row's alignment in memory.
+    padded = x.new_zeros(tokens + -tokens % TILE_TOKENS, *middle, width + -width % 16)[..., :width]
     padded[:tokens] = x
     return torch.cat([op(tile) for tile in torch.split(padded, TILE_TOKENS)])[:tokens]
 

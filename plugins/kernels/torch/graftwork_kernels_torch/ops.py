@@ -1,6 +1,6 @@
 """The ops, each as the few PyTorch calls that say what it means."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from graftwork.api import Kernels, LayerKV
+from graftwork.api.kernels import Experts, Routing
 
 
 class TorchKernels(Kernels):
@@ -40,7 +41,72 @@ class TorchKernels(Kernels):
         gate, up = x.chunk(2, dim=-1)
         return self.activations[activation](gate).mul_(up)
 
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        scores = logits.softmax(-1) if routing.scoring == "softmax" else _sigmoid(logits)
+        ranks = scores if routing.bias is None else scores + routing.bias
+        if routing.top_groups < routing.num_groups:
+            ranks = _keep_best_groups(ranks, routing)
+        ids = ranks.topk(routing.top_k).indices
+        weights = scores.gather(1, ids)
+        if routing.renormalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return ids.int(), weights * routing.scale
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+        total = torch.zeros_like(x, dtype=torch.float32)
+        if self.context.platform.recorder:
+            # A recording can't follow the ids, so every expert computes every token.
+            for index in range(len(experts.down)):
+                chosen = ids == index
+                result = self._expert(x, experts, index) * (weights * chosen).sum(1, keepdim=True)
+                total += result.where(chosen.any(1, keepdim=True), 0)
+        else:
+            for index, tokens, shares in _by_expert(ids, weights):
+                total.index_add_(0, tokens, self._expert(x[tokens], experts, index) * shares)
+        return total.to(x.dtype)
+
     def write_kv(self, keys: Tensor, values: Tensor, kv: LayerKV, slots: Tensor) -> None:
         index = slots.long()
         kv.keys.flatten(0, 1).index_copy_(0, index, keys)
         kv.values.flatten(0, 1).index_copy_(0, index, values)
+
+    def _expert(self, x: Tensor, experts: Experts, index: int) -> Tensor:
+        gate_up_bias, down_bias = (
+            None if bias is None else bias[index]
+            for bias in (experts.gate_up_bias, experts.down_bias)
+        )
+        projected = self.linear(x, experts.gate_up[index], gate_up_bias)
+        if experts.activation == "clamped_silu":
+            inner = _clamped_silu(projected, experts.alpha, experts.limit)
+        else:
+            inner = self.gate(projected, experts.activation)
+        return self.linear(inner, experts.down[index], down_bias)
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """Unlike PyTorch's own, it rounds an element alike wherever it lies in the batch."""
+    return 1 / (1 + torch.exp(-x))
+
+
+def _clamped_silu(x: Tensor, alpha: float, limit: float) -> Tensor:
+    gate, up = x.float().clamp(max=limit).chunk(2, dim=-1)
+    return (gate * _sigmoid(alpha * gate) * (up.clamp(min=-limit) + 1)).to(x.dtype)
+
+
+def _keep_best_groups(ranks: Tensor, routing: Routing) -> Tensor:
+    groups = ranks.view(ranks.shape[0], routing.num_groups, -1)
+    merits = groups.topk(routing.group_best).values.sum(-1)
+    best = merits.topk(routing.top_groups).indices
+    dropped = torch.ones_like(merits, dtype=torch.bool).scatter_(1, best, False)
+    return groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+
+
+def _by_expert(ids: Tensor, weights: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each chosen expert with its tokens and a column of their weights. Waits for the device."""
+    ordered, places = ids.flatten().sort()
+    tokens, shares = places // ids.shape[1], weights.flatten()[places, None]
+    start = 0
+    for index, count in enumerate(ordered.bincount().tolist()):
+        if count:
+            yield index, tokens[start : start + count], shares[start : start + count]
+        start += count

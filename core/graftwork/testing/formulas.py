@@ -1,0 +1,70 @@
+"""Attention and experts as their contracts define them, written for clarity alone."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from graftwork.api import AttentionSpec
+from graftwork.api.kernels import Experts, Routing
+
+
+def plain_attention(
+    spec: AttentionSpec, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
+) -> Tensor:
+    """For the queries at the last positions of one sequence. All are `[tokens, heads, width]`."""
+    if spec.value_dim:
+        values = keys[..., : spec.value_dim]
+    grouped = queries.reshape(len(queries), spec.num_kv_heads, -1, spec.head_dim)
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale
+    if spec.softcap:
+        scores = spec.softcap * torch.tanh(scores / spec.softcap)
+    positions = torch.arange(len(keys), device=keys.device)
+    age = positions[-len(queries) :, None] - positions
+    scores = scores.masked_fill((age < 0) | (age >= (spec.window or len(keys))), -math.inf)
+    total = scores.logsumexp(dim=-1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks.view(spec.num_kv_heads, -1, 1, 1))
+    return torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), values).flatten(1, 2)
+
+
+def plain_gate(x: Tensor, activation: str) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    share = {
+        "silu": torch.sigmoid(gate),
+        "gelu": (1 + torch.erf(gate / math.sqrt(2))) / 2,
+        "gelu_tanh": (1 + torch.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) / 2,
+    }
+    return gate * share[activation] * up
+
+
+def plain_route(logits: Tensor, routing: Routing) -> Tensor:
+    """Each token's weight for every expert, which is zero unless the expert is chosen."""
+    scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+    ranks = scores if routing.bias is None else scores + routing.bias
+    groups = ranks.view(len(ranks), routing.num_groups, -1)
+    merits = groups.sort().values[..., -routing.group_best :].sum(-1, keepdim=True)
+    ranks = groups.where(_among_best(merits, routing.top_groups), -math.inf).flatten(1)
+    weights = scores * _among_best(ranks, routing.top_k)
+    return routing.scale * weights / (weights.sum(-1, keepdim=True) if routing.renormalize else 1)
+
+
+def plain_experts(x: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    """`weights` is `[tokens, experts]`."""
+    projected = torch.einsum("th,eih->tei", x, experts.gate_up)
+    if experts.gate_up_bias is not None:
+        projected += experts.gate_up_bias
+    if experts.activation == "clamped_silu":
+        gate, up = projected.chunk(2, dim=-1)
+        gate, up = gate.clamp(max=experts.limit), up.clamp(-experts.limit, experts.limit)
+        inner = gate * torch.sigmoid(experts.alpha * gate) * (up + 1)
+    else:
+        inner = plain_gate(projected, experts.activation)
+    results = torch.einsum("tei,ehi->teh", inner, experts.down)
+    if experts.down_bias is not None:
+        results += experts.down_bias
+    return torch.einsum("te,teh->th", weights, results)
+
+
+def _among_best(x: Tensor, count: int) -> Tensor:
+    return x >= x.sort(dim=1).values[:, -count, None]
