@@ -74,7 +74,7 @@ class LaunchQueue(TorchDispatchMode):
             # Ops such as `reshape` and `to` are a view or a copy depending on their arguments.
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        if kind == "view":
+        if kind == "view" or _on_meta(args, kwargs):
             return func(*args, **kwargs)
         if kind == "allocation":
             return self._track(poison(func(*args, **kwargs)))
@@ -132,6 +132,14 @@ def _output_layouts(func, args, kwargs):
             meta["device"] = torch.device("meta")
         _layouts[key] = func(*_map(_to_meta, args), **meta)
     return _layouts[key]
+
+
+def _on_meta(args, kwargs):
+    """Such an op has no values, and so launches nothing."""
+    first = args
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    return str(kwargs.get("device") or getattr(first, "device", None)) == "meta"
 
 
 def _has_mask(indices):

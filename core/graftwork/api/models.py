@@ -61,6 +61,9 @@ class Model(ABC):
     branch on shapes but not on values.
     """
 
+    recordable = True
+    """False lifts those two rules, and every step then runs unrecorded."""
+
     def __init__(self, context: ModelContext) -> None:
         self.context = context
 

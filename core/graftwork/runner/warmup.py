@@ -36,7 +36,7 @@ class Warmup:
         self._run(plan)
 
     def record(self, show_progress: bool) -> None:
-        if not (recorder := self.runner.platform.recorder):
+        if not (recorder := self.runner.platform.recorder) or not self.runner.model.recordable:
             return
         max_tokens = self.max_prompt_tokens + self.max_requests
         self.runner.replayer.start(recorder, self.max_requests, max_tokens)
