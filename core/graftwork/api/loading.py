@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,13 @@ class ModelConfig:
     """The sampling parameters that the checkpoint recommends for chat."""
     values: Mapping[str, Any] = field(default_factory=dict)
     """The whole config, for the model to read."""
+    source: Source | None = None
+    """Where the checkpoint is, for a model that runs the checkpoint's own code."""
+    tensor_names: Callable[[], Collection[str]] = field(default=tuple, compare=False)
+    """Lists the stored tensors, for a model that reads several layouts. It may download them.
+
+    The list is empty if the loader can't tell.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

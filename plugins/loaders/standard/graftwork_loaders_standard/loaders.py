@@ -5,8 +5,9 @@ from __future__ import annotations
 import pickle
 import zipfile
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, ClassVar
@@ -31,7 +32,11 @@ class _CheckpointLoader(Loader):
         return open_files(self.context.source)
 
     def config(self) -> ModelConfig:
-        return read_config(self.files, self.context.config_overrides)
+        config = read_config(self.files, self.context.config_overrides)
+        return replace(config, source=self.context.source, tensor_names=self._tensor_names)
+
+    def _tensor_names(self) -> Collection[str]:
+        return ()
 
 
 class _FileLoader(_CheckpointLoader):
@@ -50,6 +55,10 @@ class _FileLoader(_CheckpointLoader):
     def weights(self, request: WeightRequest) -> Iterator[tuple[str, torch.Tensor]]:
         for path in self._shards():
             yield from self.read(path)
+
+    def _tensor_names(self) -> Collection[str]:
+        # The files are mapped, so this reads no values.
+        return [name for path in self._shards() for name, _ in self.read(path)]
 
     @cached_property
     def _name(self) -> str | None:
