@@ -1,5 +1,6 @@
 """Reads JSON schemas, so that a grammar backend can tell what it would leave unenforced."""
 
+import time
 from collections.abc import Callable, Iterator
 from itertools import combinations
 from typing import Any
@@ -38,6 +39,7 @@ _JSON_TYPES = {
     type(None): "null",
 }
 _MAX_COMPARED_BRANCHES = 128
+_MAX_SECONDS = 1.0
 
 
 class Subschema:
@@ -76,7 +78,7 @@ class Subschema:
             return "oneOf with branches that may overlap"
         others = self.constraints - {choice}
         allowed = self.types | ({"integer"} if "number" in self.types else set())
-        if self._types_of({choice: keywords[choice]}) <= allowed:
+        if "type" in others and self._types_of({choice: keywords[choice]}) <= allowed:
             others.discard("type")
         if choice == "const" and keywords["const"] in keywords.get("enum", ()):
             others.discard("enum")
@@ -110,7 +112,7 @@ class Subschema:
     def _differ(self, first: Any, second: Any) -> bool:
         ours, theirs = self._values_of(first), self._values_of(second)
         if ours is not None and theirs is not None:
-            return not any(value in theirs for value in ours)
+            return set(map(_hashable, ours)).isdisjoint(map(_hashable, theirs))
         one, other = (
             {"number" if name == "integer" else name for name in self._types_of(schema, False)}
             for schema in (first, second)
@@ -123,6 +125,11 @@ class Subschema:
         tags = set(first.get("required", ())).intersection(second.get("required", ()), ours, theirs)
         are_objects = first.get("type") == second.get("type") == "object"
         return are_objects and any(self._differ(ours[tag], theirs[tag]) for tag in tags)
+
+
+def _hashable(value: Any) -> Any:
+    """All containers count as equal, which errs towards an overlap."""
+    return () if isinstance(value, list | dict) else value
 
 
 def subschemas(root: Any) -> Iterator[Subschema]:
@@ -165,8 +172,11 @@ def resolve(root: Any, reference: str) -> Any:
 
 def first_objection(schemas: list[Any], judge: Callable[[Subschema], str | None]) -> str | None:
     """The first thing that `judge` names in any part of `schemas`, with its place."""
+    deadline = time.thread_time() + _MAX_SECONDS
     for root in schemas:
         for schema in subschemas(root):
+            if time.thread_time() > deadline:
+                raise RequestError("The schema takes too long to check. Simplify it.")
             if problem := judge(schema):
                 return f"{problem[:200]} at {schema.path[:200]}"
     return None

@@ -25,6 +25,7 @@ _UNSUPPORTED = (
     "bootstrap_room",
 )
 _LISTS = ("token_ids_logprob", "logit_processors")
+_SCHEMAS = ("json_schema", "structural_tag")
 _Key = Annotated[str, Meta(max_length=1024)]
 
 
@@ -86,6 +87,9 @@ class Arguments:
     @property
     def is_light(self) -> bool:
         """Whether preparing the call takes about a millisecond at most."""
+        params = self._given["sampling_params"]
+        if isinstance(params, Mapping) and any(params.get(name) is not None for name in _SCHEMAS):
+            return False
         return not self.is_batch and not (self.is_text and len(self.prompts[0]) > 2048)
 
     def per_prompt(self) -> Iterator[PromptOptions]:

@@ -1,6 +1,7 @@
 """Builds a step's masks on the host, while the device runs its forward pass."""
 
 import logging
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,9 @@ from graftwork.scheduler.plan import Admission
 from graftwork.transport.messages import Ending
 
 logger = logging.getLogger("graftwork")
+
+MAX_MASK_SECONDS = 0.25
+"""Every request waits for the slowest mask, so one that takes longer ends its own."""
 
 _BROKEN_OFF = Ending(
     "invalid",
@@ -84,21 +88,30 @@ class Masks:
     def _fill(self, rows: list[int], masks: Mask) -> None:
         guides = [self._guides[row] for row in rows]
         matchers = {i: matcher for i, guide in enumerate(guides) if (matcher := guide.matcher)}
-        try:
-            if matchers:
-                self._library.backend.fill_masks(matchers, masks)
-        except Exception:
+        if matchers and not self._fill_together(matchers, masks):
             self._fill_singly(matchers, rows, masks)
         for guide, mask in zip(guides, masks, strict=True):
             guide.finish_mask(mask)
 
+    def _fill_together(self, matchers: dict[int, Matcher], masks: Mask) -> bool:
+        started = time.monotonic()
+        try:
+            self._library.backend.fill_masks(matchers, masks)
+        except Exception:
+            return False
+        return time.monotonic() - started < MAX_MASK_SECONDS
+
     def _fill_singly(self, matchers: dict[int, Matcher], rows: list[int], masks: Mask) -> None:
+        """Find which are broken or slow. A busy machine adds nothing to a thread's own time."""
         for index, matcher in matchers.items():
+            started = time.thread_time()
             try:
                 matcher.fill_mask(masks[index])
             except Exception as error:
                 masks[index] = -1
                 self._fail(rows[index], error)
+            if time.thread_time() - started > MAX_MASK_SECONDS:
+                self._fail(rows[index], None)
 
     def _fail(self, row: int, error: Exception | None) -> None:
         self._guides.pop(row, None)
