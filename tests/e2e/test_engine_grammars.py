@@ -65,7 +65,10 @@ def test_sharing_a_batch_through_retraction_and_abort_changes_no_output(
     prompts = [f"Prompt {index}" for index in range(len(parameters))]
     options = {"max_total_tokens": 128, "schedule_conservativeness": 0, "page_size": 4}
     options |= {"grammar_backend": backend, "constrained_json_max_whitespace_cnt": 1}
-    with open_engine(tiny_llama, platform, skip_tokenizer_init=False, **options) as (engine, counters):
+    with open_engine(tiny_llama, platform, skip_tokenizer_init=False, **options) as (
+        engine,
+        counters,
+    ):
         alone = [engine.generate(*pair) for pair in zip(prompts, parameters, strict=True)]
         assert answer(engine, regex="x+", logit_bias={EOS_ID: 100}, max_new_tokens=2) == "x"
         engine.pause_generation()

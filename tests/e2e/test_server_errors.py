@@ -167,9 +167,18 @@ def test_what_cannot_be_honoured_is_refused_by_name(refusal, path, field, value)
 
 
 @pytest.mark.parametrize("path", VALID)
-@pytest.mark.parametrize("field", ["regex", "ebnf", "json_schema"])
-def test_grammars_are_refused_by_name(refusal, path, field):
-    assert field in refusal(path, with_sampling(path, **{field: "{}"}))
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("field", "grammar", "cause"),
+    [
+        ("regex", "(a", "regex can't be used"),
+        ("ebnf", "root ::= missing", "missing"),
+        ("json_schema", '{"properties": {"a": "string"}}', "#/properties/a"),
+        ("json_schema", '{"$ref": "#/$defs/gone"}', "#/$defs/gone"),
+    ],
+)
+def test_bad_grammars_are_refused(refusal, path, stream, field, grammar, cause):
+    assert cause in refusal(path, with_sampling(path, **{field: grammar}) | {"stream": stream})
 
 
 def test_images_in_chat_are_refused_by_name(refusal):

@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 # One awkward shape for each provider.
 QUICK = (
     "matches_the_reference and odd or 9x3x64 and (shared_pages or boundaries or phases_agree)"
-    " or (extremes or broken or ignores_batch_row) and 12289"
+    " or (extremes or broken or ignores_batch_row or masks) and 12289"
 )
 
 

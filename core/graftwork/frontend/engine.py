@@ -240,7 +240,7 @@ class Engine:
             except asyncio.CancelledError:
                 await chunks.aclose()
                 raise
-        return chunks if stream else await async_collect(chunks)
+        return await (chunks.vetted() if stream else async_collect(chunks))
 
     def score(
         self,

@@ -144,6 +144,11 @@ class Job:
                 raise self._error
             return None
 
+    def raise_if_refused(self) -> None:
+        with self._lock:
+            if self._error and not self._unread:
+                raise self._error
+
     def watch(self, waiter: Waiter) -> bool:
         """Have `waiter` woken by the next change. False if there is no need to wait."""
         with self._lock:

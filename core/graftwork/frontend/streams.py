@@ -57,6 +57,18 @@ class AsyncStream(_Reader, AsyncIterator[Result]):
     async def aclose(self) -> None:
         self._client.cancel(self._job)
 
+    async def vetted(self) -> "AsyncStream":
+        """A grammar is known to compile only once there is output, so wait for that if need be."""
+        if any(sample.spec.guide and sample.spec.guide.grammar for sample in self._job.samples):
+            try:
+                if self._job.watch(waiter := asyncio.get_running_loop().create_future()):
+                    await waiter
+                self._job.raise_if_refused()
+            except BaseException:
+                self._client.cancel(self._job)
+                raise
+        return self
+
     async def _take(self) -> tuple[int, Result] | None:
         try:
             while not (taken := self._job.take()) and not self._job.is_exhausted:

@@ -16,9 +16,9 @@ _FORMATS = {"date", "time", "date-time", "uuid"}
 _LENGTHS = {"minLength", "maxLength"}
 _MAX_REFERENCE_DEPTH = 3
 # A pattern is pasted between quotes, so it must be unable to match what JSON has to escape.
-_PLAIN_PATTERN = re.compile(
-    r"\^?(?:\\[dw.+*?()|{}\[\]/-]|\[(?:\\[dw.-]|\w-\w|[\w .@+/:])+-?\]|[\w @/:,(){}|+*?-])*\$?"
-)
+_ESCAPE = r"\\[dw.+*?()|{}\[\]/-]"
+_CLASS = r"\[(?:\\[dw.-]|\w-\w|[\w .@+/:])+-?\]"
+_PLAIN_PATTERN = re.compile(rf"\^?(?:{_ESCAPE}|{_CLASS}|[\w @/:,(){{}}|+*?-])*\$?", re.ASCII)
 _WIDE_RANGE = re.compile(r"[0-9A-Z]-[_a-z]")
 
 
@@ -38,7 +38,7 @@ def adapted(root: dict[str, Any]) -> dict[str, Any]:
     for schema in subschemas(root):
         if "pattern" in schema.constraints:
             body = schema.keywords["pattern"].removeprefix("^").removesuffix("$")
-            schema.keywords["pattern"] = f"(?-u:{body})" if body.isascii() else f"(?:{body})"
+            schema.keywords["pattern"] = f"(?-u:{body})"
     return root
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from graftwork.api.grammar import Grammar, GrammarBackend, GrammarContext, Matcher
 from graftwork_grammar_xgrammar.schemas import adapted
 
+_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 _MAX_THREADS = 8
 # Fewer masks take less time than starting the threads.
 _MIN_PARALLEL = 16
@@ -28,6 +30,12 @@ class XGrammarBackend(GrammarBackend):
         self._parallel = xgrammar.BatchGrammarMatcher(self._threads)
 
     def compile(self, grammar: Grammar) -> bytes:
+        try:
+            return self._compile(grammar)
+        except RuntimeError as error:
+            raise ValueError(_LOG_PREFIX.sub("", str(error))) from None
+
+    def _compile(self, grammar: Grammar) -> bytes:
         compiler = xgrammar.GrammarCompiler(
             self._vocabulary, max_threads=self._threads, cache_enabled=False
         )
