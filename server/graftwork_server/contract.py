@@ -9,8 +9,15 @@ from typing import Any
 from fastapi import APIRouter
 from starlette.types import ASGIApp
 
-from graftwork.api import Context
+from graftwork.api import CommandContext, Context
 from graftwork_server.service import Service
+
+DEFAULT_ROUTES = ("openai", "sglang", "responses", "anthropic")
+
+
+def default_routes(context: CommandContext) -> list[str]:
+    """The names of the sets that are served without being asked for, if they are installed."""
+    return [name for name in DEFAULT_ROUTES if name in context.installed("routes")]
 
 
 class Access(Enum):

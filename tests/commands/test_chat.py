@@ -97,3 +97,21 @@ def test_at_a_terminal_ctrl_c_ends_only_the_reply_and_escapes_are_not_obeyed():
         over.set()
     os.close(terminal)
     assert chat.returncode == 0
+
+
+def test_thinking_goes_to_standard_error_and_is_not_sent_back(graftwork):
+    thought = event({"choices": [{"delta": {"reasoning_content": "Hmm."}}]})
+    with mock_server(lambda body: (200, [thought, delta("Hi", "stop")])) as server:
+        _, out, err = graftwork("chat", "--url", server.url, stdin="a\nb\n")
+    assert (out, err) == ("Hi\n" * 2, "Hmm.\n\n" * 2)
+    assert server.seen[1][2]["messages"][1] == {"role": "assistant", "content": "Hi"}
+
+
+def test_a_local_model_thinks_apart_from_its_reply(graftwork, model_flags, tmp_path):
+    template = tmp_path / "thinking.jinja"
+    template.write_text("{{ messages[-1].content }}<think>")
+    flags = [*model_flags, *GREEDY, "--chat-template", str(template)]
+    plain = graftwork("chat", *flags, stdin="Hello").out.strip()
+    _, out, err = graftwork("chat", *flags, "--reasoning-parser=auto", stdin="Hello")
+    assert (out, bool(plain)) == ("\n", True)
+    assert "".join(filter(str.isprintable, plain)) in "".join(filter(str.isprintable, err))

@@ -152,7 +152,7 @@ def test_the_edge_of_the_context(server, length, limit):
         (COMPLETIONS, "suffix", "end"),
         (COMPLETIONS, "model", "acme/tiny:adapter"),
         (COMPLETIONS, "prompt", ["text", 1]),
-        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "response_format", {"type": "yaml"}),
         (CHAT, "tool_choice", "required"),
         (CHAT, "tool_choice", {"type": "function", "function": {"name": "f"}}),
         (CHAT, "functions", [{"name": "f"}]),

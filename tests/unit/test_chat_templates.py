@@ -128,3 +128,10 @@ def test_a_bad_template_file_stops_the_start(renderer, tmp_path, name, content, 
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ConfigurationError, match=f"{name} .*{message}"):
         renderer(chat_template=str(tmp_path / name))
+
+
+def test_a_template_that_adds_arguments_to_a_text_gets_json(renderer):
+    render = renderer("{{ 'Call ' + messages[0].tool_calls[0].function.arguments }}")
+    call = {"function": {"name": "f", "arguments": '{"city":"東京"}'}}
+    text = render({"role": "assistant", "content": None, "tool_calls": [call]}, USER)
+    assert text == 'Call {"city": "東京"}'

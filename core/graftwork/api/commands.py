@@ -1,7 +1,7 @@
 """The contract for a subcommand of `graftwork`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -34,6 +34,8 @@ class CommandContext(Context):
     build_enabled: Callable[[str, Sequence[str], Context], dict[str, Any]] = _no_registry
     """Given a kind, names and a context, builds those providers, then the others that their
     `selected_by` option turns on. Returns them by name, in that order."""
+    installed: Callable[[str], Collection[str]] = lambda kind: ()
+    """The names of the usable providers of a kind."""
 
 
 class Command(ABC):

@@ -22,9 +22,16 @@ class Builder:
         self.engine_options = {name: value for name, value in values.items() if name in names}
 
     def command(self, entry: Entry) -> Command:
-        context = CommandContext(engine_options=self.engine_options, build_enabled=self._enabled)
+        context = CommandContext(
+            engine_options=self.engine_options,
+            build_enabled=self._enabled,
+            installed=self._installed,
+        )
         command: Command = self._build(entry, context)
         return command
+
+    def _installed(self, kind: str) -> list[str]:
+        return [entry.name for entry in self._setup.registry.entries(kind) if not entry.problem]
 
     def _enabled(self, kind: str, names: Sequence[str], context: Context) -> dict[str, Any]:
         installed = self._setup.registry.entries(kind)

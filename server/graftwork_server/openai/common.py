@@ -1,5 +1,6 @@
 """The request fields that completions and chat share."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -7,6 +8,7 @@ from msgspec import Struct
 from graftwork import Engine
 from graftwork.api import RequestError, Tokenizer
 from graftwork_server.bodies import Routed, unsupported
+from graftwork_server.errors import FieldError
 
 _SAME_NAME = (
     "temperature",
@@ -24,9 +26,7 @@ _SAME_NAME = (
     "ignore_eos",
     "skip_special_tokens",
     "spaces_between_special_tokens",
-    "regex",
-    "ebnf",
-    "json_schema",
+    "thinking_budget",
     "custom_params",
 )
 _ENGINE_KEYWORDS = (
@@ -46,17 +46,13 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class ResponseFormat(Struct):
-    type: str
-
-
 class OpenAIBody(Routed, kw_only=True):
     """Null selects a field's default. Ranges are the engine's to check."""
 
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
+    response_format: dict[str, Any] | None = None
     n: int | None = None
     best_of: int | None = None
     seed: int | None = None
@@ -81,6 +77,7 @@ class OpenAIBody(Routed, kw_only=True):
     regex: Any = None
     ebnf: Any = None
     json_schema: Any = None
+    thinking_budget: int | None = None
     custom_params: Any = None
 
     rid: str | list[str] | None = None
@@ -100,18 +97,27 @@ class OpenAIBody(Routed, kw_only=True):
     def refuse_unsupported(self, served_model_name: str) -> None:
         """Refuse what would never reach the engine, which refuses the rest."""
         self.refuse_routing()
-        if self.response_format and self.response_format.type != "text":
-            raise unsupported("response_format", "Leave it out, or give the type 'text'.")
         if self.best_of not in (None, 1):
             raise unsupported("best_of", "Use n with logprobs, and choose among the samples.")
         if self.model and ":" in self.model and self.model != served_model_name:
             raise unsupported("model", "A name with a colon asks for a LoRA adapter.")
 
-    def keywords(self, max_tokens: int | None, defaults: dict[str, Any]) -> dict[str, Any]:
+    def constraint(self) -> Mapping[str, Any]:
+        """The sampling parameter that holds the answer to a grammar, if one is asked for."""
+        named = {"regex": self.regex, "ebnf": self.ebnf, "json_schema": self.json_schema}
+        given = {name: value for name, value in named.items() if value not in (None, "")}
+        formatted = _format_constraint(self.response_format or {"type": "text"})
+        if given and formatted:
+            raise FieldError("response_format", f"can't be combined with {', '.join(given)}.")
+        return given or formatted
+
+    def keywords(
+        self, max_tokens: int | None, defaults: dict[str, Any], constraint: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """The arguments for the engine, less the prompt and the logprobs."""
         sampling = {name: getattr(self, name) for name in _SAME_NAME}
         sampling |= {"sampling_seed": self.seed, "min_new_tokens": self.min_tokens}
-        fixed = {"max_new_tokens": max_tokens, "n": self.num_samples}
+        fixed = {"max_new_tokens": max_tokens, "n": self.num_samples, **constraint}
         return _given({name: getattr(self, name) for name in _ENGINE_KEYWORDS}) | {
             "sampling_params": defaults | _given(sampling) | fixed,
             "return_hidden_states": bool(self.return_hidden_states),
@@ -127,6 +133,24 @@ def tokenizer_of(engine: Engine) -> Tokenizer:
             "Send ids to /generate, or to /v1/completions without echo and logprobs."
         )
     return engine.tokenizer
+
+
+def _format_constraint(response_format: dict[str, Any]) -> dict[str, Any]:
+    match response_format:
+        case {"type": "text"}:
+            return {}
+        case {"type": "json_object"}:
+            return {"json_schema": {"type": "object"}}
+        case {"type": "structural_tag"}:
+            return {"structural_tag": response_format}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"json_schema": schema}
+        case {"type": "json_schema", "schema": dict(schema)}:
+            return {"json_schema": schema}
+        case {"type": "json_schema"}:
+            raise FieldError("response_format", "needs an object in json_schema.schema.")
+    reason = "must have the type text, json_object, json_schema or structural_tag."
+    raise FieldError("response_format", reason)
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

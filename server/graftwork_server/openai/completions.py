@@ -105,7 +105,7 @@ async def _complete(service: Service, body: CompletionBody) -> Response:
     given: Any = prompts[0] if len(prompts) == 1 else prompts
     output = await engine.async_generate(
         **{"prompt" if isinstance(prompts[0], str) else "input_ids": given},
-        **body.keywords(body.max_tokens, defaults={}),
+        **body.keywords(body.max_tokens, {}, body.constraint()),
         return_logprob=body.logprobs is not None,
         top_logprobs_num=body.logprobs,
         logprob_start_len=0 if body.echo and body.logprobs is not None else None,

@@ -63,7 +63,7 @@ class Reply(ABC):
 
     def _whole(self, results: list[Result]) -> Response:
         choices = [self.whole_choice(index, result) for index, result in enumerate(results)]
-        usage = self._total_usage(dict(enumerate(result["meta_info"] for result in results)))
+        usage = self.usage(dict(enumerate(result["meta_info"] for result in results)))
         head = self._head(self.whole_object, results[0])
         return Json({**head, "choices": choices, "usage": usage})
 
@@ -74,12 +74,12 @@ class Reply(ABC):
         async for chunk in chunks:
             head = head or self._head(self.chunk_object, chunk)
             index, meta = chunk.get("index", 0), chunk["meta_info"]
-            usage = self._total_usage({0: meta}) if options.continuous_usage_stats else None
             for choice in self.chunk_choices(index, chunk, index not in latest):
+                usage = self.usage({index: meta}) if options.continuous_usage_stats else None
                 yield {**head, "choices": [choice], "usage": usage}
             latest[index] = meta
         if options.include_usage:
-            yield {**head, "choices": [], "usage": self._total_usage(latest)}
+            yield {**head, "choices": [], "usage": self.usage(latest)}
 
     def _head(self, kind: str, first: Result) -> dict[str, Any]:
         return {
@@ -89,12 +89,12 @@ class Reply(ABC):
             "model": self._body.model or "default",
         }
 
-    def _total_usage(self, metas: Mapping[int, Any]) -> dict[str, Any]:
+    def usage(self, metas: Mapping[int, Any]) -> dict[str, Any]:
         """From each choice's `meta_info`, by index. A prompt counts once, whatever `n` is."""
-        prompts = [meta for index, meta in metas.items() if index % self._body.num_samples == 0]
-        prompt_tokens = sum(meta["prompt_tokens"] for meta in prompts)
+        prompts = {index // self._body.num_samples: metas[index] for index in sorted(metas)[::-1]}
+        prompt_tokens = sum(meta["prompt_tokens"] for meta in prompts.values())
         completion_tokens = sum(meta["completion_tokens"] for meta in metas.values())
-        cached = sum(meta["cached_tokens"] for meta in prompts) if self._report_cache else 0
+        cached = sum(meta["cached_tokens"] for meta in prompts.values()) * self._report_cache
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,

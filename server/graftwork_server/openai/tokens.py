@@ -9,7 +9,7 @@ from msgspec import Struct
 from graftwork.api import RequestError
 from graftwork_server.bodies import check_batch_size, read_body
 from graftwork_server.errors import FieldError
-from graftwork_server.openai.chat import encode_chat
+from graftwork_server.openai.chat_request import encode_chat
 from graftwork_server.openai.common import tokenizer_of
 from graftwork_server.responses import Json
 from graftwork_server.service import Service

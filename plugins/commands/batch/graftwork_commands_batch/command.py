@@ -65,7 +65,7 @@ class Batch(Command):
 
     async def _answer(self, engine: Engine, requests: list[Request], results: Results) -> None:
         options: BatchOptions = self.context.options
-        routes = LocalRoutes(engine, options)
+        routes = LocalRoutes(engine, self.context)
         info = await engine.async_get_server_info()
         # Some wait in the queue, so that a step is never short and the policy has a choice.
         concurrency = options.max_concurrency or 2 * info["max_running_requests"]

@@ -6,10 +6,10 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from graftwork import Engine
-from graftwork.api import EngineError
+from graftwork.api import CommandContext, EngineError
 from graftwork_commands_batch import BatchOptions
 from graftwork_commands_batch.inputs import Request
-from graftwork_server.api import ServerOptions, Service, create_app
+from graftwork_server.api import RoutesContext, ServerOptions, Service, create_app, default_routes
 
 logger = logging.getLogger("graftwork.batch")
 
@@ -17,7 +17,8 @@ Message = MutableMapping[str, Any]
 
 
 class LocalRoutes:
-    def __init__(self, engine: Engine, options: BatchOptions) -> None:
+    def __init__(self, engine: Engine, context: CommandContext) -> None:
+        options: BatchOptions = context.options
         service = Service(
             ServerOptions(
                 max_body_bytes=options.max_body_bytes,
@@ -28,7 +29,9 @@ class LocalRoutes:
         )
         service.attach(engine)
         self._engine = engine
-        self._app = create_app(service)
+        names = default_routes(context)
+        routes = context.build_enabled("routes", names, RoutesContext(service=service))
+        self._app = create_app(service, routes)
 
     async def answer(self, request: Request) -> tuple[int, bytes]:
         """The status and the body. What is no fault of the request's is never its answer."""

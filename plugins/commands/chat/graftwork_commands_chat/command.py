@@ -9,7 +9,7 @@ from importlib import import_module
 from graftwork import Engine
 from graftwork.api import Command, ConfigurationError, RequestError
 from graftwork_commands_chat import ChatOptions
-from graftwork_commands_chat.partners import LocalModel, Partner, RemoteModel
+from graftwork_commands_chat.partners import LocalModel, Partner, Piece, RemoteModel
 
 DEFAULT_URL = "http://127.0.0.1:30000"
 CLIENT_OPTIONS = {"model_path", "log_level", "plugins", "disable_plugins"}
@@ -65,9 +65,11 @@ class Conversation:
     def _take_turn(self, text: str) -> bool:
         """Whether it was answered. If not, the conversation is as it was."""
         question, reply, reason = {"role": "user", "content": text}, "", None
+        is_thinking = False
         try:
             with closing(self._partner.reply([*self._opening, *self._turns, question])) as pieces:
                 for piece in pieces:
+                    is_thinking = _show_thought(piece, is_thinking)
                     reply += piece.text
                     reason = piece.finish_reason or reason
                     _show(piece.text)
@@ -87,6 +89,15 @@ class Conversation:
 
 def _show(text: str) -> None:
     print(CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def _show_thought(piece: Piece, was_thinking: bool) -> bool:
+    """Whether the line of thinking is still open."""
+    is_open = was_thinking or bool(piece.thought)
+    ends = is_open and bool(piece.text or piece.finish_reason)
+    thought = CONTROL_CHARACTERS.sub("", piece.thought)
+    print(thought, end="\n\n" if ends else "", file=sys.stderr, flush=True)
+    return is_open and not ends
 
 
 def _note(text: str) -> None:

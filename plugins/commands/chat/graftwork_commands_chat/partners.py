@@ -12,6 +12,7 @@ from urllib.request import Request, urlopen
 
 from graftwork import Engine
 from graftwork.api import Chat, ConfigurationError, EngineError, RequestError
+from graftwork.api.parsers import PieceKind
 from graftwork_commands_chat import ChatOptions
 
 Messages = Sequence[Mapping[str, str]]
@@ -21,6 +22,7 @@ Messages = Sequence[Mapping[str, str]]
 class Piece:
     text: str
     finish_reason: str | None
+    thought: str = ""
 
 
 class Partner(Protocol):
@@ -43,16 +45,23 @@ class LocalModel:
         }
 
     def reply(self, messages: Messages) -> Generator[Piece, None, None]:
+        prompt, parsers = self._tokenizer.encode_chat(Chat(messages=messages)), self._engine.parsers
+        thinking = parsers.reasoning and parsers.reasoning.open(parsers.thinking_after(prompt))
         chunks = self._engine.generate(
-            input_ids=self._tokenizer.encode_chat(Chat(messages=messages)),
-            sampling_params=self._sampling,
+            input_ids=prompt,
+            # The markers of thinking may be special tokens.
+            sampling_params=self._sampling | {"skip_special_tokens": thinking is None},
             stream=True,
             incremental=True,
             continues_prompt=False,
         )
         with closing(chunks):
             for chunk in chunks:
-                yield Piece(chunk["text"], (chunk["meta_info"]["finish_reason"] or {}).get("type"))
+                reason = (chunk["meta_info"]["finish_reason"] or {}).get("type")
+                parts = {PieceKind.TEXT: "" if thinking else chunk["text"], PieceKind.THOUGHT: ""}
+                for part in thinking.push(chunk["text"], final=bool(reason)) if thinking else ():
+                    parts[part.kind] += part.text
+                yield Piece(parts[PieceKind.TEXT], reason, parts[PieceKind.THOUGHT])
 
 
 class RemoteModel:
@@ -79,8 +88,9 @@ class RemoteModel:
                 raise RequestError(_message(data))
             for choice in event.get("choices") or ():
                 finished = finished or bool(choice.get("finish_reason"))
-                text = (choice.get("delta") or {}).get("content") or ""
-                yield Piece(text, choice.get("finish_reason"))
+                delta = choice.get("delta") or {}
+                text, thought = delta.get("content") or "", delta.get("reasoning_content") or ""
+                yield Piece(text, choice.get("finish_reason"), thought)
         if not finished:
             raise RequestError("The server ended the reply early.")
 

@@ -1,0 +1,185 @@
+"""A chat request: its fields, its prompt, and what the engine is asked for."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from graftwork import Engine
+from graftwork.api import Chat
+from graftwork_server.bodies import unsupported
+from graftwork_server.errors import FieldError, SchemaError
+from graftwork_server.openai.common import OpenAIBody, tokenizer_of
+from graftwork_server.openai.parsing import ChatUpdate, ParsingPlan, ReplyParser, special_ids_in
+from graftwork_server.openai.tools import plan_tool_use
+from graftwork_server.service import Service
+
+logger = logging.getLogger("graftwork.server")
+
+Count = Annotated[int, Meta(ge=0)]
+
+
+class ChatBody(OpenAIBody, kw_only=True):
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: Count | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    separate_reasoning: bool | None = None
+    stream_reasoning: bool | None = None
+    return_prompt_token_ids: bool | None = None
+    modalities: list[str] | None = None
+    chat_template: Any = None
+    functions: Any = None
+    function_call: Any = None
+    audio: Any = None
+    web_search_options: Any = None
+
+    def refuse_unsupported(self, served_model_name: str) -> None:
+        super().refuse_unsupported(served_model_name)
+        if self.chat_template is not None or "chat_template" in (self.chat_template_kwargs or ()):
+            raise unsupported("chat_template", "The operator sets it, with --chat-template.")
+        if self.modalities not in (None, ["text"]):
+            raise unsupported("modalities", "Only text is generated.")
+        for field in ("functions", "function_call", "audio", "web_search_options"):
+            if getattr(self, field) is not None:
+                raise unsupported(field)
+        if self.top_logprobs and not self.logprobs:
+            raise FieldError("top_logprobs", "needs logprobs to be true.")
+
+    def chat(self) -> Chat:
+        variables: dict[str, Any] = {}
+        if self.reasoning_effort:
+            variables["reasoning_effort"] = self.reasoning_effort
+        if self.reasoning_effort == "none":
+            variables |= {"enable_thinking": False, "thinking": False}
+        return Chat(
+            messages=self.messages,
+            tools=None if self.tool_choice == "none" else self.tools or None,
+            continue_final_message=bool(self.continue_final_message),
+            template_variables=variables | (self.chat_template_kwargs or {}),
+        )
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    body: ChatBody
+    prompt_ids: list[int]
+    constraint: Mapping[str, Any]
+    plan: ParsingPlan
+
+    async def generate(self, service: Service) -> Any:
+        """Gives what `Engine.async_generate` does."""
+        engine, body = service.engine, self.body
+        is_models = service.options.sampling_defaults == "model"
+        defaults = dict(engine.model_info.sampling_defaults) if is_models else {}
+        keywords = body.keywords(body.token_limit, defaults, self.constraint)
+        if self.plan.marker_ids:
+            keywords["sampling_params"]["skip_special_tokens"] = False
+        return await engine.async_generate(
+            input_ids=self.prompt_ids,
+            **keywords,
+            return_logprob=bool(body.logprobs),
+            top_logprobs_num=body.top_logprobs,
+            continues_prompt=bool(body.continue_final_message),
+        )
+
+
+async def prepare(service: Service, body: ChatBody) -> ChatRequest:
+    return await asyncio.to_thread(_prepare, service.engine, body)
+
+
+def _prepare(engine: Engine, body: ChatBody) -> ChatRequest:
+    tokenizer, parsers = tokenizer_of(engine), engine.parsers
+    body.refuse_unsupported(engine.model_info.served_model_name)
+    parallel = body.parallel_tool_calls is not False
+    tool_use = plan_tool_use(parsers.tool, body.tools, body.tool_choice, parallel)
+    constraint = body.constraint()
+    # One grammar holds at a time. A forced call leaves no answer for a format to apply to, and
+    # an answer that is held to a format leaves no room for a call.
+    is_format = constraint.keys() == {"json_schema"}
+    if tool_use and (not constraint or (is_format and tool_use.required)):
+        constraint = tool_use.constraint
+    elif tool_use and tool_use.constraint and not is_format:
+        reason = "can't be combined with strict tools, a forced call or parallel_tool_calls=false."
+        raise FieldError(next(iter(constraint)), reason)
+    elif tool_use and "structural_tag" not in constraint:
+        logger.warning("A request's %s leaves no room to call its tools.", next(iter(constraint)))
+        tool_use = None
+    prompt_ids = tokenizer.encode_chat(body.chat())
+    keeps_all = body.skip_special_tokens is False
+    plan = ParsingPlan(
+        tokenizer=tokenizer,
+        reasoning=parsers.reasoning,
+        thinking=parsers.thinking_after(prompt_ids),
+        separates=body.separate_reasoning is not False,
+        tool_use=tool_use,
+        earlier_calls=sum(len(message.get("tool_calls") or ()) for message in body.messages),
+        marker_ids=() if keeps_all else special_ids_in(tokenizer, parsers.reasoning, tool_use),
+        keeps_stop=bool(body.no_stop_trim),
+    )
+    return ChatRequest(body, prompt_ids, constraint, plan)
+
+
+class ChatAnswer:
+    """The updates of one reply: several if it is streamed, and else one."""
+
+    def __init__(self, request: ChatRequest, output: Any) -> None:
+        self._output = output
+        self._is_streamed = bool(request.body.stream)
+        self._parser = ReplyParser(request.plan)
+
+    async def __aiter__(self) -> AsyncIterator[ChatUpdate]:
+        if self._is_streamed:
+            async for chunk in self._output:
+                yield self._parser.take(chunk)
+        else:
+            yield await asyncio.to_thread(self._parser.take, self._output)
+
+    async def aclose(self) -> None:
+        """Stop the model, if it hasn't finished."""
+        if self._is_streamed:
+            await self._output.aclose()
+
+
+async def encode_chat(service: Service, request: Mapping[str, Any]) -> list[int]:
+    """The prompt of `request`, which is a body for `/v1/chat/completions`."""
+    return (await prepare(service, _as_body(request))).prompt_ids
+
+
+async def generate_chat(service: Service, request: Mapping[str, Any]) -> Any:
+    """Run such a body, with that route's checks and defaults, and leave its text unparsed.
+
+    Gives what `Engine.async_generate` does. If the body has `stream`, the chunks are deltas.
+    """
+    return await (await prepare(service, _as_body(request))).generate(service)
+
+
+async def answer_chat(service: Service, request: Mapping[str, Any]) -> ChatAnswer:
+    """Run such a body for a single reply, and tell its thinking, text and calls apart."""
+    body = _as_body(request)
+    if body.num_samples != 1:
+        raise FieldError("n", "must be 1 here.")
+    prepared = await prepare(service, body)
+    return ChatAnswer(prepared, await prepared.generate(service))
+
+
+def _as_body(request: Mapping[str, Any]) -> ChatBody:
+    try:
+        return msgspec.convert(request, ChatBody)
+    except msgspec.ValidationError as error:
+        raise SchemaError(str(error)) from None
