@@ -238,3 +238,8 @@ def test_after_sigkill_no_row_is_lost_or_doubled(batch, model_flags, tmp_path, o
     whole = output.read_bytes()
     assert "already has 150 of 150" in batch(lines).err
     assert output.read_bytes() == whole
+
+
+def test_a_line_may_use_the_routes_of_a_default_plugin(batch, output):
+    batch([line("a", "/v1/responses", input="Hi", max_output_tokens=2)])
+    assert rows_of(output)[0]["response"]["body"]["object"] == "response"
