@@ -4,6 +4,7 @@ It drives the real providers on tensors without storage, and prints a line for e
 """
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from graftwork import api, layers
+from graftwork.api.kernels import Experts, Routing
 from graftwork.registry import Setup
 
 # Each with the shared memory that a program may use.
@@ -21,6 +23,11 @@ TARGETS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), 65_536),
 }
 SPEC = api.AttentionSpec(num_heads=32, num_kv_heads=8, head_dim=128, scale=0.1)
+SPECIAL = (
+    replace(SPEC, head_dim=256, softcap=50.0, window=4096),
+    replace(SPEC, num_heads=64, head_dim=64, sinks=True),
+    replace(SPEC, num_heads=128, num_kv_heads=1, head_dim=576, value_dim=512),
+)
 HIDDEN, INNER, VOCAB, DTYPE = 4096, 14336, 128_256, torch.bfloat16
 DEVICE = torch.device("meta")
 PLATFORM = SimpleNamespace(device=DEVICE, upload=lambda array, into: into)
@@ -57,8 +64,18 @@ def build(kind, context):
     return setup.build(setup.lookup(kind, "triton"), context)
 
 
-def pool():
-    return api.LayerKV(*(empty(4, 16, SPEC.num_kv_heads, SPEC.head_dim) for _ in range(2)))
+def pool(spec=SPEC):
+    keys = empty(4, 16, spec.num_kv_heads, spec.head_dim)
+    return api.LayerKV(keys, keys, empty(spec.num_heads) if spec.sinks else None)
+
+
+def run_experts():
+    kernels = build("kernels", api.KernelContext(platform=PLATFORM, dtype=DTYPE))
+    experts = Experts(gate_up=empty(128, 1536, 2048), down=empty(128, 2048, 768))
+    grouped = Routing(scoring="sigmoid", num_groups=8, group_best=2, top_groups=4, top_k=8)
+    for tokens, routing in [(1, Routing(top_k=8)), (64, grouped), (4096, grouped)]:
+        chosen = kernels.route(empty(tokens, 128, dtype=torch.float32), routing)
+        kernels.experts(empty(tokens, 2048), *chosen, experts)
 
 
 def run_blocks(deterministic, token_counts=(1, 9, 100, 4000)):
@@ -91,12 +108,12 @@ def run_blocks(deterministic, token_counts=(1, 9, 100, 4000)):
         down.run(gated.run(hidden), hidden)
 
 
-def run_attention(phase, deterministic, queries=1):
+def run_attention(phase, deterministic, queries=1, spec=SPEC):
     host = np.zeros((4, 64), np.int32)
     context = api.AttentionContext(
         platform=PLATFORM,
         phase=phase,
-        spec=SPEC,
+        spec=spec,
         layout=api.KVLayout(page_size=16, dtype=DTYPE),
         page_table=api.PageTable(empty(4, 64, dtype=torch.int32), host),
         max_requests=4,
@@ -107,8 +124,8 @@ def run_attention(phase, deterministic, queries=1):
     shared = [api.SharedPrefix(0, 512, rows)]
     lengths = {"query_lens": np.full(2, queries), "kv_lens": np.full(2, 1000)}
     backend.prepare(api.AttentionBatch(rows=rows, **lengths, num_padded=2 * queries, shared=shared))
-    heads = empty(2 * queries, SPEC.num_heads, SPEC.head_dim)
-    backend.attend(heads, pool(), heads)
+    heads = empty(2 * queries, spec.num_heads, spec.head_dim)
+    backend.attend(heads, pool(spec), heads)
 
 
 def run_sampler():
@@ -129,8 +146,10 @@ def main(name):
     for deterministic in (False, True):
         run_blocks(deterministic)
         run_attention("prefill", deterministic)
-    run_attention("prefill", deterministic=False, queries=900)
-    run_attention("decode", deterministic=False)
+    for spec in (SPEC, *SPECIAL):
+        run_attention("prefill", deterministic=False, queries=900, spec=spec)
+        run_attention("decode", deterministic=False, spec=spec)
+    run_experts()
     run_sampler()
     for kernel in compiled.values():
         print(kernel.name, kernel.metadata.shared)

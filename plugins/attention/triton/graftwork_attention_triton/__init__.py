@@ -27,7 +27,14 @@ def graftwork_attention_backends() -> Iterator[Provider]:
         summary="Paged attention that reads a common prefix once for its group, on a GPU",
         options=SharingOptions,
         check=why_unusable,
-        capabilities={Capability.RECORDABLE, Capability.SHARED_PREFIXES, Capability.DETERMINISTIC},
+        capabilities={
+            Capability.RECORDABLE,
+            Capability.SHARED_PREFIXES,
+            Capability.DETERMINISTIC,
+            Capability.SOFTCAP,
+            Capability.SINKS,
+            Capability.LATENT,
+        },
     )
 
 

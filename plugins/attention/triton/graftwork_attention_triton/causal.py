@@ -7,7 +7,15 @@ import triton.language as tl
 from torch import Tensor
 
 from graftwork.api import AttentionBackend, AttentionBatch, AttentionContext, LayerKV
-from graftwork_attention_triton.online import Shape, Tile, attend_span, start_state
+from graftwork_attention_triton.online import (
+    Shape,
+    Tile,
+    add_sinks,
+    attend_span,
+    load_queries,
+    start_state,
+    store_results,
+)
 from graftwork_attention_triton.planning import cut
 from graftwork_kernels_triton.device import await_inputs, describe
 
@@ -24,7 +32,7 @@ class CausalAttention(AttentionBackend):
         super().__init__(context)
         self._gpu = describe(context.platform.device)
         self._shape = Shape(context, self._gpu)
-        wide = _WIDE if self._gpu.shared_memory > 90_000 else _NARROW
+        wide = _WIDE if self._gpu.shared_memory > 90_000 and not self._shape.latent else _NARROW
         tiles = (_DETERMINISTIC, _DETERMINISTIC) if context.deterministic else (_NARROW, wide)
         self._narrow, self._wide = map(self._shape.fit, tiles)
         most = context.max_requests + context.max_tokens // (self._narrow.rows // self._shape.group)
@@ -47,14 +55,14 @@ class CausalAttention(AttentionBackend):
         tokens = self._wide.rows // self._shape.group
         jobs = int(((batch.query_lens + tokens - 1) // tokens).sum())
         filled = batch.query_lens.sum() >= 0.8 * jobs * tokens
-        enough = jobs * self.context.spec.num_kv_heads >= self._gpu.processors
+        enough = jobs * self._shape.num_groups >= self._gpu.processors
         return self._wide if filled and enough else self._narrow
 
     def attend(self, queries: Tensor, kv: LayerKV, out: Tensor) -> None:
-        spec, pages, tile = self.context.spec, self.context.page_table.device, self._tile
-        _causal_kernel[(self._num_jobs * spec.num_kv_heads,)](
-            queries, kv.keys, kv.values, out, self._jobs, pages, pages.stride(0),
-            self._shape.scale, *self._shape.constants, spec.window, tile.rows, tile.keys,
+        shape, pages, tile = self._shape, self.context.page_table.device, self._tile
+        _causal_kernel[(self._num_jobs * shape.num_groups,)](
+            queries, *shape.pools(kv), kv.sinks, out, self._jobs, pages, pages.stride(0),
+            shape.scale, shape.form, self.context.spec.window, tile.rows, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages, **self._gpu.launch,
         )  # fmt: skip
 
@@ -64,49 +72,42 @@ def _causal_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     jobs: tl.tensor,
     page_table: tl.tensor,
     pages_stride: tl.tensor,
     scale: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PAGE: tl.constexpr,
+    FORM: tl.constexpr,
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    SLOT: tl.constexpr = KV_HEADS * HEAD_DIM
-    job, kv_head = jobs + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
+    HEADS: tl.constexpr = FORM.groups * FORM.group
+    job, group = jobs + tl.program_id(0) // FORM.groups * 4, tl.program_id(0) % FORM.groups
     pages = page_table + tl.load(job).to(tl.int64) * pages_stride
     first_query, count, first_position = tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
     await_inputs(CHAINED)
     if count == 0:
         return
 
-    tokens, heads = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
-    columns = tl.arange(0, WIDTH)[None, :]
-    origin = first_query.to(tl.int64) * (SLOT * GROUP)
-    cells = (tokens * (SLOT * GROUP) + heads * HEAD_DIM)[:, None] + columns
-    real = (tokens < count)[:, None] & (columns < HEAD_DIM)
-    tile = tl.load(queries + origin + cells, real, 0.0)
-    keys += kv_head * HEAD_DIM
-    values += kv_head * HEAD_DIM
-
-    state = start_state(ROWS, WIDTH)
+    tokens = tl.arange(0, ROWS) // FORM.group
+    heads = group * FORM.group + tl.arange(0, ROWS) % FORM.group
+    origin, cells, real = first_query.to(tl.int64) * HEADS, tokens * HEADS + heads, tokens < count
+    tile = load_queries(queries + origin * FORM.head_dim + cells * FORM.head_dim, real, FORM)
+    state = start_state(ROWS, FORM.width)
+    if sinks is not None:
+        state = add_sinks(state, sinks + heads, real)
     if WINDOW is None:
         edge = first_position // KEYS * KEYS
         state = attend_span(
-            state, tile, keys, values, pages, 0, edge, None, scale,
-            SLOT, HEAD_DIM, PAGE, KEYS, RAGGED=False,
-        )  # fmt: skip
+            state, tile, keys, values, pages, group, 0, edge, None, scale, FORM, KEYS, RAGGED=False
+        )
     else:
         edge = tl.maximum(first_position + 1 - WINDOW, 0) // KEYS * KEYS
-    sums, _, total = attend_span(
-        state, tile, keys, values, pages, edge, first_position + count, first_position + tokens,
-        scale, SLOT, HEAD_DIM, PAGE, KEYS, RAGGED=True, WINDOW=WINDOW,
+    state = attend_span(
+        state, tile, keys, values, pages, group, edge, first_position + count,
+        first_position + tokens, scale, FORM, KEYS, RAGGED=True, WINDOW=WINDOW,
     )  # fmt: skip
-    tl.store(out + origin + cells, sums * (1 / total)[:, None], real)
+    store_results(state, out + origin * FORM.out_dim + cells * FORM.out_dim, real, FORM)

@@ -33,13 +33,13 @@ class DecodeAttention(AttentionBackend):
         self._gpu = gpu = describe(device)
         self._shape = shape = Shape(context, gpu)
         self._own_tile, self._shared_tile = shape.fit(_OWN), shape.fit(_SHARED)
-        self._spare_jobs = ceil_div(gpu.processors * _OWN_PROGRAMS_PER_PROCESSOR, spec.num_kv_heads)
+        self._spare_jobs = ceil_div(gpu.processors * _OWN_PROGRAMS_PER_PROCESSOR, shape.num_groups)
         self.wants_shared = spec.window is None and not options.disable_shared_prefix_attention
         self._sharing = Sharing(
             members_per_job=self._shared_tile.rows // shape.group,
             block=self._shared_tile.keys,
             jobs_at_once=max(
-                gpu.processors * _SHARED_PROGRAMS_PER_PROCESSOR // spec.num_kv_heads, 1
+                gpu.processors * _SHARED_PROGRAMS_PER_PROCESSOR // shape.num_groups, 1
             ),
             max_parts=4 * context.max_requests + 1024 if self.wants_shared else 0,
             min_saving=options.shared_prefix_min_saving,
@@ -50,7 +50,7 @@ class DecodeAttention(AttentionBackend):
 
         most_jobs, shared_parts = context.max_tokens + self._spare_jobs, self._sharing.max_parts
         self._own_jobs = integers(most_jobs, OWN_FIELDS)
-        self._arrivals = integers(context.max_tokens, spec.num_kv_heads)
+        self._arrivals = integers(context.max_tokens, shape.num_groups)
         self._shared_jobs = integers(1 + shared_parts * SHARED_FIELDS)
         """Their number, then the jobs."""
         self._members = integers(shared_parts, 2)
@@ -87,20 +87,19 @@ class DecodeAttention(AttentionBackend):
 
     def attend(self, queries: Tensor, kv: LayerKV, out: Tensor) -> None:
         shape, pages = self._shape, self.context.page_table.device
-        kv_heads = self.context.spec.num_kv_heads
         common = (
-            queries, kv.keys, kv.values, self._part_results, self._part_weights,
+            queries, *shape.pools(kv), self._part_results, self._part_weights,
             pages, pages.stride(0), shape.scale,
         )  # fmt: skip
         if self._shared:
             tile = self._shared_tile
-            shared_kernel[(self._sharing.jobs_at_once * kv_heads,)](
-                *common, self._shared_jobs, self._members, *shape.constants, tile.rows, tile.keys,
+            shared_kernel[(self._sharing.jobs_at_once * shape.num_groups,)](
+                *common, self._shared_jobs, self._members, shape.form, tile.rows, tile.keys,
                 num_warps=tile.warps, num_stages=tile.stages, **self._gpu.launch,
             )  # fmt: skip
         tile = self._own_tile
-        own_kernel[(self._num_jobs * kv_heads,)](
-            *common, self._own_jobs, self._arrivals, out, self._sharing.max_parts,
-            *shape.constants, power_of_two(shape.group), tile.rows, tile.keys,
+        own_kernel[(self._num_jobs * shape.num_groups,)](
+            *common, self._own_jobs, self._arrivals, kv.sinks, out, self._sharing.max_parts,
+            shape.form, power_of_two(shape.group), tile.rows, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages, **self._gpu.launch,
         )  # fmt: skip

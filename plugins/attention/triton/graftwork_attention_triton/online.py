@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from graftwork.api import AttentionContext, ConfigurationError
+from graftwork.api import AttentionContext, ConfigurationError, LayerKV
 from graftwork_kernels_triton.device import Gpu, power_of_two
 
 MAX_HEAD_DIM = 256
-MAX_GROUP = 128
+MAX_LATENT_DIM = 512
 
 
 @dataclass(frozen=True)
@@ -22,21 +23,56 @@ class Tile:
     stages: int
 
 
+@dataclass(frozen=True)
+class Form:
+    """What the kernels are compiled for."""
+
+    groups: int
+    group: int
+    slices: int
+    head_dim: int
+    out_dim: int
+    width: int
+    """`out_dim`, rounded up for a tile; `tail` is the same for the rest of a head."""
+    tail: int
+    slot: int
+    """The elements of one position in the pool."""
+    page: int
+    squash: float | None
+    """With a softcap, scores are scaled by this and pass through tanh before their usual scale."""
+
+
 class Shape:
-    """The compile-time facts of one group of layers."""
+    """The compile-time facts of one group of layers.
+
+    A program serves `group` heads that share a KV head. Where more share one than a tile can hold,
+    they are cut into slices, so there are `num_groups` groups in all.
+    """
 
     def __init__(self, context: AttentionContext, gpu: Gpu) -> None:
         spec = context.spec
-        self.group = spec.num_heads // spec.num_kv_heads
-        if spec.head_dim > MAX_HEAD_DIM or self.group > MAX_GROUP:
-            raise ConfigurationError(
-                f"It takes heads up to {MAX_HEAD_DIM} wide, and up to {MAX_GROUP} to a KV head."
-            )
-        self.width = max(16, power_of_two(spec.head_dim))
-        self.scale = spec.scale * math.log2(math.e)
-        self.constants = (
-            spec.num_kv_heads, self.group, spec.head_dim, self.width, context.layout.page_size,
-        )  # fmt: skip
+        self.latent = spec.value_dim is not None
+        limit = MAX_LATENT_DIM if self.latent else MAX_HEAD_DIM
+        if spec.out_dim > limit or spec.head_dim - spec.out_dim > MAX_HEAD_DIM:
+            raise ConfigurationError(f"It takes values up to {limit} wide.")
+        self.width = max(16, power_of_two(spec.out_dim))
+        sharing = spec.num_heads // spec.num_kv_heads
+        most = min(sharing, 8192 // self.width, 64)
+        self.group = next(size for size in range(most, 0, -1) if sharing % size == 0)
+        self.num_groups = spec.num_heads // self.group
+        self.scale = (spec.softcap or spec.scale) * math.log2(math.e)
+        self.form = Form(
+            groups=self.num_groups,
+            group=self.group,
+            slices=sharing // self.group,
+            head_dim=spec.head_dim,
+            out_dim=spec.out_dim,
+            width=self.width,
+            tail=max(16, power_of_two(spec.head_dim - spec.out_dim)),
+            slot=spec.num_kv_heads * spec.head_dim,
+            page=context.layout.page_size,
+            squash=spec.scale / spec.softcap if spec.softcap else None,
+        )
         self._head_bytes = self.width * context.layout.dtype.itemsize
         self._shared_memory = gpu.shared_memory
 
@@ -44,8 +80,12 @@ class Shape:
         """Tiles are sized for 256-byte heads on the largest GPUs."""
         shrink = max(1, self._head_bytes // 256) * (1 if self._shared_memory > 200_000 else 2)
         rows = max(tile.rows // shrink, 16, power_of_two(self.group))
-        warps = min(max(tile.warps * rows // tile.rows, min(tile.warps, 4)), 16)
-        return replace(tile, rows=rows, keys=max(tile.keys // shrink, 16), warps=warps)
+        keys = tile.keys // max(shrink // 2 if self.latent else shrink, 1)
+        warps = tile.warps if shrink == 1 else min(max(tile.warps * rows // tile.rows, 4), 16)
+        return replace(tile, rows=rows, keys=max(keys, 16), warps=warps)
+
+    def pools(self, kv: LayerKV) -> tuple[Tensor, Tensor | None]:
+        return kv.keys, None if self.latent else kv.values
 
 
 @triton.jit
@@ -57,55 +97,91 @@ def start_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def add_sinks(state: tl.tuple, sinks: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+    """To a state that has just started, a sink is one key whose value is zero."""
+    sums, top, total = state
+    logits = tl.load(sinks, wanted, 0.0).to(tl.float32) * 1.4426950408889634
+    return sums, tl.where(wanted, logits, top), tl.where(wanted, 1.0, total)
+
+
+@triton.jit
+def load_queries(starts: tl.tensor, real: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """The elements that match those of a value, and the rest, which only latent heads have."""
+    columns = tl.arange(0, FORM.width)[None, :]
+    main = tl.load(starts[:, None] + columns, real[:, None] & (columns < FORM.out_dim), 0.0)
+    if FORM.out_dim == FORM.head_dim:
+        rest = main
+    else:
+        beyond = FORM.out_dim + tl.arange(0, FORM.tail)[None, :]
+        rest = tl.load(starts[:, None] + beyond, real[:, None] & (beyond < FORM.head_dim), 0.0)
+    return main, rest
+
+
+@triton.jit
+def store_results(state: tl.tuple, starts: tl.tensor, real: tl.tensor, FORM: tl.constexpr) -> None:
+    sums, _, total = state
+    columns = tl.arange(0, FORM.width)[None, :]
+    wanted = real[:, None] & (columns < FORM.out_dim)
+    tl.store(starts[:, None] + columns, sums * (1 / total)[:, None], wanted)
+
+
+@triton.jit
 def locate(
-    pages: tl.tensor,
-    positions: tl.tensor,
-    end: tl.tensor,
-    SLOT: tl.constexpr,
-    PAGE: tl.constexpr,
+    pages: tl.tensor, positions: tl.tensor, end: tl.tensor, group: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
-    """Where in the pool each position's `SLOT` elements start."""
-    page = tl.load(pages + positions // PAGE, positions < end, 0)
-    return (page * PAGE + positions % PAGE).to(tl.int64) * SLOT
+    """Where in the pool the group's KV head starts, at each position."""
+    page = tl.load(pages + positions // FORM.page, positions < end, 0)
+    slots = (page * FORM.page + positions % FORM.page).to(tl.int64)
+    return slots * FORM.slot + group // FORM.slices * FORM.head_dim
 
 
 @triton.jit
 def attend_span(
     state: tl.tuple,
-    queries: tl.tensor,
+    queries: tl.tuple,
     keys: tl.tensor,
     values: tl.tensor,
     pages: tl.tensor,
+    group: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     last_seen: tl.tensor,
     scale: tl.tensor,
-    SLOT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    PAGE: tl.constexpr,
+    FORM: tl.constexpr,
     KEYS: tl.constexpr,
     RAGGED: tl.constexpr,
     WINDOW: tl.constexpr = None,
 ) -> tl.tuple:
-    """Add positions `start` to `end` to the state.
+    """Add positions `start` to `end` to the state. Latent attention has None for `values`.
 
     Unless `RAGGED`, the span is whole blocks that every row sees. Otherwise `last_seen` holds each
     row's own position, or is None if all rows see up to `end`. Both ways round alike.
     """
     sums, top, total = state
-    WIDTH: tl.constexpr = queries.shape[1]
-    columns = tl.arange(0, WIDTH)[None, :]
+    main, rest = queries
+    columns = tl.arange(0, FORM.width)[None, :]
     for first in range(start, end, KEYS):
         positions = first + tl.arange(0, KEYS)
-        offsets = locate(pages, positions, end, SLOT, PAGE)[:, None] + columns
-        if RAGGED or HEAD_DIM != WIDTH:
-            present = (positions < end)[:, None] & (columns < HEAD_DIM)
-            key_block = tl.load(keys + offsets, present, 0.0)
-            value_block = tl.load(values + offsets, present, 0.0)
+        starts = locate(pages, positions, end, group, FORM)[:, None]
+        if RAGGED or FORM.out_dim != FORM.width:
+            present = (positions < end)[:, None] & (columns < FORM.out_dim)
+            key_block = tl.load(keys + (starts + columns), present, 0.0)
+            if values is not None:
+                value_block = tl.load(values + (starts + columns), present, 0.0)
         else:
-            key_block = tl.load(keys + offsets)
-            value_block = tl.load(values + offsets)
-        scores = tl.dot(queries, key_block.T, input_precision="ieee")
+            key_block = tl.load(keys + (starts + columns))
+            if values is not None:
+                value_block = tl.load(values + (starts + columns))
+        if values is None:
+            value_block = key_block
+        scores = tl.dot(main, key_block.T, input_precision="ieee")
+        if FORM.out_dim != FORM.head_dim:
+            beyond = FORM.out_dim + tl.arange(0, FORM.tail)[None, :]
+            inside = (positions < end)[:, None] & (beyond < FORM.head_dim)
+            tail_block = tl.load(keys + (starts + beyond), inside, 0.0)
+            scores = tl.dot(rest, tail_block.T, scores, input_precision="ieee")
+        if FORM.squash is not None:
+            scores = tl.fma(tl.sigmoid(scores * (2 * FORM.squash)), 2.0, -1.0)
         if RAGGED:
             if last_seen is None:
                 seen = positions[None, :] < end

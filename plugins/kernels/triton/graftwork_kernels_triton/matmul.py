@@ -24,6 +24,51 @@ class Tile:
     stages: int
 
 
+@triton.jit
+def tile_rows(
+    index: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, GATED: tl.constexpr
+) -> tl.tensor:
+    """The rows of the weights in a tile. With a gate, each gate row is followed by its up row."""
+    lanes = index * ROWS + tl.arange(0, ROWS)
+    if GATED:
+        rows = tl.minimum(lanes // 2, outputs - 1) + lanes % 2 * outputs
+    else:
+        rows = tl.minimum(lanes, outputs - 1)
+    return rows
+
+
+@triton.jit
+def multiply(
+    starts: tl.tensor,
+    real: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    DEPTH: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> tl.tensor:
+    """The float32 outputs `rows` for the tokens at `starts`, a column of pointers."""
+    columns = tl.arange(0, DEPTH)
+    left = starts + columns[None, :]
+    right = (weight + rows.to(tl.int64) * inputs)[None, :] + columns[:, None]
+    sums = tl.zeros((starts.shape[0], rows.shape[0]), tl.float32)
+    for offset in range(0, inputs, DEPTH):
+        if WHOLE:
+            a = tl.load(left, real, 0.0)
+            b = tl.load(right)
+        else:
+            inside = columns < inputs - offset
+            a = tl.load(left, real & inside[None, :], 0.0)
+            b = tl.load(right, inside[:, None], 0.0)
+        sums = tl.dot(a, b, sums, input_precision="ieee")
+        left += DEPTH
+        right += DEPTH
+    if bias is not None:
+        sums += tl.load(bias + rows).to(tl.float32)[None, :]
+    return sums
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul_kernel(
     x: tl.tensor,
@@ -50,33 +95,11 @@ def _matmul_kernel(
     height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * BAND, BAND)
     token_tile, row_tile = band * BAND + index % height, index // height
 
-    lanes = row_tile * ROWS + tl.arange(0, ROWS)
-    if ACTIVATION is None:
-        rows = tl.minimum(lanes, outputs - 1)
-    else:
-        rows = tl.minimum(lanes // 2, outputs - 1) + lanes % 2 * outputs
-    starts = weight + rows.to(tl.int64) * inputs
-    await_inputs(CHAINED)
-
+    rows = tile_rows(row_tile, outputs, ROWS, GATED=ACTIVATION is not None)
     members = token_tile * TOKENS + tl.arange(0, TOKENS)[:, None]
-    columns = tl.arange(0, DEPTH)
-    left = x + members.to(tl.int64) * stride + columns[None, :]
-    right = starts[None, :] + columns[:, None]
-    sums = tl.zeros((TOKENS, ROWS), tl.float32)
-    for offset in range(0, inputs, DEPTH):
-        if WHOLE:
-            a = tl.load(left, members < tokens, 0.0)
-            b = tl.load(right)
-        else:
-            inside = columns < inputs - offset
-            a = tl.load(left, (members < tokens) & inside[None, :], 0.0)
-            b = tl.load(right, inside[:, None], 0.0)
-        sums = tl.dot(a, b, sums, input_precision="ieee")
-        left += DEPTH
-        right += DEPTH
-
-    if bias is not None:
-        sums += tl.load(bias + rows).to(tl.float32)[None, :]
+    await_inputs(CHAINED)
+    left = x + members.to(tl.int64) * stride
+    sums = multiply(left, members < tokens, weight, bias, rows, inputs, DEPTH, WHOLE)
     if ACTIVATION is not None:
         gates, ups = sums.reshape(TOKENS, TARGETS, 2).split()
         result = activate(gates, ACTIVATION) * ups

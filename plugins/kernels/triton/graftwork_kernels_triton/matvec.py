@@ -15,6 +15,7 @@ from graftwork.api import Batch
 from graftwork.layers import AttentionInput, RMSNorm
 from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, power_of_two
 from graftwork_kernels_triton.heads import load_angles, pair_elements, store_heads
+from graftwork_kernels_triton.matmul import tile_rows
 from graftwork_kernels_triton.rowwise import activate
 
 
@@ -40,7 +41,7 @@ def choose_strip(inputs: int, gated: bool = False) -> Strip:
 
 
 @triton.jit
-def _project(
+def project(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -96,14 +97,10 @@ def _matvec_kernel(
 ) -> None:
     # Neighbouring programs take the same rows, so that a second token finds them in the cache.
     token, strip = tl.program_id(0) % tokens, tl.program_id(0) // tokens
-    if ACTIVATION is None:
-        targets = strip * ROWS + tl.arange(0, ROWS)
-        rows = tl.minimum(targets, outputs - 1)
-    else:
-        targets = strip * (ROWS // 2) + tl.arange(0, ROWS // 2)
-        lanes = strip * ROWS + tl.arange(0, ROWS)
-        rows = tl.minimum(lanes // 2, outputs - 1) + lanes % 2 * outputs
-    result = _project(x + token * stride, weight, bias, norm, eps, rows, INPUTS, COLUMNS, CHAINED)
+    TARGETS: tl.constexpr = ROWS if ACTIVATION is None else ROWS // 2
+    targets = strip * TARGETS + tl.arange(0, TARGETS)
+    rows = tile_rows(strip, outputs, ROWS, GATED=ACTIVATION is not None)
+    result = project(x + token * stride, weight, bias, norm, eps, rows, INPUTS, COLUMNS, CHAINED)
     if ACTIVATION is not None:
         gates, ups = result.reshape(ROWS // 2, 2).split()
         result = activate(gates, ACTIVATION) * ups
@@ -168,7 +165,7 @@ def _qkv_kernel(
     rows = heads * HEAD_DIM + elements
     slot = tl.load(slots + token)
     cos, sin = load_angles(table, tl.load(positions + token), pairs, ROTATED)
-    plain = _project(x + token * stride, weight, bias, norm, eps, rows, INPUTS, COLUMNS, CHAINED)
+    plain = project(x + token * stride, weight, bias, norm, eps, rows, INPUTS, COLUMNS, CHAINED)
     a, b = plain.reshape(ROWS // 2, 2).split()
     turned = plain * cos + tl.join(-b, a).reshape(ROWS) * sin
     store_heads(

@@ -7,11 +7,20 @@ import torch
 from torch import Tensor
 
 from graftwork.api import Batch, KernelContext, Kernels
-from graftwork.layers import AttentionInput, GatedProjection, ResidualProjection, RMSNorm
+from graftwork.api.kernels import Experts, Routing
+from graftwork.layers import (
+    AttentionInput,
+    GatedProjection,
+    MixtureOfExperts,
+    ResidualProjection,
+    RMSNorm,
+)
 from graftwork_kernels_triton import matvec, rowwise
 from graftwork_kernels_triton.device import describe
+from graftwork_kernels_triton.experts import add_by_expert, add_by_token
 from graftwork_kernels_triton.heads import finish_heads
 from graftwork_kernels_triton.matmul import matmul
+from graftwork_kernels_triton.routing import route
 from graftwork_kernels_triton.tiling import choose_tile
 
 _MATVEC_BYTES = 28 * 2**20
@@ -30,6 +39,8 @@ class TritonKernels(Kernels):
             return partial(self._gated_projection, block)
         if type(block) is ResidualProjection:
             return partial(self._residual_projection, block)
+        if type(block) is MixtureOfExperts:
+            return partial(self._mixture_of_experts, block)
         return None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -43,6 +54,28 @@ class TritonKernels(Kernels):
 
     def gate(self, x: Tensor, activation: str) -> Tensor:
         return rowwise.gate(self._gpu, x, activation)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return route(self._gpu, logits, routing)
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+        return self._add_experts(x, ids, weights, experts, x.new_zeros(x.shape))
+
+    def _mixture_of_experts(self, block: MixtureOfExperts, hidden: Tensor) -> Tensor:
+        x, router = self.rms_norm(hidden, block.norm.weight, block.norm.eps), block.router
+        logits = x.new_empty(x.shape[0], router.weight.shape[0], dtype=torch.float32)
+        self._project(x, router.weight, router.bias, logits)
+        ids, weights = self.route(logits, block.routing)
+        return self._add_experts(x, ids, weights, block.experts, hidden.contiguous())
+
+    def _add_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, out: Tensor
+    ) -> Tensor:
+        # With so few choices, tokens seldom meet in an expert.
+        apart = x.shape[0] == 1 or (x.shape[0] <= 4 and 4 * ids.numel() <= len(experts.down))
+        add = add_by_token if apart and not self.context.deterministic else add_by_expert
+        add(self._gpu, x, ids, weights, experts, out)
+        return out
 
     def _attention_input(self, block: AttentionInput, hidden: Tensor, batch: Batch) -> Tensor:
         tokens, qkv = hidden.shape[0], block.qkv
@@ -101,13 +134,15 @@ def _project_by_library(
     if accumulate:
         out.addmm_(x, weight.T)
         return out if bias is None else out.add_(bias)
-    if bias is not None:
-        return torch.addmm(bias, x, weight.T, out=out)
     if out.dtype == x.dtype:
+        if bias is not None:
+            return torch.addmm(bias, x, weight.T, out=out)
         return torch.mm(x, weight.T, out=out)
     if x.is_cuda:
-        return torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
-    return out.copy_(x @ weight.T)
+        torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+    else:
+        out.copy_(x @ weight.T)
+    return out if bias is None else out.add_(bias)
 
 
 def _has_usual_heads(block: AttentionInput) -> bool:

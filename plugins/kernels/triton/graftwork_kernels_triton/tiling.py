@@ -35,6 +35,10 @@ def choose_tile(
     return _fit(gpu, next(one_wave, _FEW_TOKENS if tokens <= 64 else _MANY_TOKENS), itemsize)
 
 
+def choose_expert_tile(gpu: Gpu, tokens_each: int, itemsize: int) -> Tile:
+    return _fit(gpu, _FEW_TOKENS if tokens_each <= 96 else _MANY_TOKENS, itemsize)
+
+
 def _fit(gpu: Gpu, tile: Tile, itemsize: int) -> Tile:
     """Tiles are sized for 16-bit values on the largest GPUs."""
     depth = tile.depth * 2 // itemsize
