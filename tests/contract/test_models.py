@@ -7,11 +7,11 @@ from graftwork.testing import Contract
 from graftwork.testing.models import ModelContract
 from graftwork_models_standard.architectures import Qwen2
 from tests.support.reference import Reference
-from tests.support.variants import ALL
+from tests.support.variants import ALL, FAMILIES, FAMILY_OPTIONS
 
 
-def variants_of(provider):
-    return pytest.mark.parametrize("name", [name for name in ALL if name.startswith(provider)])
+def variants_of(model_type):
+    return pytest.mark.parametrize("name", [n for n in ALL if n.partition("-")[0] == model_type])
 
 
 class AgainstTransformers(ModelContract):
@@ -42,6 +42,15 @@ class TestQwen2(AgainstTransformers):
 @variants_of("qwen3")
 class TestQwen3(AgainstTransformers):
     provider = "qwen3"
+
+
+@pytest.mark.parametrize(
+    "name", [*FAMILIES, *(pytest.param(name, marks=pytest.mark.full) for name in FAMILY_OPTIONS)]
+)
+class TestOtherFamilies(AgainstTransformers):
+    @pytest.fixture(autouse=True)
+    def choose_provider(self, name):
+        self.provider = name.partition("-")[0].removesuffix("_text")
 
 
 class ForgetsABias(Qwen2):

@@ -12,7 +12,7 @@ from graftwork.api import Capability, EngineError, Provider, hookimpl
 from graftwork_schedulers_basic._policies import FirstComeFirstServed
 from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
-from tests.support.variants import MAIN, WINDOW, rope
+from tests.support.variants import FAMILIES, MAIN, WINDOW, rope
 
 WRONG_BASE = rope("default", rope_theta=20_000.0)
 SYSTEM = (
@@ -67,7 +67,7 @@ def on_every_model(quick):
     """Run on each model and platform. Those not in `quick` are left to the full suite."""
     cases = [
         pytest.param(model, platform, marks=[] if (model, platform) in quick else pytest.mark.full)
-        for model in [*MAIN, "smollm"]
+        for model in [*MAIN, *FAMILIES, "smollm"]
         for platform in PLATFORMS
     ]
     return pytest.mark.parametrize(("model", "platform"), cases)
@@ -77,13 +77,16 @@ TINY = {(model, "cpu") for model in MAIN}
 # Qwen2's layers are one with a window and one without, so it takes every path of the runner.
 ARCHITECTURES = {case for case in TINY if "-" not in case[0]} | {("qwen2", "deferred")}
 DEFERRED = {(model, "deferred") for model, _ in ARCHITECTURES}
+# Between them: softcap, sinks, a latent pool, and experts both recorded and not.
+FEATURES = {("gemma2", "cpu"), ("gpt_oss", "cpu"), ("deepseek_v3", "deferred")}
+ONLY_WINDOWS = ("mistral", "phi3", "mixtral")
 
 
 def cached_tokens(metas):
     return [meta["cached_tokens"] for meta in metas]
 
 
-@on_every_model(quick=TINY | DEFERRED | {("smollm", "cpu")})
+@on_every_model(quick=TINY | DEFERRED | FEATURES | {("smollm", "cpu")})
 def test_batched_cold_then_cached(subject, model, platform):
     with subject.open(platform, page_size=4) as (engine, counters):
         assert not any(cached_tokens(subject.check(engine, logprob_start_len=0)))
@@ -96,7 +99,7 @@ def test_batched_cold_then_cached(subject, model, platform):
         assert counters.padded_steps
         assert counters.interrupts
         # Layers with a window don't share.
-        assert counters.shared_spans or model == "mistral"
+        assert counters.shared_spans or model in ONLY_WINDOWS
 
 
 @on_every_model(quick=ARCHITECTURES)

@@ -37,22 +37,29 @@ def write_checkpoint(path, architecture="llama", tokenizer=True, *, seed=0, **co
     # transformers fills in nested values in place.
     config = AutoConfig.for_model(architecture, **copy.deepcopy(TINY | config_overrides))
     model = AutoModelForCausalLM.from_config(config)
-    _randomize(model, seed)
+    randomize(model, seed)
     model.save_pretrained(path)
     if tokenizer:
         write_tokenizer(path)
     return str(path)
 
 
-def _randomize(model, seed):
+def randomize(model, seed):
     # Default initialization leaves attention nearly uniform, norms at one and biases at zero,
     # which hides wrong positions and forgotten weights.
     import torch
 
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        mean = (
+            1.0
+            if name.endswith(("norm.weight", "ln_1.weight", "ln_2.weight", "ln_f.weight"))
+            else 0.0
+        )
         parameter.data.normal_(mean, 0.2, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2, generator=generator)
 
 
 def write_tokenizer(path):

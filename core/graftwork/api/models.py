@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -18,6 +18,21 @@ if TYPE_CHECKING:
     from graftwork.api.loading import ModelConfig
 
 
+@dataclass(frozen=True)
+class Conversion:
+    """How a stored tensor becomes one or more of the model's weights."""
+
+    shape: Sequence[int]
+    """That of the stored tensor."""
+    names: Sequence[str]
+    """Keys of `ModelContext.weights`."""
+    convert: Callable[[Tensor], Sequence[Tensor]]
+    """Gives the values for `names`, and leaves its argument unchanged."""
+
+    def apply(self, stored: Tensor) -> Iterator[tuple[str, Tensor]]:
+        return zip(self.names, self.convert(stored), strict=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelContext(Context):
     config: ModelConfig
@@ -29,6 +44,17 @@ class ModelContext(Context):
     """Filled in by the layers: the tensor or view into which each checkpoint name is copied."""
     attention_layers: list[AttentionSpec] = field(default_factory=list)
     """Filled in by the layers: one entry for each that needs KV."""
+    conversions: dict[str, Conversion] = field(default_factory=dict)
+    """Filled in by the layers: the checkpoint names that take more than a copy.
+
+    One that is also in `weights` must have that weight's shape.
+    """
+
+    def conversion(self, name: str) -> Conversion | None:
+        """How the tensor of this name is loaded, or None if the model has no place for it."""
+        if name in self.conversions or name not in self.weights:
+            return self.conversions.get(name)
+        return Conversion(self.weights[name].shape, [name], lambda stored: [stored])
 
 
 class Attend(Protocol):
@@ -68,7 +94,7 @@ class Model(ABC):
         self.context = context
 
     def weight_name(self, stored_name: str) -> str | None:
-        """The key in `context.weights` for a checkpoint's tensor, or None to skip the tensor."""
+        """A stored tensor's key in the context's `weights` or `conversions`. None skips it."""
         return stored_name
 
     @abstractmethod

@@ -4,19 +4,39 @@ A layer allocates its weights and declares them under their checkpoint names. A 
 layers that a kernel provider may replace with fused code.
 """
 
-from graftwork.layers.blocks import AttentionInput, Block, GatedProjection, ResidualProjection
-from graftwork.layers.experts import MixtureOfExperts
-from graftwork.layers.parts import Embedding, Linear, LogitsHead, RMSNorm, Rotary
+from graftwork.layers.blocks import (
+    AttentionInput,
+    Block,
+    GatedProjection,
+    NormedResidualProjection,
+    ResidualProjection,
+)
+from graftwork.layers.experts import MixtureOfExperts, stack_experts
+from graftwork.layers.latent import LatentAttention
+from graftwork.layers.parts import (
+    Embedding,
+    LayerNorm,
+    Linear,
+    LogitsHead,
+    RMSNorm,
+    Rotary,
+    parameter,
+)
 
 __all__ = [
     "AttentionInput",
     "Block",
     "Embedding",
     "GatedProjection",
+    "LatentAttention",
+    "LayerNorm",
     "Linear",
     "LogitsHead",
     "MixtureOfExperts",
+    "NormedResidualProjection",
     "RMSNorm",
     "ResidualProjection",
     "Rotary",
+    "parameter",
+    "stack_experts",
 ]

@@ -85,3 +85,15 @@ class ResidualProjection(Block):
 
     def run_by_ops(self, x: Tensor, hidden: Tensor) -> Tensor:
         return hidden.add_(self.linear(x))
+
+
+class NormedResidualProjection(Block):
+    """`run(x, hidden)` returns `hidden + norm(linear(x))`, and may overwrite `hidden` to do so."""
+
+    def __init__(self, context: ModelContext, linear: Linear, norm: RMSNorm) -> None:
+        self.linear = linear
+        self.norm = norm
+        super().__init__(context)
+
+    def run_by_ops(self, x: Tensor, hidden: Tensor) -> Tensor:
+        return hidden.add_(self.norm(self.linear(x)))

@@ -4,8 +4,23 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from graftwork.api import ModelContext
+from graftwork.api.models import Conversion
+
+
+def parameter(
+    context: ModelContext,
+    name: str,
+    *shape: int,
+    dtype: torch.dtype | None = None,
+    transposed: bool = False,
+) -> Tensor:
+    """A weight of its own. `transposed` means that its last two dimensions are stored swapped."""
+    weight = torch.empty(shape, dtype=dtype or context.dtype, device=context.device)
+    context.weights[name] = weight.mT if transposed else weight
+    return weight
 
 
 def _allocate(context: ModelContext, rows: Mapping[str, int], *row_shape: int) -> Tensor:
@@ -16,13 +31,26 @@ def _allocate(context: ModelContext, rows: Mapping[str, int], *row_shape: int) -
 
 
 class Linear:
-    """One or more projections of the same input, stacked. `outputs` maps prefixes to sizes."""
+    """One or more projections of the same input, stacked. `outputs` maps prefixes to sizes.
+
+    `transposed` means that the checkpoint stores each weight as `[inputs, outputs]`.
+    """
 
     def __init__(
-        self, context: ModelContext, inputs: int, outputs: Mapping[str, int], *, bias: bool = False
+        self,
+        context: ModelContext,
+        inputs: int,
+        outputs: Mapping[str, int],
+        *,
+        bias: bool = False,
+        transposed: bool = False,
     ) -> None:
         self._kernels = context.kernels
         self.weight = _allocate(context, {f"{p}.weight": n for p, n in outputs.items()}, inputs)
+        if transposed:
+            context.weights.update(
+                {f"{p}.weight": context.weights[f"{p}.weight"].T for p in outputs}
+            )
         self.bias = (
             _allocate(context, {f"{p}.bias": n for p, n in outputs.items()}) if bias else None
         )
@@ -32,13 +60,32 @@ class Linear:
 
 
 class RMSNorm:
-    def __init__(self, context: ModelContext, prefix: str, size: int, eps: float) -> None:
+    """`offset` is added to the stored weight as it is loaded."""
+
+    def __init__(
+        self, context: ModelContext, prefix: str, size: int, eps: float, *, offset: float = 0.0
+    ) -> None:
         self._kernels = context.kernels
-        self.weight = _allocate(context, {f"{prefix}.weight": size})
+        name = f"{prefix}.weight"
+        self.weight = parameter(context, name, size)
         self.eps = eps
+        if offset:
+            context.conversions[name] = Conversion([size], [name], lambda w: [w.float() + offset])
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.rms_norm(x, self.weight, self.eps)
+
+
+class LayerNorm:
+    """PyTorch computes it on every platform, so it makes no promise to be deterministic."""
+
+    def __init__(self, context: ModelContext, prefix: str, size: int, eps: float) -> None:
+        self.weight = parameter(context, f"{prefix}.weight", size)
+        self.bias = parameter(context, f"{prefix}.bias", size)
+        self.eps = eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
 class Embedding:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graftwork.api import Model, RequestError
+from graftwork.api.models import Conversion
 from graftwork.registry import Setup
 from graftwork.runner.control import Handlers, Later
 from graftwork.runner.groups import TrainerGroups
@@ -72,16 +73,16 @@ class Updates:
         places = self._place(command.tensors)
         with open(command.path, "rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        tensors = {name: _view(data, command.tensors[index]) for name, index in places.items()}
-        return self._write_later(command, tensors, tensors.items())
+        stored = [(_view(data, command.tensors[index]), how) for index, how in places.items()]
+        return self._convert_later(command, stored)
 
     def _from_group(self, command: UpdateFromGroup) -> Later:
         # Received before it is checked: the trainer sends regardless, and would hang on a refusal.
         wanted = [(_dtype(info), info.shape) for info in command.tensors]
         received = self.groups.receive(command.group_name, wanted)
         self._need_memory()
-        tensors = {name: received[index] for name, index in self._place(command.tensors).items()}
-        return self._write_later(command, tensors, tensors.items())
+        places = self._place(command.tensors)
+        return self._convert_later(command, [(received[i], how) for i, how in places.items()])
 
     def _need_memory(self) -> None:
         if not self.memory.weights.resident:
@@ -89,25 +90,33 @@ class Updates:
                 "The weights' memory is released. Call resume_memory_occupation(['weights']) first."
             )
 
-    def _place(self, bucket: Sequence[TensorInfo]) -> dict[str, int]:
-        """The index in `bucket` for each of the model's weights that it replaces."""
+    def _place(self, bucket: Sequence[TensorInfo]) -> dict[int, Conversion]:
+        """How each tensor that the model uses is loaded, by its index in `bucket`."""
         weights, places = self.model.context.weights, {}
+        given: set[str] = set()
         for index, info in enumerate(bucket):
             if (name := self.model.weight_name(info.name)) is None:
                 continue
-            if name not in weights:
+            if not (conversion := self.model.context.conversion(name)):
                 raise RequestError(
                     f"The model has no weight {info.name!r}. Use the checkpoint's names, "
                     f"such as {next(iter(weights))!r}."
                 )
-            if name in places:
+            if not given.isdisjoint(conversion.names):
                 raise RequestError(f"{info.name} is given twice. Give each weight once.")
-            if info.shape != (shape := tuple(weights[name].shape)):
+            if info.shape != (shape := tuple(conversion.shape)):
                 raise RequestError(f"{info.name} has the shape {info.shape}, but must be {shape}.")
-            if _dtype(info).is_floating_point != weights[name].is_floating_point():
-                raise RequestError(f"{info.name} is {info.dtype}. Send {weights[name].dtype}.")
-            places[name] = index
+            weight = weights[conversion.names[0]]
+            if _dtype(info).is_floating_point != weight.is_floating_point():
+                raise RequestError(f"{info.name} is {info.dtype}. Send {weight.dtype}.")
+            given.update(conversion.names)
+            places[index] = conversion
         return places
+
+    def _convert_later(self, command: Update, stored: Sequence[tuple[Tensor, Conversion]]) -> Later:
+        names = [name for _, conversion in stored for name in conversion.names]
+        tensors = (part for tensor, conversion in stored for part in conversion.apply(tensor))
+        return self._write_later(command, names, tensors)
 
     def _write_later(
         self, command: Update, names: Collection[str], tensors: Iterable[tuple[str, Tensor]]

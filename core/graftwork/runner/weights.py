@@ -27,16 +27,18 @@ def read_checkpoint(model: Model, loader: Loader) -> Iterator[tuple[str, Tensor]
         name = model.weight_name(stored_name)
         if name is None:
             continue
-        if name not in missing:
+        conversion = context.conversion(name)
+        if not conversion or any(part not in missing for part in conversion.names):
             left_over.append(stored_name)
             continue
-        if tuple(tensor.shape) != shapes[name]:
+        if tuple(tensor.shape) != (shape := tuple(conversion.shape)):
             raise ConfigurationError(
                 f"{stored_name} in {path} has the shape {tuple(tensor.shape)}, but the config "
-                f"implies {shapes[name]}. Check that both come from the same model."
+                f"implies {shape}. Check that both come from the same model."
             )
-        yield name, tensor
-        del missing[name]
+        for part, value in conversion.apply(tensor):
+            yield part, value
+            del missing[part]
     if missing or left_over:
         raise ConfigurationError(
             f"The weights in {path} don't fit its config.{listing('Missing', missing)}"

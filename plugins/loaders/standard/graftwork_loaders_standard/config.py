@@ -15,6 +15,7 @@ TokenId = Annotated[int, msgspec.Meta(ge=0)]
 
 _GENERATION_CONFIG = "generation_config.json"
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_GEMMA3 = ("gemma3", "gemma3_text")
 
 
 class _Rope(msgspec.Struct):
@@ -27,6 +28,7 @@ class _Rope(msgspec.Struct):
 class _Model(msgspec.Struct):
     architectures: Annotated[list[str], msgspec.Meta(min_length=1)]
     vocab_size: Count
+    model_type: str | None = None
     max_position_embeddings: Count = 2048
     eos_token_id: TokenId | list[TokenId] | None = None
     dtype: str | None = None
@@ -50,7 +52,8 @@ def read_config(files: Files, overrides: Mapping[str, Any]) -> ModelConfig:
     values = {**read_json(path), **overrides}
     # A model of several parts keeps its language model's sizes one level down.
     text = values.get("text_config")
-    model = _check({**text, **values} if isinstance(text, dict) else values, _Model, path)
+    flat = {**text, **values} if isinstance(text, dict) else values
+    model = _check(_implied(flat) | flat, _Model, path)
     if model.quantization_config:
         method = model.quantization_config.get("quant_method", "an unnamed method")
         raise ConfigurationError(
@@ -68,6 +71,13 @@ def read_config(files: Files, overrides: Mapping[str, Any]) -> ModelConfig:
         sampling_defaults=_sampling_defaults(generation),
         values=values,
     )
+
+
+def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The sizes that published configs omit, or state under another key."""
+    if values.get("model_type") in _GEMMA3:
+        return {"vocab_size": 262_208, "max_position_embeddings": 131_072}
+    return {"max_position_embeddings": values["n_positions"]} if "n_positions" in values else {}
 
 
 def _read_generation(files: Files) -> _Generation:
@@ -92,6 +102,8 @@ def _max_length(model: _Model) -> int:
     stated = model.max_position_embeddings
     rope = model.rope_scaling or model.rope_parameters
     if not rope or not rope.factor or (rope.rope_type or rope.type) not in ("linear", "yarn"):
+        return stated
+    if model.model_type in _GEMMA3:  # It was trained with its scaling, up to the stated length.
         return stated
     # The stated maximum already includes the factor if the original one is that much smaller.
     return max(stated, int((rope.original_max_position_embeddings or stated) * rope.factor))

@@ -1,4 +1,4 @@
-"""Llama, Mistral, Qwen2 and Qwen3."""
+"""The model architectures that are built from `graftwork.layers`."""
 
 from collections.abc import Iterator
 
@@ -7,17 +7,38 @@ from graftwork.api import Capability, Provider, hookimpl
 
 @hookimpl
 def graftwork_models() -> Iterator[Provider]:
-    yield _provider("Llama", "Llama, and models that share its layout")
-    yield _provider("Mistral", "Mistral, with its sliding window")
-    yield _provider("Qwen2", "Qwen2 and Qwen2.5")
-    yield _provider("Qwen3", "The dense Qwen3 models")
+    yield _provider("llama", "architectures:Llama", "Llama, and models that share its layout")
+    yield _provider("mistral", "architectures:Mistral", "Mistral, with its sliding window")
+    yield _provider("qwen2", "architectures:Qwen2", "Qwen2 and Qwen2.5")
+    yield _provider("qwen3", "architectures:Qwen3", "The dense Qwen3 models")
+    yield _provider("gemma2", "gemma:Gemma2", "Gemma 2")
+    yield _provider(
+        "gemma3",
+        "gemma:Gemma3",
+        "Gemma 3, for text alone",
+        also=("Gemma3TextModel", "Gemma3ForConditionalGeneration"),
+    )
+    yield _provider("phi3", "phi3:Phi3", "Phi-3, Phi-3.5 and Phi-4")
+    yield _provider("gpt2", "gpt2:GPT2", "GPT-2", also=("GPT2LMHeadModel",), deterministic=False)
+    yield _provider("granite", "granite:Granite", "The dense Granite models")
+    yield _provider("granitemoe", "granite:GraniteMoe", "Granite with experts")
+    yield _provider("mixtral", "mixtral:Mixtral", "Mixtral")
+    yield _provider("qwen3_moe", "qwen3_moe:Qwen3Moe", "Qwen3 with experts")
+    yield _provider("gpt_oss", "gpt_oss:GptOss", "gpt-oss, unquantized")
+    yield _provider("deepseek_v2", "deepseek:DeepseekV2", "DeepSeek V2", deterministic=False)
+    yield _provider("deepseek_v3", "deepseek:DeepseekV3", "DeepSeek V3 and R1", deterministic=False)
 
 
-def _provider(family: str, summary: str) -> Provider:
+def _provider(
+    name: str, target: str, summary: str, *, also: tuple[str, ...] = (), deterministic: bool = True
+) -> Provider:
+    """The target's class is named as transformers names the family."""
+    family = target.partition(":")[2]
+    architectures = {f"{family}ForCausalLM", f"{family}Model", *also}
     return Provider(
-        family.lower(),
-        f"graftwork_models_standard.architectures:{family}",
+        name,
+        f"graftwork_models_standard.{target}",
         summary=summary,
-        capabilities={Capability.DETERMINISTIC},
-        handles=lambda architecture: architecture in (f"{family}ForCausalLM", f"{family}Model"),
+        capabilities={Capability.DETERMINISTIC} if deterministic else (),
+        handles=lambda architecture: architecture in architectures,
     )

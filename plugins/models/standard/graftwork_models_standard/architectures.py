@@ -1,4 +1,4 @@
-"""How each architecture differs: its config's defaults, its windows and its extra weights."""
+"""Llama, Mistral, Qwen2 and Qwen3, which differ only in defaults, windows and extra weights."""
 
 from graftwork.api import ModelContext
 from graftwork_models_standard.config import Count, DecoderConfig, LayerType, parse, windows_by_type
@@ -12,7 +12,7 @@ class LlamaConfig(DecoderConfig, kw_only=True, frozen=True):
     mlp_bias: bool = False
 
 
-class Llama(Decoder):
+class Llama(Decoder[LlamaConfig]):
     def __init__(self, context: ModelContext) -> None:
         config = parse(context.config.values, LlamaConfig)
         bias = config.attention_bias
@@ -33,7 +33,7 @@ class MistralConfig(DecoderConfig, kw_only=True, frozen=True):
         return [self.sliding_window] * self.num_hidden_layers
 
 
-class Mistral(Decoder):
+class Mistral(Decoder[MistralConfig]):
     def __init__(self, context: ModelContext) -> None:
         super().__init__(context, parse(context.config.values, MistralConfig), Extras())
 
@@ -56,7 +56,7 @@ class Qwen2Config(DecoderConfig, kw_only=True, frozen=True):
         return [window if index >= self.max_window_layers else None for index in layers]
 
 
-class Qwen2(Decoder):
+class Qwen2(Decoder[Qwen2Config]):
     def __init__(self, context: ModelContext) -> None:
         super().__init__(context, parse(context.config.values, Qwen2Config), Extras(qkv_bias=True))
 
@@ -66,7 +66,7 @@ class Qwen3Config(Qwen2Config, kw_only=True, frozen=True):
     attention_bias: bool = False
 
 
-class Qwen3(Decoder):
+class Qwen3(Decoder[Qwen3Config]):
     def __init__(self, context: ModelContext) -> None:
         config = parse(context.config.values, Qwen3Config)
         bias = config.attention_bias

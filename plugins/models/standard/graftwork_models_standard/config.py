@@ -1,7 +1,7 @@
 """The keys of config.json that all the architectures read."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
@@ -37,6 +37,11 @@ def parse(values: Mapping[str, Any], into: type[T], where: str = "config") -> T:
 class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
     """Defaults, here and in subclasses, are those that transformers gives to an omitted key."""
 
+    default_rope_theta: ClassVar[float] = 10_000.0
+    may_rotate_partly: ClassVar[bool] = False
+    rope_aliases: ClassVar[Mapping[str, str]] = {}
+    """What a `rope_type` means in this family, where that is not the usual."""
+
     intermediate_size: Count
     max_position_embeddings: Count
     hidden_size: Count = 4096
@@ -55,8 +60,7 @@ class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
     is_causal: bool = True
 
     def __post_init__(self) -> None:
-        if self.hidden_act not in ACTIVATIONS:
-            raise ValueError(f"hidden_act is {self.hidden_act!r}, not {' or '.join(ACTIVATIONS)}")
+        _ = self.activation
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
         if self.head_size < 4 or self.head_size % 2:
@@ -69,12 +73,21 @@ class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
             raise ValueError("the length of layer_types is not num_hidden_layers")
 
     @property
+    def activation(self) -> str:
+        return activation_named(self.hidden_act, "hidden_act")
+
+    @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def attention_width(self) -> int:
+        """What one head gives to the output projection."""
+        return self.head_size
 
     def windows(self) -> list[int | None]:
         """Each layer's attention window."""
@@ -88,6 +101,22 @@ class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
             scale=self.head_size**-0.5,
             window=window,
         )
+
+
+def activation_named(name: str, key: str) -> str:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"{key} is {name!r}, not {' or '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]
+
+
+def check_top_k(top_k: int, choices: int) -> None:
+    if top_k > choices:
+        raise ValueError(f"num_experts_per_tok is {top_k}, but there are {choices} to choose from")
+
+
+def interleaved_layers(count: int, period: int) -> list[LayerType]:
+    """Sliding layers, with a full one at the end of each period."""
+    return ["sliding_attention" if (i + 1) % period else "full_attention" for i in range(count)]
 
 
 def windows_by_type(layer_types: list[LayerType], window: int | None) -> list[int | None]:

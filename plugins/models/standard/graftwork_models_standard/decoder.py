@@ -1,12 +1,16 @@
-"""The pre-norm decoder that all the architectures share."""
+"""The pre-norm decoder that most architectures share. They override the parts that differ."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
 from graftwork.api import AttentionSpec, Batch, Model, ModelContext
 from graftwork.layers import (
     AttentionInput,
+    Block,
     Embedding,
     GatedProjection,
     Linear,
@@ -15,8 +19,10 @@ from graftwork.layers import (
     RMSNorm,
     Rotary,
 )
-from graftwork_models_standard.config import ACTIVATIONS, DecoderConfig
+from graftwork_models_standard.config import DecoderConfig
 from graftwork_models_standard.rope import build_rotary
+
+Config = TypeVar("Config", bound=DecoderConfig)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,92 +35,129 @@ class Extras:
     head_norms: bool = False
 
 
+@dataclass(frozen=True)
 class SelfAttention:
-    def __init__(
-        self,
-        context: ModelContext,
-        config: DecoderConfig,
-        extras: Extras,
-        layer: str,
-        spec: AttentionSpec,
-        rotary: Rotary,
-    ) -> None:
-        prefix, size, eps = f"{layer}.self_attn", config.hidden_size, config.rms_norm_eps
-        q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        qkv = {f"{prefix}.q_proj": q_size, f"{prefix}.k_proj": kv_size, f"{prefix}.v_proj": kv_size}
-        query_norm, key_norm = (
-            RMSNorm(context, f"{prefix}.{name}", spec.head_dim, eps) if extras.head_norms else None
-            for name in ("q_norm", "k_norm")
-        )
-        self.input = AttentionInput(
-            context,
-            spec,
-            norm=RMSNorm(context, f"{layer}.input_layernorm", size, eps),
-            qkv=Linear(context, size, qkv, bias=extras.qkv_bias),
-            rotary=rotary,
-            query_norm=query_norm,
-            key_norm=key_norm,
-        )
-        self.output = ResidualProjection(
-            context, Linear(context, q_size, {f"{prefix}.o_proj": size}, bias=extras.output_bias)
-        )
+    input: AttentionInput
+    output: Block
+    sinks: Tensor | None = None
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        attended = batch.attend(self.input.layer, self.input.run(hidden, batch))
+        attended = batch.attend(self.input.layer, self.input.run(hidden, batch), self.sinks)
         return self.output.run(attended.flatten(1), hidden)
 
 
+@dataclass(frozen=True)
 class FeedForward:
-    def __init__(
-        self, context: ModelContext, config: DecoderConfig, extras: Extras, layer: str
-    ) -> None:
-        size, inner = config.hidden_size, config.intermediate_size
-        gate_up = {f"{layer}.mlp.gate_proj": inner, f"{layer}.mlp.up_proj": inner}
-        self.gate = GatedProjection(
-            context,
-            norm=RMSNorm(context, f"{layer}.post_attention_layernorm", size, config.rms_norm_eps),
-            gate_up=Linear(context, size, gate_up, bias=extras.mlp_bias),
-            activation=ACTIVATIONS[config.hidden_act],
-        )
-        self.down = ResidualProjection(
-            context, Linear(context, inner, {f"{layer}.mlp.down_proj": size}, bias=extras.mlp_bias)
-        )
+    gate: GatedProjection
+    down: Block
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.down.run(self.gate.run(hidden), hidden)
 
 
-class Decoder(Model):
-    def __init__(self, context: ModelContext, config: DecoderConfig, extras: Extras) -> None:
+class Decoder(Model, Generic[Config]):
+    """In its methods, `layer` is the prefix of the weights of layer number `index`."""
+
+    renames: ClassVar[Mapping[str, str]] = {}
+    """Parts of tensors' names in other layouts, and what each is called here."""
+
+    def __init__(self, context: ModelContext, config: Config, extras: Extras) -> None:
         super().__init__(context)
-        size = config.hidden_size
-        rotary = build_rotary(context, config)
-        self.embedding = Embedding(context, "model.embed_tokens", size)
-        self.layers: list[tuple[SelfAttention, FeedForward]] = []
-        for index, window in enumerate(config.windows()):
-            # A window that no request can outgrow is full attention, which backends serve faster.
-            spec = config.attention(window if window and window < context.context_length else None)
-            layer = f"model.layers.{index}"
-            attention = SelfAttention(context, config, extras, layer, spec, rotary)
-            self.layers.append((attention, FeedForward(context, config, extras, layer)))
-        self.norm = RMSNorm(context, "model.norm", size, config.rms_norm_eps)
+        self.config = config
+        self.extras = extras
+        self.embedding = Embedding(context, "model.embed_tokens", config.hidden_size)
+        layers = enumerate(f"model.layers.{index}" for index in range(config.num_hidden_layers))
+        self.layers = [(self.attention(*layer), self.feed_forward(*layer)) for layer in layers]
+        self.norm = self.rms_norm("model.norm", config.hidden_size)
         tied_to = self.embedding if config.tie_word_embeddings else None
-        self.head = LogitsHead(context, "lm_head", size, tied_to=tied_to)
+        self.head = LogitsHead(context, "lm_head", config.hidden_size, tied_to=tied_to)
 
     def weight_name(self, stored_name: str) -> str | None:
-        if stored_name.endswith("rotary_emb.inv_freq"):
+        name, context = stored_name, self.context
+        for theirs, ours in self.renames.items():
+            name = name.replace(theirs, ours)
+        if name.endswith("rotary_emb.inv_freq"):
             return None
-        if stored_name == "lm_head.weight" and stored_name not in self.context.weights:
+        if name == "lm_head.weight" and name not in context.weights:
             return None
         # A base model, saved without its head, lacks the prefix.
-        prefixed = f"model.{stored_name}"
-        return prefixed if prefixed in self.context.weights else stored_name
+        prefixed = f"model.{name}"
+        return prefixed if context.conversion(prefixed) else name
 
     def forward(self, batch: Batch) -> Tensor:
-        hidden = self.embedding(batch.token_ids)
+        hidden = self.embed(batch.token_ids)
         for attention, feed_forward in self.layers:
             hidden = feed_forward(attention(hidden, batch))
         return self.norm(hidden)
 
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.embedding(token_ids)
+
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         self.head(hidden, out)
+
+    def attention(self, index: int, layer: str) -> Callable[[Tensor, Batch], Tensor]:
+        output = ResidualProjection(self.context, self.attention_output(layer))
+        return SelfAttention(self.attention_input(index, layer), output)
+
+    def attention_input(self, index: int, layer: str) -> AttentionInput:
+        config, prefix = self.config, f"{layer}.self_attn"
+        window = config.windows()[index]
+        # A window that no request can outgrow is full attention, which backends serve faster.
+        spec = config.attention(window if window and window < self.context.context_length else None)
+        query_norm, key_norm = (
+            self.rms_norm(f"{prefix}.{name}", spec.head_dim) if self.extras.head_norms else None
+            for name in ("q_norm", "k_norm")
+        )
+        qkv = self.qkv_sizes(prefix, spec)
+        return AttentionInput(
+            self.context,
+            spec,
+            norm=self.rms_norm(f"{layer}.input_layernorm", config.hidden_size),
+            qkv=Linear(self.context, config.hidden_size, qkv, bias=self.extras.qkv_bias),
+            rotary=self.rotary_of(index),
+            query_norm=query_norm,
+            key_norm=key_norm,
+        )
+
+    def attention_output(self, layer: str) -> Linear:
+        inputs = self.config.num_attention_heads * self.config.attention_width
+        outputs = {f"{layer}.self_attn.o_proj": self.config.hidden_size}
+        return Linear(self.context, inputs, outputs, bias=self.extras.output_bias)
+
+    def qkv_sizes(self, prefix: str, spec: AttentionSpec) -> dict[str, int]:
+        q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        return {
+            f"{prefix}.q_proj": q_size,
+            f"{prefix}.k_proj": kv_size,
+            f"{prefix}.v_proj": kv_size,
+        }
+
+    def rotary_of(self, index: int) -> Rotary:
+        return self.rotary
+
+    @cached_property
+    def rotary(self) -> Rotary:
+        return build_rotary(self.context, self.config)
+
+    def feed_forward(self, index: int, layer: str) -> Callable[[Tensor], Tensor]:
+        norm = self.feed_forward_norm(layer)
+        gate, down = self.mlp(f"{layer}.mlp", norm, self.config.intermediate_size)
+        return FeedForward(gate, ResidualProjection(self.context, down))
+
+    def feed_forward_norm(self, layer: str) -> RMSNorm:
+        return self.rms_norm(f"{layer}.post_attention_layernorm", self.config.hidden_size)
+
+    def mlp(self, prefix: str, norm: RMSNorm, inner: int) -> tuple[GatedProjection, Linear]:
+        context, size, bias = self.context, self.config.hidden_size, self.extras.mlp_bias
+        gate_up = Linear(context, size, self.gate_up_sizes(prefix, inner), bias=bias)
+        gate = GatedProjection(
+            context, norm=norm, gate_up=gate_up, activation=self.config.activation
+        )
+        return gate, Linear(context, inner, {f"{prefix}.down_proj": size}, bias=bias)
+
+    def gate_up_sizes(self, prefix: str, inner: int) -> dict[str, int]:
+        return {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
+
+    def rms_norm(self, prefix: str, size: int) -> RMSNorm:
+        return RMSNorm(self.context, prefix, size, self.config.rms_norm_eps)

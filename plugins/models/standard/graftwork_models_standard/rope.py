@@ -23,20 +23,20 @@ class Rope(msgspec.Struct, kw_only=True, frozen=True):
     """Unscaled RoPE. Subclasses add the keys of their `rope_type`."""
 
     head_dim: int
+    """How much of a head is rotated."""
     context_length: int
     max_position_embeddings: int
     original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)]
-    rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10_000.0
-    partial_rotary_factor: float = 1.0
-
-    def __post_init__(self) -> None:
-        if self.partial_rotary_factor != 1:
-            raise ValueError("partial_rotary_factor is set, but this model rotates whole heads")
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
 
     def frequencies(self) -> Tensor:
         return self._from_base(self.rope_theta)
 
     def scale(self) -> float:
+        return 1.0
+
+    def sharpening(self) -> float:
+        """What DeepSeek's attention multiplies its scores by, besides `scale`."""
         return 1.0
 
     def _from_base(self, base: float) -> Tensor:
@@ -71,7 +71,6 @@ class Llama3Rope(Rope, kw_only=True, frozen=True):
     high_freq_factor: Positive
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if self.high_freq_factor < self.low_freq_factor:
             raise ValueError("high_freq_factor is below low_freq_factor")
 
@@ -115,6 +114,9 @@ class YarnRope(StretchedRope, kw_only=True, frozen=True):
             return (1 + gain * self.mscale) / (1 + gain * self.mscale_all_dim)
         return 1 + gain
 
+    def sharpening(self) -> float:
+        return (1 + 0.1 * math.log(max(self.stretch, 1)) * self.mscale_all_dim) ** 2
+
     def _pair_that_turns(self, times: float) -> float:
         """The index of the pair that turns so many times over the original context."""
         slowness = self.original_max_position_embeddings / (times * math.tau)
@@ -126,7 +128,6 @@ class LongRope(StretchedRope, kw_only=True, frozen=True):
     long_factor: list[Positive]
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if not len(self.short_factor) == len(self.long_factor) == self.head_dim // 2:
             raise ValueError(f"short_factor and long_factor need {self.head_dim // 2} values each")
 
@@ -151,25 +152,48 @@ ROPE_TYPES: dict[str, type[Rope]] = {
 
 
 def build_rotary(context: ModelContext, config: DecoderConfig) -> Rotary:
+    rope = parse_rope(context, config)
+    return Rotary(context, rope.frequencies(), rope.scale())
+
+
+def parse_rope(context: ModelContext, config: DecoderConfig) -> Rope:
     key = "rope_scaling" if config.rope_scaling else "rope_parameters"
     values = _gather(config) | {"context_length": context.context_length}
     kind = str(values.get("rope_type", values.get("type", "default")))
+    kind = config.rope_aliases.get(kind, kind)
     if kind not in ROPE_TYPES:
         raise ConfigurationError(
             f"The model's {key} has the rope_type {kind!r}. Supported: {', '.join(ROPE_TYPES)}."
         )
     if any(isinstance(value, dict) for value in values.values()):
         raise ConfigurationError(f"The model's {key} differ by layer type, which is not supported.")
-    rope = parse(values, ROPE_TYPES[kind], key)
+    width = _rotated_width(config, values.get("partial_rotary_factor", 1))
+    rope = parse(values | {"head_dim": width}, ROPE_TYPES[kind], key)
     if config.rope_theta not in (None, rope.rope_theta):
         logger.warning("rope_theta has no effect: %s sets it to %s.", key, rope.rope_theta)
-    return Rotary(context, rope.frequencies(), rope.scale())
+    return rope
+
+
+def _rotated_width(config: DecoderConfig, share: object) -> int:
+    if share == 1:
+        return config.head_size
+    if not config.may_rotate_partly:
+        raise ConfigurationError(
+            "partial_rotary_factor is set, but this model rotates whole heads."
+        )
+    width = int(config.head_size * share) if isinstance(share, float) and 0 < share < 1 else 0
+    if width < 4 or width % 2:
+        raise ConfigurationError(
+            f"partial_rotary_factor is {share!r}, but must leave two or more whole pairs of a head."
+        )
+    return width
 
 
 def _gather(config: DecoderConfig) -> dict[str, Any]:
     """Both spellings as one mapping, with the precedence that transformers gives them."""
     parameters = config.rope_parameters or {}
     weakest_first = [
+        ("rope_theta", config.default_rope_theta),
         # A `rope_scaling` laid over `rope_parameters` replaces the scaling, but not the base.
         ("rope_theta", parameters.get("rope_theta")),
         ("rope_theta", config.rope_theta),
@@ -178,6 +202,5 @@ def _gather(config: DecoderConfig) -> dict[str, Any]:
         *(config.rope_scaling or parameters).items(),
         ("original_max_position_embeddings", config.original_max_position_embeddings),
         ("max_position_embeddings", config.max_position_embeddings),
-        ("head_dim", config.head_size),
     ]
     return {key: value for key, value in weakest_first if value is not None}
