@@ -105,7 +105,9 @@ def test_whitespace_is_bounded_so_the_object_closes(engine):
     ("options", "run"),
     [
         ({"constrained_json_whitespace_pattern": r"\t?"}, {"\t"}),
-        ({"constrained_json_disable_any_whitespace": True, "grammar_backend": "outlines"}, set()),
+        pytest.param(
+            {"constrained_json_disable_any_whitespace": True}, set(), marks=pytest.mark.full
+        ),
     ],
 )
 def test_whitespace_options(tiny_llama, options, run):

@@ -77,9 +77,8 @@ class Sampler(ABC):
         import torch
 
         bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-        for rows, words in zip(
-            indices.split(_MASKED_AT_ONCE), masks.split(_MASKED_AT_ONCE), strict=True
-        ):
+        for start in range(0, len(indices), _MASKED_AT_ONCE):
+            rows, words = (part[start : start + _MASKED_AT_ONCE] for part in (indices, masks))
             forbidden = (words.view(torch.uint8)[:, :, None] & bits).flatten(1) == 0
             kept = logits.index_select(0, rows)
             kept.masked_fill_(forbidden[:, : logits.shape[1]], -torch.inf)

@@ -32,6 +32,20 @@ class Guide:
         self._vocabulary = vocabulary
         self._reset()
 
+    def _reset(self) -> None:
+        thinking = self._spec.thinking
+        self._token_ids: list[int] = []
+        self._num_plain = 0
+        """How many of the last tokens concerned the matcher alone."""
+        self.has_ended = False
+        self._opening: tuple[int, ...] = thinking.start_ids if thinking else ()
+        """What is left of the start marker, while the model may still be writing it."""
+        self._begun = 0
+        """The bytes of the end marker that the thoughts end with."""
+        self._start_answer()
+        if thinking and not self._opening:
+            self._start_thinking()
+
     @property
     def matcher(self) -> Matcher | None:
         """What must fill the next mask ahead of `finish_mask`."""
@@ -86,20 +100,6 @@ class Guide:
         self._reset()
         for token_id in kept:
             self.advance(token_id)
-
-    def _reset(self) -> None:
-        thinking = self._spec.thinking
-        self._token_ids: list[int] = []
-        self._num_plain = 0
-        """How many of the last tokens concerned the matcher alone."""
-        self.has_ended = False
-        self._opening = thinking.start_ids if thinking else ()
-        """What is left of the start marker, while the model may still be writing it."""
-        self._begun = 0
-        """The bytes of the end marker that the thoughts end with."""
-        self._start_answer()
-        if thinking and not self._opening:
-            self._start_thinking()
 
     def _start_answer(self) -> None:
         self._thoughts: int | None = None

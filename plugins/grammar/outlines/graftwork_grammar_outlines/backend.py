@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
-from outlines_core import Guide, Index, Vocabulary
-from outlines_core.json_schema import build_regex_from_schema
+from outlines_core import Guide, Index, Vocabulary  # type: ignore[import-untyped]
+from outlines_core.json_schema import build_regex_from_schema  # type: ignore[import-untyped]
 
 from graftwork.api.grammar import Grammar, GrammarBackend, GrammarContext, Matcher
 from graftwork_grammar_outlines.schemas import adapted
