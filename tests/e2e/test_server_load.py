@@ -52,7 +52,8 @@ async def one_round(port):
 
 @pytest.mark.full
 @pytest.mark.timeout(900)
-def test_a_thousand_streams_of_which_a_third_are_dropped(tmp_path, served_model):
+@pytest.mark.parametrize("more", ["", "--tokenizer-worker-num 3 --enable-metrics"])
+def test_a_thousand_streams_of_which_a_third_are_dropped(tmp_path, served_model, more):
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -65,7 +66,8 @@ def test_a_thousand_streams_of_which_a_third_are_dropped(tmp_path, served_model)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * STREAMS), hard))
     flags = f"--max-running-requests {STREAMS} --max-total-tokens 400000 --stream-output"
-    with Server(tmp_path, served_model, *flags.split(), "--schedule-conserv", "0") as server:
+    flags += f" --schedule-conserv 0 {more}"
+    with Server(tmp_path, served_model, *flags.split()) as server:
         processes = [psutil.Process(server.ready().process.pid), *server.children()]
         memory = []
         for _ in range(ROUNDS):

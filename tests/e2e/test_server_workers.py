@@ -84,7 +84,7 @@ def server(tmp_path_factory, served_model):
     flags = "--tokenizer-worker-num 3 --admin-api-key admin --served-model-name tiny --log-requests"
     flags += " --max-running-requests 4 --max-total-tokens 20000 --enable-custom-logit-processor"
     flags += " --enable-metrics --bucket-time-to-first-token 1e-9 100"
-    flags += " --tokenizer-metrics-allowed-custom-labels team"
+    flags += " --tokenizer-metrics-allowed-custom-labels team --skip-tokenizer-init"
     with Server(tmp_path_factory.mktemp("workers"), served_model, *flags.split()) as server:
         yield server.ready()
         children = server.children()
@@ -154,10 +154,9 @@ def test_a_pause_and_an_update_hold_for_all(server, lines, served_model):
 def test_metrics_have_sglang_s_names_and_are_summed_across_workers(lines):
     header = {"X-Custom-Labels": '{"team": "é"}'.encode()}
     prompt = {"prompt": list(range(70)), "max_tokens": 5, "ignore_eos": True}
-    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "ignore_eos": True}
     before = Scrape(lines[0].get("/metrics"))
-    usages = [lines[0].call("/v1/chat/completions", header, **chat)["usage"]]
-    usages.append(lines[1].call("/v1/completions", header, **prompt)["usage"])
+    lines[0].call("/generate", header, **SHORT)
+    lines[1].call("/v1/completions", header, **prompt)
     streamed = lines[2].call(
         "/generate", header, **SHORT | {"input_ids": prompt["prompt"]}, stream=True
     )
@@ -169,7 +168,7 @@ def test_metrics_have_sglang_s_names_and_are_summed_across_workers(lines):
         ours = {"model_name": "tiny", "engine_type": "unified", "team": "é"}
         assert scrape("num_requests_total") - before("num_requests_total") == 3
         assert scrape("num_requests_total", **ours, is_streaming="true") == 1
-        assert scrape("prompt_tokens_total", **ours) == 70 + sum(u["prompt_tokens"] for u in usages)
+        assert scrape("prompt_tokens_total", **ours) == 3 + 70 + 70
         assert scrape("generation_tokens_total", **ours) == 15
         assert scrape("cached_tokens_total", **ours, is_streaming="true") == cached > 0
         assert scrape("cached_tokens_total", **ours, cache_source="device") >= cached
@@ -201,7 +200,7 @@ def test_a_disconnect_ends_queued_and_running_requests_with_metrics_on(server, l
 
     aborted = scrape()("num_aborted_requests_total")
     lines[1].send(
-        "/v1/completions", prompt="Hi", max_tokens=4000, ignore_eos=True, n=4, stream=stream
+        "/v1/completions", prompt=[1], max_tokens=4000, ignore_eos=True, n=4, stream=stream
     )
     server.wait_for_requests(running=4)
     lines[2].send("/generate", **LONG, stream=stream)

@@ -67,7 +67,7 @@ def _defaults(setup: Setup) -> set[Entry]:
     chosen = set()
     with suppress(ConfigurationError):
         chosen.add(setup.platform)
-    for kind in KINDS.keys() - {"platform", *COMMAND_KINDS}:
+    for kind in KINDS.keys() - {"platform", "middleware", "observer", *COMMAND_KINDS}:
         for role in ("prefill_attention", "decode_attention") if kind == "attention" else (None,):
             with suppress(ConfigurationError):
                 chosen.add(setup.candidates(kind, role=role)[0])
