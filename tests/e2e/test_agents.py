@@ -422,3 +422,22 @@ def test_without_parsers_calls_are_text_and_cannot_be_forced(model):
             chat(agent, tools=TOOLS, tool_choice="required")
         thinking = {"type": "enabled", "budget_tokens": 1024}
         assert agent.call("/v1/messages", messages=[QUESTION], thinking=thinking)["content"]
+
+
+def test_harmonys_channels_pass_through_both_parsers(model):
+    thought = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
+    call = FORMS["gpt-oss"](CALLS[:1]).removesuffix("<|call|>")
+    parsers = {"tool_call_parser": "gpt-oss", "reasoning_parser": "gpt-oss"}
+    with serve_agent(model, grammar_backend="llguidance", **parsers) as agent:
+        for said, choice in (
+            (thought + call, "auto"),
+            (thought + call, "required"),
+            (call, "required"),
+        ):
+            agent.says(said)
+            message = chat(agent, tools=TOOLS, tool_choice=choice).choices[0].message
+            assert (calls_in(message), message.content) == (CALLS[:1], None)
+        agent.says(thought + "<|channel|>final<|message|>{}")
+        for fields in ({"tools": TOOLS}, {"response_format": {"type": "json_object"}}):
+            message = chat(agent, True, **fields).choices[0].message
+            assert (message.reasoning_content, message.content) == ("Hmm.", "{}")
