@@ -1,8 +1,10 @@
 """What only some families have: other layouts of their checkpoints, a latent pool, real weights."""
 
 import json
+import re
 import shutil
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -142,6 +144,14 @@ def test_a_deepseek_token_takes_the_size_of_the_latent(variant):
     assert usage["kvcache"] * 2**30 / usage["token_capacity"] == elements * torch.float32.itemsize
 
 
+def test_the_architecture_in_the_docs(tiny_llama):
+    page = Path(__file__).parents[2].joinpath("docs/models.md").read_text()
+    [source] = re.findall(r"## Writing an architecture.*?```python(.*?)```", page, re.DOTALL)
+    module = ModuleType("acme")
+    exec(source, vars(module))
+    assert_serves(tiny_llama, Reference(tiny_llama), plugins=[module], model_impl="acme")
+
+
 class OlderBackend:
     """Declares no capability, as a backend written before these features would."""
 
@@ -185,6 +195,19 @@ def test_a_config_that_cannot_run_is_refused_by_key(variant, name, values, key):
     options = {"json_model_override_args": values, "model_impl": name.removesuffix("_text")}
     with pytest.raises(ConfigurationError, match=key), open_engine(variant(name), "cpu", **options):
         pass
+
+
+@each(*FAMILIES)
+def test_bfloat16_stays_near_float32(variant, name):
+    prompt = branching_prompts()[4]
+    logprobs = Reference(variant(name)).logits(prompt[:-1]).log_softmax(-1)
+    expected = logprobs[range(len(logprobs)), prompt[1:]]
+    with open_engine(variant(name), "cpu", dtype="bfloat16") as (engine, _):
+        scored = {"return_logprob": True, "logprob_start_len": 0}
+        meta = engine.generate(input_ids=prompt, sampling_params=GREEDY, **scored)["meta_info"]
+    actual = torch.tensor([entry[0] for entry in meta["input_token_logprobs"][1:]])
+    # The median, since rounding sends a few tokens to other experts.
+    assert (actual - expected).abs().median() < 0.1
 
 
 @pytest.mark.full

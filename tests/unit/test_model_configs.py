@@ -9,7 +9,17 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from graftwork.api import ModelContext
-from graftwork_models_standard import architectures
+from graftwork_models_standard import (
+    architectures,
+    deepseek,
+    gemma,
+    gpt2,
+    gpt_oss,
+    granite,
+    mixtral,
+    phi3,
+    qwen3_moe,
+)
 from graftwork_models_standard.config import parse
 from graftwork_models_standard.rope import build_rotary
 from tests.support.variants import LLAMA3, rope
@@ -50,3 +60,34 @@ def test_frequencies_at_full_size_are_those_for_the_context_length(scaling):
     frequencies, scale = compute(theirs, seq_len=length)
     torch.testing.assert_close(torch.atan2(sin, cos), frequencies, rtol=1e-5, atol=0)
     assert torch.hypot(sin, cos).tolist() == pytest.approx([scale] * 64)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config_type"),
+    [
+        ("gemma2", gemma.Gemma2Config),
+        ("gemma3_text", gemma.Gemma3Config),
+        ("phi3", phi3.Phi3Config),
+        ("gpt2", gpt2.GPT2Config),
+        ("granite", granite.GraniteConfig),
+        ("granitemoe", granite.GraniteMoeConfig),
+        ("mixtral", mixtral.MixtralConfig),
+        ("qwen3_moe", qwen3_moe.Qwen3MoeConfig),
+        ("gpt_oss", gpt_oss.GptOssConfig),
+        ("deepseek_v2", deepseek.DeepseekV2Config),
+        ("deepseek_v3", deepseek.DeepseekV3Config),
+    ],
+)
+def test_the_other_families_have_the_defaults_of_transformers(model_type, config_type):
+    # DeepSeek V2 has no default for this one.
+    values = {"num_experts_per_tok": 2} if model_type == "deepseek_v2" else {}
+    ours, theirs = parse(values, config_type), AutoConfig.for_model(model_type, **values)
+    for key, value in msgspec.structs.asdict(ours).items():
+        if value is not None and key != "sliding_window":
+            assert value == getattr(theirs, key, value), key
+    if model_type != "gpt2":
+        kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * len(ours.windows())
+        window = getattr(theirs, "sliding_window", None)
+        assert ours.windows() == [window if kind == "sliding_attention" else None for kind in kinds]
+        scaling = theirs.rope_parameters.get("full_attention", theirs.rope_parameters)
+        assert ours.default_rope_theta == scaling["rope_theta"]
