@@ -16,17 +16,15 @@ from graftwork_server.service import Service
 
 router = APIRouter(route_class=NativeRoute)
 
-Text = Annotated[str, Meta(max_length=2**19)]
-
 
 class CallsBody(Struct):
-    text: Text
+    text: Annotated[str, Meta(max_length=2**17)]  # Text full of false starts is slow to read.
     tools: list[dict[str, Any]] | None = None
     tool_call_parser: str | None = None
 
 
 class ReasoningBody(Struct):
-    text: Text
+    text: Annotated[str, Meta(max_length=2**19)]
     reasoning_parser: str | None = None
 
 
