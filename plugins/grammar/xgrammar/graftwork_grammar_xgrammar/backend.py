@@ -14,6 +14,8 @@ from graftwork.api.grammar import Grammar, GrammarBackend, GrammarContext, Match
 from graftwork_grammar_xgrammar.schemas import adapted
 
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
+# In a string with a length limit the library allows control characters, which JSON forbids.
+_COUNTED_CHARACTER, _VALID_CHARACTER = r"(([^\"\\\r\n]))", r"(([^\"\\\0-\x1f]))"
 _MAX_THREADS = 8
 # Fewer masks take less time than starting the threads.
 _MIN_PARALLEL = 16
@@ -59,18 +61,23 @@ class XGrammarBackend(GrammarBackend):
         inner = [cast(_Matcher, matcher).inner for matcher in matchers.values()]
         batch.batch_fill_next_token_bitmask(inner, masks, list(matchers))
 
-    def _json(self, schema: dict[str, Any]) -> xgrammar.Grammar:
+    def _json(self, schema: dict[str, Any]) -> str:
+        """The schema as EBNF."""
         text = json.dumps(adapted(schema), ensure_ascii=False)
         if longest := self.context.max_whitespace:
-            return xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=longest)
-        return xgrammar.Grammar.from_json_schema(text, any_whitespace=False, separators=(",", ":"))
+            grammar = xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=longest)
+        else:
+            grammar = xgrammar.Grammar.from_json_schema(
+                text, any_whitespace=False, separators=(",", ":")
+            )
+        return str(grammar).replace(_COUNTED_CHARACTER, _VALID_CHARACTER)
 
     def _tags(self, tag: dict[str, Any]) -> str:
         tags = [
             {
                 "type": "tag",
                 "begin": structure["begin"],
-                "content": {"type": "grammar", "grammar": str(self._json(structure["schema"]))},
+                "content": {"type": "grammar", "grammar": self._json(structure["schema"])},
                 "end": structure["end"],
             }
             for structure in tag["structures"]

@@ -36,10 +36,6 @@ def adapted(root: dict[str, Any]) -> dict[str, Any]:
             keywords.setdefault("items", {})
         if "object" in schema.types and not keywords.keys() & _PROPERTY_RULES:
             keywords.setdefault("additionalProperties", True)
-        if _LENGTHS & schema.constraints:
-            # Its own rule for lengths lets control characters through, which JSON forbids.
-            least, most = keywords.pop("minLength", 0), keywords.pop("maxLength", "")
-            keywords["pattern"] = rf'^[^"\\\x00-\x1f]{{{least},{most}}}$'
     return root
 
 
