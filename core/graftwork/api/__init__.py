@@ -14,12 +14,33 @@ from graftwork.api.attention import (
 from graftwork.api.cache import CacheContext, CacheKey, PrefixCache, PrefixMatch
 from graftwork.api.commands import Command, CommandContext, CommandProvider
 from graftwork.api.errors import ConfigurationError, EngineError, OverloadedError, RequestError
+from graftwork.api.grammar import (
+    Grammar,
+    GrammarBackend,
+    GrammarContext,
+    GrammarKind,
+    GrammarProvider,
+    Matcher,
+)
 from graftwork.api.hardware import Download, Platform, PlatformContext, PlatformDefaults, Recorder
 from graftwork.api.hookspecs import hookimpl
-from graftwork.api.kernels import KernelContext, Kernels
+from graftwork.api.kernels import Experts, KernelContext, Kernels, Routing
 from graftwork.api.loading import Loader, LoaderContext, ModelConfig, Source, WeightRequest
+from graftwork.api.middleware import Caller, IncomingRequest, Middleware, MiddlewareContext
 from graftwork.api.models import Batch, Model, ModelContext
+from graftwork.api.observers import LoopFigures, Observer, ObserverContext, RequestRecord
 from graftwork.api.options import option
+from graftwork.api.parsers import (
+    CallRules,
+    ParserContext,
+    ParserStream,
+    Piece,
+    PieceKind,
+    ReasoningParser,
+    Thinking,
+    Tool,
+    ToolParser,
+)
 from graftwork.api.processors import (
     CustomLogitProcessor,
     LogitBatch,
@@ -50,6 +71,8 @@ __all__ = [
     "Batch",
     "CacheContext",
     "CacheKey",
+    "CallRules",
+    "Caller",
     "Capability",
     "Chat",
     "Command",
@@ -62,6 +85,13 @@ __all__ = [
     "DetokenizerContext",
     "Download",
     "EngineError",
+    "Experts",
+    "Grammar",
+    "GrammarBackend",
+    "GrammarContext",
+    "GrammarKind",
+    "GrammarProvider",
+    "IncomingRequest",
     "KVLayout",
     "KernelContext",
     "Kernels",
@@ -72,12 +102,22 @@ __all__ = [
     "LogitProcessor",
     "LogitProcessorContext",
     "LogitRequest",
+    "LoopFigures",
+    "Matcher",
+    "Middleware",
+    "MiddlewareContext",
     "Model",
     "ModelConfig",
     "ModelContext",
+    "Observer",
+    "ObserverContext",
     "OverloadedError",
     "PageTable",
+    "ParserContext",
+    "ParserStream",
     "Phase",
+    "Piece",
+    "PieceKind",
     "Platform",
     "PlatformContext",
     "PlatformDefaults",
@@ -86,9 +126,12 @@ __all__ = [
     "PrefixCache",
     "PrefixMatch",
     "Provider",
+    "ReasoningParser",
     "Recorder",
     "RequestError",
+    "RequestRecord",
     "RequestView",
+    "Routing",
     "Sampler",
     "SamplerContext",
     "SamplingBatch",
@@ -99,8 +142,11 @@ __all__ = [
     "TextDelta",
     "TextRequest",
     "TextStream",
+    "Thinking",
     "Tokenizer",
     "TokenizerContext",
+    "Tool",
+    "ToolParser",
     "WeightRequest",
     "hookimpl",
     "option",

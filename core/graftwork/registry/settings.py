@@ -117,6 +117,7 @@ class ProviderOptions:
     prefill_attention_backend: str | None = option(None, "Attention for prompts.")
     decode_attention_backend: str | None = option(None, "Attention for decoding.")
     kernel_backend: str | None = option(None, "The kernels that are asked first for each op.")
+    moe_runner_backend: str | None = option(None, "The kernels for expert layers, if others.")
     sampling_backend: str | None = option(None, "The sampler.")
     schedule_policy: str | None = option(None, "The order in which waiting requests start.")
     cache_backend: str | None = option(None, "The prefix cache.")

@@ -32,6 +32,7 @@ from graftwork.registry.settings import (
     ModelOptions,
     ProviderOptions,
 )
+from graftwork.runner.expert_kernels import WithExpertsFrom
 from graftwork.runner.loading import open_loader
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig
 
@@ -102,6 +103,12 @@ class Assembly:
             entries = self._setup.candidates("attention", role=f"{context.phase}_attention")
         refusals = []
         for entry in self._suitable(entries):
+            if lacking := context.spec.needs.difference(entry.provider.capabilities):
+                refusals.append(
+                    f"The {entry} lacks {' and '.join(sorted(lacking))}, which this model needs. "
+                    f"Choose another with {option}."
+                )
+                continue
             try:
                 backend = self._setup.build(entry, context)
             except ConfigurationError as error:
@@ -158,7 +165,11 @@ class Assembly:
         context = KernelContext(platform=platform, dtype=dtype, deterministic=self.deterministic)
         for entry in reversed(self._suitable([first, *rest])):
             context = replace(context, fallback=self._setup.build(entry, context))
-        return cast(Kernels, context.fallback)
+        name = self._setup.get(ProviderOptions).moe_runner_backend
+        if name in (None, "auto"):
+            return cast(Kernels, context.fallback)
+        [entry] = self._suitable([self._setup.lookup("kernels", name)])
+        return WithExpertsFrom(context, self._setup.build(entry, context))
 
     def _suitable(self, entries: list[Entry]) -> list[Entry]:
         if not self.deterministic:

@@ -15,10 +15,14 @@ if TYPE_CHECKING:
     from graftwork.testing.attention import AttentionContract
     from graftwork.testing.base import Contract
     from graftwork.testing.cache import CacheContract
+    from graftwork.testing.grammar import GrammarContract
     from graftwork.testing.hardware import PlatformContract
     from graftwork.testing.kernels import KernelContract
     from graftwork.testing.loading import LoaderContract
+    from graftwork.testing.middleware import MiddlewareContract
     from graftwork.testing.models import ModelContract
+    from graftwork.testing.observers import ObserverContract
+    from graftwork.testing.parsers import ReasoningParserContract, ToolParserContract
     from graftwork.testing.processors import LogitProcessorContract
     from graftwork.testing.sampling import SamplerContract
     from graftwork.testing.scheduling import PolicyContract
@@ -29,14 +33,19 @@ __all__ = [
     "CacheContract",
     "Contract",
     "DetokenizerContract",
+    "GrammarContract",
     "KernelContract",
     "LoaderContract",
     "LogitProcessorContract",
+    "MiddlewareContract",
     "ModelContract",
+    "ObserverContract",
     "PlatformContract",
     "PolicyContract",
+    "ReasoningParserContract",
     "SamplerContract",
     "TokenizerContract",
+    "ToolParserContract",
 ]
 
 _MODULES = {
@@ -44,14 +53,19 @@ _MODULES = {
     "CacheContract": "cache",
     "Contract": "base",
     "DetokenizerContract": "text",
+    "GrammarContract": "grammar",
     "KernelContract": "kernels",
     "LoaderContract": "loading",
     "LogitProcessorContract": "processors",
+    "MiddlewareContract": "middleware",
     "ModelContract": "models",
+    "ObserverContract": "observers",
     "PlatformContract": "hardware",
     "PolicyContract": "scheduling",
+    "ReasoningParserContract": "parsers",
     "SamplerContract": "sampling",
     "TokenizerContract": "text",
+    "ToolParserContract": "parsers",
 }
 
 # Without this, a failed assertion inside a suite would not show its values.
