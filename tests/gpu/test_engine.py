@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from graftwork import Engine
-from tests.gpu.checkpoints import SIZED, VOCAB_SIZE
+from tests.gpu.checkpoints import FAMILIES, SIZED, VOCAB_SIZE
 from tests.support.determinism import DeterminismSuite
 from tests.support.parity import assert_no_page_lost, check_greedy
 from tests.support.reference import Reference
@@ -64,7 +64,7 @@ def check(engine, reference, prompts, new_tokens=40, **keywords):
     return check_greedy(engine, reference, prompts, new_tokens, tolerance=TOLERANCE, **keywords)
 
 
-@pytest.mark.parametrize("name", SIZED)
+@pytest.mark.parametrize("name", SIZED | FAMILIES)
 def test_matches_transformers(sized, reference, name):
     with open_engine(sized(name)) as engine:
         info = engine.get_server_info()
