@@ -136,10 +136,10 @@ def _output_layouts(func, args, kwargs):
 
 def _on_meta(args, kwargs):
     """Such an op has no values, and so launches nothing."""
-    first = args
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    return str(kwargs.get("device") or getattr(first, "device", None)) == "meta"
+    if kwargs.get("device"):
+        return str(kwargs["device"]) == "meta"
+    inputs = args[0] if args and isinstance(args[0], list | tuple) else args
+    return any(isinstance(value, torch.Tensor) and value.is_meta for value in inputs)
 
 
 def _has_mask(indices):
