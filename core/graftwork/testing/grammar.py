@@ -48,6 +48,8 @@ SCHEMAS: list[tuple[dict[str, Any], str, str]] = [
     (STRING | {"format": "colour"}, '"red"', '"%"'),
     (STRING | {"enum": ["a.b", 'é"', 1]}, '"a.b"', "1"),
     (STRING | {"enum": ["a.b", 'é"']}, '"é\\""', '"axb"'),
+    ({"enum": ["größe", "東a🌍b", "\\xe9"]}, '"größe"', '"grö"'),
+    ({"const": "東a🌍b\\xe9"}, '"東a🌍b\\\\xe9"', '"東a🌍bé"'),
     (INTEGERS | {"minItems": 2, "uniqueItems": False}, "[1,1]", "[1]"),
     (INTEGERS | {"uniqueItems": True}, "[1,2]", "[1,1]"),
     (INTEGERS | {"contains": {"const": 1}}, "[1]", "[2]"),

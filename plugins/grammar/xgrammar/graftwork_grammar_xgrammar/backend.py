@@ -16,6 +16,7 @@ from graftwork_grammar_xgrammar.schemas import adapted
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 # In a string with a length limit the library allows control characters, which JSON forbids.
 _COUNTED_CHARACTER, _VALID_CHARACTER = r"(([^\"\\\r\n]))", r"(([^\"\\\0-\x1f]))"
+_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|.)")
 _MAX_THREADS = 8
 # Fewer masks take less time than starting the threads.
 _MIN_PARALLEL = 16
@@ -70,7 +71,9 @@ class XGrammarBackend(GrammarBackend):
             grammar = xgrammar.Grammar.from_json_schema(
                 text, any_whitespace=False, separators=(",", ":")
             )
-        return str(grammar).replace(_COUNTED_CHARACTER, _VALID_CHARACTER)
+        ebnf = str(grammar).replace(_COUNTED_CHARACTER, _VALID_CHARACTER)
+        # The library prints \xdf, but would read a hex digit after that as part of the escape.
+        return _ESCAPE.sub(lambda match: rf"\u00{match[1]}" if match[1] else match[0], ebnf)
 
     def _tags(self, tag: dict[str, Any]) -> str:
         tags = [
