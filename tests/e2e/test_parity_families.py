@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from graftwork.api import ConfigurationError, Provider, hookimpl
+from graftwork.api import ConfigurationError, PlatformProvider, Provider, hookimpl
 from tests.support.checkpoints import TINY, edit_config, edit_weights, randomize, write_checkpoint
 from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
@@ -158,6 +158,22 @@ class OlderBackend:
     @hookimpl
     def graftwork_attention_backends(self):
         yield Provider("older", lambda context: context.build("torch_native"))
+
+    @hookimpl
+    def graftwork_platforms(self):
+        prefers = {
+            "attention": ["older", "torch_native"],
+            "kernels": ["torch"],
+            "sampler": ["torch"],
+        }
+        yield PlatformProvider("elder", lambda context: context.build("cpu"), prefers=prefers)
+
+
+@pytest.mark.parametrize(("name", "chosen"), [("llama", "older"), ("gemma2", "torch_native")])
+def test_a_backend_that_lacks_a_feature_is_passed_over(variant, name, chosen):
+    with open_engine(variant(name), "elder", plugins=[OlderBackend()]) as (engine, _):
+        info = engine.get_server_info()
+    assert info["prefill_attention_backend"] == info["decode_attention_backend"] == chosen
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from graftwork.api import (
     AttentionBatch,
     AttentionSpec,
     Capability,
-    ConfigurationError,
     KVLayout,
     LayerKV,
     PageTable,
@@ -147,13 +146,7 @@ def _num_pools(spec: AttentionSpec) -> int:
 
 
 def _build_group(spec: AttentionSpec, build_backend: BackendFactory) -> _Group:
-    prefill, prefill_capabilities = build_backend("prefill", spec)
+    prefill, _ = build_backend("prefill", spec)
     decode, capabilities = build_backend("decode", spec)
-    for phase, declared in (("prefill", prefill_capabilities), ("decode", capabilities)):
-        if lacking := spec.needs.difference(declared):
-            raise ConfigurationError(
-                f"This model's attention needs {' and '.join(sorted(lacking))}, which the {phase} "
-                f"backend lacks. Choose another with {phase}_attention_backend."
-            )
     shares = Capability.SHARED_PREFIXES in capabilities and decode.wants_shared and not spec.window
     return _Group(prefill, decode, Capability.RECORDABLE in capabilities, shares)
