@@ -166,6 +166,7 @@ def test_config_files_as_people_save_them(show, text):
         ("enable-lora: yes", "line 1: enable-lora is not supported"),
         ("dtype: half\n\tpage-size: 4", "line 2: this is not YAML"),
         ("api-key: 'sesame\n", "line 1 to 2: this is not YAML"),
+        ("api-key: [sesame]", "line 1: api_key can't be that"),
         ("page-size=4", "line 1: write each option as"),
         ("version: 2", "line 1: version 2 is unknown"),
         ("config: other.yaml", "line 1: One config file"),
@@ -178,6 +179,14 @@ def test_a_bad_config_file_names_the_line_and_the_cause(show, text, message):
     assert message in line
     assert "my config.yaml" in line
     assert "sesame" not in line
+
+
+@pytest.mark.parametrize("key", ["-sesame", "--sesame"])
+def test_a_key_that_looks_like_a_flag_is_not_quoted(show, key):
+    assert show(f"--api-key {key} --page-size 4") == [
+        "graftwork: --api-key needs a value. If it starts with a hyphen, write --api-key=VALUE."
+    ]
+    assert show(f"--api-key={key}") == {"api_key": key}
 
 
 def test_an_empty_or_absent_config_file(show, tmp_path):
@@ -214,3 +223,29 @@ def test_a_dry_run_reports_everything_and_reads_no_weights(tiny_llama, tmp_path,
     lines = capsys.readouterr().err.splitlines()
     causes = ["--tp", "page_size", "'nope'", "context_length", "'huh'", "absent.jinja"]
     assert [sum(cause in line for line in lines) for cause in causes] == [1] * 6
+
+
+def test_a_dry_run_agrees_with_a_start(tiny_llama, tmp_path, capsys):
+    line = ["serve", "--model", tiny_llama, "--device", "cpu", "--port", "0"]
+    sound = f"--grammar-backend none --cache-dir {tmp_path}/new/kernels --dry-run"
+    assert main([*line, *sound.split()]) == 0
+    assert not (tmp_path / "new").exists()
+
+    conflicts = ["--chunked-prefill-size=0", "--schedule-low-priority-values-first"]
+    conflicts += [
+        "--prefill-only-one-req",
+        "--prefill-max-requests=3",
+        "--enable-weights-cpu-backup",
+    ]
+    causes = ["can't be 0", "needs enable_priority", "disagree", "needs enable_memory_saver"]
+    assert main([*line, *conflicts, "--log-level", "error"]) == 2
+    message = capsys.readouterr().err
+    assert all(cause in message for cause in causes)
+
+    (tmp_path / "file").touch()
+    others = f"""--bucket-time-to-first-token 2 1 --cache-dir {tmp_path}/file/kernels
+        --skip-tokenizer-init --reasoning-parser qwen3 --dry-run"""
+    causes += ["rising order", "cache_dir", "needs a tokenizer"]
+    assert main([*line, *conflicts, *others.split()]) == 2
+    lines = capsys.readouterr().err.splitlines()
+    assert [sum(cause in line for line in lines) for cause in causes] == [1] * 7

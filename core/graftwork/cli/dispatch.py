@@ -121,7 +121,7 @@ def _run_command(setup: Setup, entry: Entry, arguments: Sequence[str]) -> int:
 
     with reading.noting_problems():
         reading.problems += builder.command(entry).check()
-    check_engine(builder.engine_options, reading)
+    check_engine(setup.registry, builder.engine_options, reading)
     reading.require_no_problems()
     print("No problems found. The weights were not read.")
     return 0

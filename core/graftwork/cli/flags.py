@@ -108,7 +108,11 @@ class FlagParser(argparse.ArgumentParser):
         """argparse stops at the first mistake, so it gets only sound flags, spelt in full."""
         given: dict[str, _Given] = {}
         sound: list[str] = []
+        lacks_secret = False
         for first, *words in _split_at_flags(arguments):
+            may_be_secret, lacks_secret = lacks_secret, False
+            if may_be_secret and not names.exact(_name_of(first.partition("=")[0])):
+                continue  # The line fails anyway, and no message may quote this.
             if not first.startswith("--") or first in ("--", "--help"):
                 sound += [first, *words]
                 continue
@@ -124,7 +128,11 @@ class FlagParser(argparse.ArgumentParser):
                 elif equals or words or shape_of(target) == "bool":
                     sound += [as_flag(target.name) + equals + attached, *words]
                 else:
-                    raise ConfigurationError(f"{shown} needs a value.")
+                    lacks_secret = target.is_secret
+                    hint = f" If it starts with a hyphen, write {shown}=VALUE."
+                    raise ConfigurationError(
+                        f"{shown} needs a value.{hint if lacks_secret else ''}"
+                    )
         with reading.noting_problems():
             parsed, extra = self.parse_known_args(sound)
             options = self._flags | self._bare_words
@@ -148,9 +156,13 @@ def _split_at_flags(arguments: Sequence[str]) -> Iterator[list[str]]:
     return (list(arguments[a:b]) for a, b in itertools.pairwise([*starts, len(arguments)]))
 
 
+def _name_of(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
 def _resolve_flag(flag: str, names: Names) -> tuple[Target, bool]:
     """The option, and whether the flag is the `--no-` form of it."""
-    name = flag.removeprefix("--").replace("-", "_")
+    name = _name_of(flag)
     if "_" in flag:
         raise names.unknown(name, flag)
     negated = None if names.exact(name) else names.exact(name.removeprefix("no_"))
@@ -193,7 +205,10 @@ def _from_environment(names: Names, reading: Reading) -> dict[str, _Given]:
 def _checked(option: Option, value: Any) -> Any:
     shape = shape_of(option)
     if isinstance(value, str):
-        if option.name == "log_level":  # SGLang passes it to `logging`, in any case.
+        if option.name in (
+            "log_level",
+            "log_level_http",
+        ):  # SGLang passes it to `logging`, in any case.
             value = {"warn": "warning", "": "info"}.get(value.lower(), value.lower())
         elif shape == "list":
             value = value.split()

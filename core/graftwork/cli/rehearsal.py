@@ -1,31 +1,50 @@
 """What `--dry-run` checks of the engine: all that needs neither weights nor the device."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from graftwork.api import ConfigurationError, TokenizerContext
 from graftwork.cli.flags import Reading
+from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.sampling import parse_preferred
-from graftwork.registry import Setup
+from graftwork.registry import Registry, Setup
+from graftwork.registry.conflicts import find_conflicts
+from graftwork.registry.grammars import grammar_backend
 from graftwork.registry.kinds import KINDS
+from graftwork.registry.options import build_options, declared_options
 from graftwork.registry.settings import (
     FrontendOptions,
     HookOptions,
     ModelOptions,
+    ProcessOptions,
     SchedulingOptions,
 )
+from graftwork.registry.setup import options_classes
 from graftwork.runner.assembly import Assembly
+from graftwork.runner.directories import writable_directory
 
 
-def check_engine(options: Mapping[str, Any], reading: Reading) -> None:
+def check_engine(registry: Registry, options: Mapping[str, Any], reading: Reading) -> None:
     """Add to the reading's problems. One hides another only if that depends on it."""
     with reading.noting_problems():
-        setup = Setup(options)
+        setup = Setup(_sound_options(registry, options, reading))
+        reading.problems += find_conflicts(setup)
         model, frontend = setup.get(ModelOptions), setup.get(FrontendOptions)
         for kind in KINDS.values():
-            if kind.option and not (frontend.skip_tokenizer_init and "tokenizer" in kind.name):
-                with reading.noting_problems():
+            with reading.noting_problems():
+                if kind.name == "grammar":
+                    grammar_backend(setup)
+                elif kind.name.endswith("_parser"):
+                    setup.named(kind.name)
+                elif kind.option and not (
+                    frontend.skip_tokenizer_init and "tokenizer" in kind.name
+                ):
                     setup.require([kind.name])
+        if cache_dir := setup.get(ProcessOptions).cache_dir:
+            with reading.noting_problems():
+                writable_directory(_nearest_existing(cache_dir), "cache_dir")
         hooks = setup.get(HookOptions)
         for hook, names in (("middleware", hooks.middleware), ("observer", hooks.observers)):
             with reading.noting_problems():
@@ -42,10 +61,33 @@ def check_engine(options: Mapping[str, Any], reading: Reading) -> None:
             return
         with reading.noting_problems():
             _check_model(setup)
+        tokenizer = None
         if not frontend.skip_tokenizer_init:
             source = model.source(frontend.tokenizer_path)
             entry = setup.choose("tokenizer", subject=source.path)
-            setup.build(entry, TokenizerContext(source=source))
+            tokenizer = setup.build(entry, TokenizerContext(source=source))
+        Parsers(setup, tokenizer)
+
+
+def _sound_options(
+    registry: Registry, options: Mapping[str, Any], reading: Reading
+) -> dict[str, Any]:
+    """Without those of a class that refuses its values, so that the others are still checked."""
+    sound = dict(options)
+    for options_class in options_classes(registry):
+        try:
+            build_options(options_class, options)
+        except ConfigurationError as error:
+            reading.problems.append(str(error))
+            for option in declared_options(options_class):
+                sound.pop(option.name, None)
+    return sound
+
+
+def _nearest_existing(path: str) -> str:
+    """A dry run creates nothing: it may be run by another user than the server is."""
+    directory = Path(path).expanduser().absolute()
+    return str(next(place for place in (directory, *directory.parents) if os.path.exists(place)))
 
 
 def _check_model(setup: Setup) -> None:

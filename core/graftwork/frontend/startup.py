@@ -21,12 +21,12 @@ from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.processors import ProcessorMenu
 from graftwork.frontend.sampling import check_preferred_ids, parse_preferred
 from graftwork.registry import Entry, Setup
+from graftwork.registry.conflicts import find_conflicts
 from graftwork.registry.settings import (
     FrontendOptions,
     HookOptions,
     ModelOptions,
     ProcessOptions,
-    RolloutOptions,
     SchedulingOptions,
 )
 from graftwork.runner.loading import open_loader
@@ -56,9 +56,8 @@ def start(setup: Setup, host: Host | None = None) -> Started:
     setup.require(_LOOP_KINDS if options.skip_tokenizer_init else _LOOP_KINDS + _TEXT_KINDS)
     if not model.model_path:
         raise ConfigurationError("Give model_path: a checkpoint directory or a Hub id.")
-    rollouts = setup.get(RolloutOptions)
-    if rollouts.enable_weights_cpu_backup and not rollouts.enable_memory_saver:
-        raise ConfigurationError("enable_weights_cpu_backup needs enable_memory_saver.")
+    if conflicts := list(find_conflicts(setup)):
+        raise ConfigurationError("\n".join(conflicts))
     processors = ProcessorMenu(setup)
     preferred_params = parse_preferred(options.preferred_sampling_params)
     in_process = setup.get(ProcessOptions).in_process

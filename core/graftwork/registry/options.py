@@ -28,6 +28,10 @@ class Option:
         is_literal = typing.get_origin(self.annotation) is typing.Literal
         return typing.get_args(self.annotation) if is_literal else ()
 
+    @property
+    def is_secret(self) -> bool:
+        return self.name.endswith(("_key", "_keys", "_password", "_secret", "_token"))
+
     def check(self, value: Any) -> Any:
         """`value` as the option's type. Text that spells a number or a boolean is converted."""
         if isinstance(value, os.PathLike):
@@ -36,7 +40,8 @@ class Option:
             value = msgspec.convert(value, self.annotation, strict=False)
         except msgspec.ValidationError as error:
             wanted = f"Choose from {', '.join(map(str, self.choices))}" if self.choices else error
-            raise ConfigurationError(f"{self.name} can't be {value!r}. {wanted}.") from None
+            shown = "that" if self.is_secret else repr(value)
+            raise ConfigurationError(f"{self.name} can't be {shown}. {wanted}.") from None
         if isinstance(value, int | float):
             low = -math.inf if self.info.minimum is None else self.info.minimum
             high = math.inf if self.info.maximum is None else self.info.maximum

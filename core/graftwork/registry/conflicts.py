@@ -1,0 +1,18 @@
+"""Core's options that are each valid, but not together. A start and a dry run check the same."""
+
+from collections.abc import Iterator
+
+from graftwork.registry.settings import RolloutOptions, SchedulingOptions
+from graftwork.registry.setup import Setup
+
+
+def find_conflicts(setup: Setup) -> Iterator[str]:
+    scheduling, rollouts = setup.get(SchedulingOptions), setup.get(RolloutOptions)
+    if scheduling.chunked_prefill_size == 0:
+        yield "chunked_prefill_size can't be 0. Use -1 to never split prompts."
+    if scheduling.schedule_low_priority_values_first and not scheduling.enable_priority_scheduling:
+        yield "schedule_low_priority_values_first needs enable_priority_scheduling."
+    if scheduling.prefill_only_one_req and scheduling.prefill_max_requests not in (None, 1):
+        yield "prefill_only_one_req and prefill_max_requests disagree. Give only one."
+    if rollouts.enable_weights_cpu_backup and not rollouts.enable_memory_saver:
+        yield "enable_weights_cpu_backup needs enable_memory_saver."
