@@ -4,6 +4,7 @@ The directory holds the sockets and the engine's options. Standard input is a pi
 holds open and never writes to.
 """
 
+import gc
 import os
 import select
 import shutil
@@ -41,7 +42,13 @@ def main(directory: Path) -> None:
             return
         from graftwork.runner.startup import serve
 
-        serve(setup, link)
+        serve(setup, link, once_ready=_freeze_heap)
+
+
+def _freeze_heap() -> None:
+    """Otherwise each full collection stalls a step to walk the imported libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 def _exit_with_parent(directory: Path) -> None:

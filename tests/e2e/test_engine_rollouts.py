@@ -1,9 +1,11 @@
 """Pausing, lending memory and updating weights, against transformers."""
 
+import gc
 import random
 import socket
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -215,6 +217,19 @@ def test_no_request_runs_between_begin_and_end(engine, new):
     new.assert_matches(PROMPT, last(stream))
 
 
+def test_an_end_that_overtakes_its_begin_leaves_the_engine_serving(engine):
+    with ThreadPoolExecutor() as pool:
+        stream = engine.generate(None, ENDLESS, PROMPT, stream=True)
+        begin = pool.submit(engine.begin_weight_update)
+        wait_until(lambda: engine._client._calls or begin.done())
+        assert engine.end_weight_update()[0]
+        stream.close()
+        begin.result()
+    stopped_by = state(engine)["stopped_by"]
+    engine.end_weight_update()
+    assert stopped_by == []
+
+
 def test_a_refused_update_leaves_the_old_weights_serving(engine, old, new, tmp_path):
     good = [(name, tensor) for name, tensor in new.tensors.items() if name != NORM]
     for tensors, problem in [
@@ -327,6 +342,27 @@ def test_released_memory_goes_back_to_the_system(tiny_llama):
         assert held - psutil.Process().memory_info().rss > 0.9 * weights > 2**26
 
 
+def test_a_frozen_heap_keeps_no_dropped_recording(tiny_llama):
+    class Recording:
+        def __init__(self):
+            self.cycle = self
+
+    num_frozen = gc.get_freeze_count()
+    with small_engine(tiny_llama, **SAVER) as engine:
+        assert_at_rest(engine)
+        assert gc.get_freeze_count() <= num_frozen  # The heap is the caller's to freeze.
+        recording = Recording()
+        dropped = weakref.ref(recording)
+        gc.freeze()
+        try:
+            del recording
+            engine.release_memory_occupation()
+            assert dropped() is None
+            assert gc.get_freeze_count()
+        finally:
+            gc.unfreeze()
+
+
 def test_the_memory_saver_must_be_enabled(tiny_llama):
     with pytest.raises(ConfigurationError, match="needs enable_memory_saver"):
         small_engine(tiny_llama, enable_weights_cpu_backup=True)
@@ -369,7 +405,8 @@ def test_updates_from_a_trainers_group(engine, old, new, tmp_path, monkeypatch):
             new.assert_served_by(engine)
             assert not torch.distributed.is_initialized()
             if engine.get_server_info()["device"] == "cpu":
-                assert engine.destroy_weights_update_group()[0]
+                too_large = engine.update_weights_from_distributed([NORM], ["int8"], [[2**60]])
+                assert "is gone" in too_large[1]
         finally:
             trainer.kill()
     success, message = engine.update_weights_from_distributed([NORM], ["float32"], [[64]])

@@ -237,6 +237,19 @@ def test_named_and_custom_logit_processors_over_http(lines):
     assert ids({"token": 42}, custom_logit_processor=Force.to_str()) == [42] * 8
 
 
+def test_the_step_loop_s_heap_is_frozen(lines):
+    class Tell(CustomLogitProcessor):
+        def __call__(self, logits, custom_param_list=None):
+            import gc
+
+            logits[:, 42 if gc.get_freeze_count() else 43] = 1e4
+            return logits
+
+    body = {"input_ids": [5], "sampling_params": engines.GREEDY}
+    result = lines[1].call("/generate", custom_logit_processor=Tell.to_str(), **body)
+    assert set(result["output_ids"]) == {42}
+
+
 def test_workers_need_a_child_process(tiny_llama, capsys):
     line = ["serve", "--model", tiny_llama, "--port=0", "--in-process", "--tokenizer-worker-num=2"]
     assert main(line) == 2

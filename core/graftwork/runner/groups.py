@@ -53,8 +53,9 @@ class TrainerGroups:
     def receive(self, name: str, wanted: list[tuple[torch.dtype, tuple[int, ...]]]) -> list[Tensor]:
         """One broadcast from rank 0 for each dtype and shape."""
         group, device = self._find(name)
-        tensors = [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in wanted]
         try:
+            # Without room the group must go too, or the next update would get these broadcasts.
+            tensors = [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in wanted]
             for tensor in tensors:
                 group.broadcast(tensor, 0).wait()
             self._platform.synchronize()

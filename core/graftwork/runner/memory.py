@@ -1,5 +1,6 @@
 """Lends the device's memory to a trainer, and keeps requests off what is gone."""
 
+import gc
 from collections.abc import Iterable
 from typing import get_args
 
@@ -75,6 +76,7 @@ class Memory:
             self._scheduler.forget_kv()
             self._kv.free()
         self._guard()
+        _collect_frozen_garbage()
         self._runner.platform.trim_memory()
 
     def resume(self, command: ResumeMemory) -> None:
@@ -128,3 +130,11 @@ class Memory:
             )
         else:
             gate.open("memory")
+
+
+def _collect_frozen_garbage() -> None:
+    """A dropped recording may be in a cycle from before the heap was frozen."""
+    if gc.get_freeze_count():
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()

@@ -1,6 +1,7 @@
 """Brings the step loop up, and reports how it ends."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -56,7 +57,9 @@ logger = logging.getLogger("graftwork")
 _GIB = 2**30
 
 
-def serve(setup: Setup, link: Link[FromLoop, ToLoop]) -> None:
+def serve(
+    setup: Setup, link: Link[FromLoop, ToLoop], once_ready: Callable[[], None] = lambda: None
+) -> None:
     """Send `Ready` and run until `Stop`. Whatever goes wrong is sent as `Failed`."""
     process = setup.get(ProcessOptions)
     timeout = process.watchdog_timeout
@@ -71,7 +74,9 @@ def serve(setup: Setup, link: Link[FromLoop, ToLoop]) -> None:
         platform: Platform = setup.build(setup.platform, context)
         watchdog = Watchdog(timeout, lambda: link.send(stuck))
         with closing(watchdog), platform.activate(), torch.inference_mode(), ExitStack() as cleanup:
-            _start(setup, platform, link, watchdog, cleanup).run()
+            loop = _start(setup, platform, link, watchdog, cleanup)
+            once_ready()
+            loop.run()
     except ConfigurationError as error:
         link.send(Failed(str(error), misconfigured=True))
     except Exception as error:
@@ -211,16 +216,6 @@ def _scheduler_config(setup: Setup, platform: Platform) -> SchedulerConfig:
     if options.enable_mixed_chunk and not can_mix:
         raise ConfigurationError(
             f"The {setup.platform} can't do enable_mixed_chunk. Leave it unset."
-        )
-    if options.chunked_prefill_size == 0:
-        raise ConfigurationError("chunked_prefill_size can't be 0. Use -1 to never split prompts.")
-    if options.schedule_low_priority_values_first and not options.enable_priority_scheduling:
-        raise ConfigurationError(
-            "schedule_low_priority_values_first needs enable_priority_scheduling."
-        )
-    if options.prefill_only_one_req and options.prefill_max_requests not in (None, 1):
-        raise ConfigurationError(
-            "prefill_only_one_req and prefill_max_requests disagree. Give only one."
         )
     chunk = options.chunked_prefill_size or platform.defaults.chunked_prefill_size
     sign = -1 if options.schedule_low_priority_values_first else 1

@@ -37,6 +37,7 @@ class Updates:
     scheduler: Scheduler
     memory: Memory
     groups: TrainerGroups
+    _has_begun: bool = False
 
     @property
     def handlers(self) -> Handlers:
@@ -44,15 +45,23 @@ class Updates:
             UpdateFromDisk: self._from_disk,
             UpdateFromFile: self._from_file,
             UpdateFromGroup: self._from_group,
-            BeginUpdate: lambda _: Later(self._begin),
+            BeginUpdate: self._begin,
             EndUpdate: self._end,
         }
 
-    def _begin(self) -> str:
-        self.scheduler.gate.close("weight_update")
-        return "Requests wait until end_weight_update."
+    def _begin(self, _: BeginUpdate) -> Later:
+        def close_gate() -> str:
+            # A trainer that tires of waiting ends its update, and won't do so again.
+            if not self._has_begun:
+                raise RequestError("end_weight_update came while this waited for requests to end.")
+            self.scheduler.gate.close("weight_update")
+            return "Requests wait until end_weight_update."
+
+        self._has_begun = True
+        return Later(close_gate)
 
     def _end(self, _: EndUpdate) -> str:
+        self._has_begun = False
         self.scheduler.gate.open("weight_update")
         return "The weight update has ended."
 
