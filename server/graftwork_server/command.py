@@ -16,7 +16,7 @@ from graftwork.api import Chat, Command, ConfigurationError, EngineError, Reques
 from graftwork.api.middleware import Caller
 from graftwork_server.app import create_app
 from graftwork_server.contract import DEFAULT_ROUTES, RoutesContext, default_routes
-from graftwork_server.listener import Listener
+from graftwork_server.listener import Listener, leave_out_of_access_log
 from graftwork_server.options import ServerOptions
 from graftwork_server.service import Service
 from graftwork_server.workers import Orders, Workers
@@ -87,7 +87,11 @@ class Serve(Command):
             listener.stop(timeout=2)
 
     def _listen(self, listener: Listener, service: Service) -> None:
-        listener.start(self._create_app(service), self.context.engine_options["log_level"])
+        options = service.options
+        level = options.log_level_http or self.context.engine_options["log_level"]
+        if prefixes := options.uvicorn_access_log_exclude_prefixes:
+            leave_out_of_access_log(prefixes)
+        listener.start(self._create_app(service), level)
 
     def _problem_with_workers(self) -> str | None:
         in_process = self.context.engine_options.get("in_process")

@@ -1,5 +1,6 @@
 """A listening socket, and uvicorn on a thread to serve it."""
 
+import logging
 import os
 import socket
 import threading
@@ -61,6 +62,16 @@ class Listener:
     def __exit__(self, *_: object) -> None:
         if self.stop(timeout=1):
             self._socket.close()
+
+
+def leave_out_of_access_log(prefixes: tuple[str, ...]) -> None:
+    def is_wanted(record: logging.LogRecord) -> bool:
+        match record.args:
+            case (_client, _method, str(path), *_):
+                return not path.startswith(prefixes)
+        return True
+
+    logging.getLogger("uvicorn.access").addFilter(is_wanted)
 
 
 def _allow_many_connections() -> None:

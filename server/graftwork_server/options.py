@@ -29,6 +29,12 @@ class ServerOptions:
     drain_timeout: float = option(
         20.0, "Seconds that requests may go on after SIGTERM, until they are aborted.", minimum=0
     )
+    log_level_http: Literal["debug", "info", "warning", "error", "critical"] | None = option(
+        None, "The log level for HTTP, where info has a line for each request. Default: log_level."
+    )
+    uvicorn_access_log_exclude_prefixes: tuple[str, ...] = option(
+        (), "Leave out those lines for paths that begin so, such as /health."
+    )
     skip_server_warmup: bool = option(False, "Report ready without running a request first.")
     sampling_defaults: Literal["model", "openai"] = option(
         "model", "Whose sampling defaults a chat request gets: the checkpoint's or OpenAI's."

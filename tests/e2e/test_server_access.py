@@ -9,7 +9,8 @@ from graftwork.cli import main
 from graftwork_server.api import RoutesContext, ServerOptions, Service
 from graftwork_server.openai.routes import OpenAIRoutes
 from graftwork_server.routes.native import NativeRoutes
-from tests.support.servers import Server
+from graftwork_server.routes.status import _is_secret
+from tests.support.servers import Server, wait_until
 
 PLUGIN = "tests.support.routes_plugin"
 USER, ADMIN = "user-sesame", "admin-sesame"
@@ -46,6 +47,7 @@ def locked(tmp_path_factory, served_model):
     flags = f"--api-key {USER} --routes named --stamp inked --in-process --log-level debug"
     flags += " --max-total-tokens 2000 --allowed-origins http://ui.test --return-token-ids"
     flags += " --sampling-defaults openai --skip-server-warmup"
+    flags += " --uvicorn-access-log-exclude-prefixes /health /ready"
     with Server(folder, served_model, *flags.split(), "--config", folder / "server.yaml") as server:
         yield server.ready()
     assert "sesame" not in server.log
@@ -91,6 +93,24 @@ def test_keys_are_hidden(locked):
     response = locked.http.get("/server_info", headers=bearer(USER))
     assert response.json()["api_key"] == response.json()["admin_api_key"] == "<hidden>"
     assert "sesame" not in response.text + repr(ServerOptions(api_key=USER))
+
+
+def test_a_list_of_keys_is_hidden_too():
+    assert _is_secret("tenant_keys", ["sesame"])
+    assert not _is_secret("add_bos_token", True)
+
+
+def test_the_access_log_leaves_out_the_probes(locked):
+    locked.http.get("/health")
+    locked.http.get("/after_health")
+    wait_until(lambda: "GET /after_health" in locked.log, 5)
+    assert "GET /health" not in locked.log
+
+
+def test_http_has_a_log_level_of_its_own(server):
+    server.state()
+    server.state()
+    assert "GET /server_info" not in server.log
 
 
 def test_only_the_allowed_origins_may_call_from_a_browser(locked):

@@ -198,7 +198,7 @@ def test_released_memory_gives_503_until_it_is_resumed(admin):
 
 def test_weights_from_tensors_and_from_disk(admin, served_model, weights):
     def send_file(content, query=""):
-        headers = {"content-type": "application/octet-stream"}
+        headers = {"content-type": "Application/octet-stream; charset=binary"}
         return admin.http.post(f"{path}{query}", content=content, headers=headers)
 
     path, before = "/update_weights_from_tensor", output_of(admin)

@@ -16,7 +16,7 @@ router = APIRouter()
 
 _ONE_RANK = {"tp_size": 1, "pp_size": 1, "dp_size": 1, "disaggregation_mode": "null"}
 """What routers look for, unless a plugin declares these options."""
-_SECRET_ENDINGS = ("_key", "_password", "_secret", "_token")
+_SECRET_ENDINGS = ("_key", "_keys", "_password", "_secret", "_token")
 
 
 @router.get("/server_info")
@@ -112,4 +112,4 @@ async def read_state(engine: Engine) -> Any:
 
 
 def _is_secret(name: str, value: object) -> bool:
-    return isinstance(value, str) and name.endswith(_SECRET_ENDINGS)
+    return not isinstance(value, int | None) and name.endswith(_SECRET_ENDINGS)

@@ -117,7 +117,8 @@ async def end_update(request: Request) -> Response:
 
 async def _read_bucket(request: Request) -> tuple[bytes, UpdateBody]:
     """A file as the body, with the settings in the query string, or else JSON."""
-    if request.headers.get("content-type") == "application/octet-stream":
+    media_type = request.headers.get("content-type", "").partition(";")[0]
+    if media_type.strip().lower() == "application/octet-stream":
         try:
             settings = msgspec.convert(dict(request.query_params), UpdateBody, strict=False)
         except msgspec.ValidationError as error:
