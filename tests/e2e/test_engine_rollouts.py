@@ -413,3 +413,15 @@ def test_updates_from_a_trainers_group(engine, old, new, tmp_path, monkeypatch):
     assert not success
     assert "no group" in message or "broke off" in message
     new.assert_served_by(engine)
+
+
+def test_a_port_that_stays_silent_does_not_hang_the_loop(tiny_llama):
+    with (
+        small_engine(tiny_llama, dist_timeout=0.2, **SAVER) as engine,
+        ThreadPoolExecutor() as pool,
+        socket.create_server(("127.0.0.1", 0)) as silent,
+    ):
+        group = *silent.getsockname(), 1, 2
+        joining = pool.submit(engine.init_weights_update_group, *group, backend="gloo")
+        assert "can't be joined" in joining.result(10)[1]
+        assert_at_rest(engine)

@@ -1,6 +1,10 @@
 """Process groups over which trainers broadcast weights. They leave torch's default group alone."""
 
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,9 +34,10 @@ class TrainerGroups:
         if backend is None or (command.backend != "gloo" and device.type == "cpu"):
             raise RequestError(f"The backend {command.backend} can't run here. Use gloo.")
         try:
-            store = distributed.TCPStore(
-                command.master_address, command.master_port, size, timeout=self._timeout
-            )
+            address = command.master_address, command.master_port
+            connect = partial(distributed.TCPStore, *address, size, timeout=self._timeout)
+            # It may retry for a second period, and waits for ever on a port that stays silent.
+            store = _within(2 * self._timeout.total_seconds(), connect)
             # The trainer adds the first prefix, and torch the others when it makes the group.
             for prefix in (name, f"{name}/", f"{device.type}/"):
                 store = distributed.PrefixStore(prefix, store)
@@ -77,3 +82,20 @@ class TrainerGroups:
         if name not in self._groups:
             raise RequestError(f"There is no group {name!r}. Call init_weights_update_group first.")
         return self._groups[name]
+
+
+def _within(seconds: float, work: Callable[[], Any]) -> Any:
+    """What `work` gives. If that takes too long, it is left behind on its thread."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="graftwork-rendezvous", daemon=True).start()
+    try:
+        return outcome.result(seconds)
+    except TimeoutError:
+        raise RuntimeError(f"There was no answer within {seconds:g} s.") from None
