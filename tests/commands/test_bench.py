@@ -144,6 +144,15 @@ def test_a_dataset_is_sent_as_written(graftwork, tmp_path, encoding):
     assert sent == {"é\u2028": 2, "b": 128}
 
 
+def test_half_an_emoji_in_a_dataset_costs_only_that_character(graftwork, tmp_path):
+    file = tmp_path / "prompts.json"
+    file.write_text(json.dumps([{"prompt": "a\ud83d"}, {"conversations": [{"value": "\ude00b"}]}]))
+    with mock_server(lambda body: (200, STREAM)) as server:
+        flags = ["--url", server.url, "--dataset", file, "--warmup-requests=0"]
+        assert graftwork("bench", *flags).status == 0
+    assert {body["prompt"] for *_, body in server.seen} == {"a?", "?b"}
+
+
 def test_a_flag_that_would_do_nothing_is_refused(graftwork, served, model_flags, tmp_path):
     url = ["--url", served.url]
     for flags, message in [
@@ -152,6 +161,7 @@ def test_a_flag_that_would_do_nothing_is_refused(graftwork, served, model_flags,
         ([*url, "--dtype=half"], "--dtype can't change a server"),
         ([*url, "--dataset=x", "--input-len=3"], "--input-len is for random prompts"),
         ([*url, "--route=chat", *IDS], "takes text"),
+        ([*url, '--extra-body={"sampling_params": 5}'], "must be a JSON object"),
         ([*url, "--output-file", tmp_path], "Can't write"),
     ]:
         outcome = graftwork("bench", *flags)

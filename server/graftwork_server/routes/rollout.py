@@ -73,4 +73,4 @@ async def start_profile(request: Request) -> Response:
 @router.api_route("/stop_profile", methods=["GET", "POST"])
 async def stop_profile(request: Request) -> Response:
     await run_in_threadpool(Service.of(request).engine.stop_profile)
-    return PlainTextResponse("Stop profiling. The trace has been written.\n")
+    return PlainTextResponse("Stop profiling. The steps that ran, if any, are in the trace.\n")

@@ -65,6 +65,8 @@ class Bench(Command):
             _refuse(changed & online, "needs --url.")
         else:
             raise ConfigurationError("Give --url to measure a server, or --model for the engine.")
+        if not isinstance((options.extra_body or {}).get("sampling_params"), dict | None):
+            raise ConfigurationError("sampling_params in --extra-body must be a JSON object.")
         if options.dataset:
             _refuse(changed & set(RANDOM_ONLY), "is for random prompts, not for --dataset.")
 

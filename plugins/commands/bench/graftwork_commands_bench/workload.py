@@ -91,12 +91,17 @@ def _rows(text: str) -> Iterator[tuple[str, Any]]:
 def _prompt(place: str, row: Any, default_length: int) -> Prompt | None:
     match row:
         case {"conversations": [{"value": str(content)}, *_]} if content:
-            return Prompt(content, default_length)
+            return Prompt(_whole(content), default_length)
         case {"conversations": list()}:
             return None  # ShareGPT has empty ones.
         case {"prompt": str() | [int(), *_]} if content := row["prompt"]:
             length = next((row[key] for key in LENGTH_KEYS if key in row), default_length)
             if type(length) is not int or length < 1:
                 raise ValueError(f"{place} needs max_tokens as a bare integer above 0, like 128.")
-            return Prompt(content, length)
+            return Prompt(_whole(content) if isinstance(content, str) else content, length)
     raise ValueError(f"{place} needs a `prompt`, as text or ids, or ShareGPT's `conversations`.")
+
+
+def _whole(text: str) -> str:
+    """Scraped text may hold half of an emoji's surrogate pair, which can't be sent."""
+    return text.encode(errors="replace").decode()
