@@ -238,7 +238,7 @@ def test_a_dry_run_agrees_with_a_start(tiny_llama, tmp_path, capsys):
         "--enable-weights-cpu-backup",
     ]
     causes = ["can't be 0", "needs enable_priority", "disagree", "needs enable_memory_saver"]
-    assert main([*line, *conflicts, "--log-level", "error"]) == 2
+    assert main([*line, *conflicts]) == 2
     message = capsys.readouterr().err
     assert all(cause in message for cause in causes)
 
