@@ -82,5 +82,7 @@ def _spread(name, key, parameter):
     if parameter.dim() == 1 or key.endswith("bias"):
         is_scale = key.endswith("weight") and not name.startswith("gemma")  # Gemma adds the one.
         return is_scale * (sharpness if "q_norm" in key else 1), 0.2
+    if key.endswith(("gate.weight", "router.weight")) and "deepseek" not in name:
+        return 0, 2.5 * parameter.shape[-1] ** -0.5
     inputs = parameter.shape[0 if name == "gpt2" and ".h." in key else -1]
     return 0, inputs**-0.5 * (sharpness if "q_proj" in key else 1)

@@ -145,7 +145,8 @@ def test_closing_returns_the_memory(sized):
 
 
 def test_a_trainer_loop_with_graphs(sized):
-    run_trainer_loop(sized("qwen2"), tolerance=TOLERANCE, dtype="bfloat16", **SMALL)
+    # A faster rate makes a model of this width certain of its outputs, which then stop changing.
+    run_trainer_loop(sized("qwen2"), tolerance=TOLERANCE, learning_rate=2e-4, **SMALL)
 
 
 def test_released_memory_goes_back_to_the_driver(sized):

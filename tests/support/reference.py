@@ -15,6 +15,9 @@ LOGPROBS = {"return_logprob": True, "top_logprobs_num": 3}
 class Reference:
     def __init__(self, path, *, dtype=torch.float32, device="cpu"):
         self.model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype).to(device).eval()
+        if getattr(self.model.config, "attn_logit_softcapping", None):
+            # Earlier releases default to an attention that leaves the cap out.
+            self.model.set_attn_implementation("eager")
 
     @torch.no_grad()
     def logits(self, token_ids):

@@ -24,13 +24,15 @@ def buckets(model):
     return [tensors[i : i + BUCKET_SIZE] for i in range(0, len(tensors), BUCKET_SIZE)]
 
 
-def run_trainer_loop(path, *, tolerance=TOLERANCE, after_resuming=None, **keywords):
+def run_trainer_loop(
+    path, *, tolerance=TOLERANCE, after_resuming=None, learning_rate=0.02, **keywords
+):
     """Start from random weights. Each round's logprobs must be the trainer's, not the last round's.
 
     `after_resuming(engine)` is called before each round's requests.
     """
     trainer = Reference(path)
-    optimizer = torch.optim.Adam(trainer.model.parameters(), lr=0.02)
+    optimizer = torch.optim.Adam(trainer.model.parameters(), lr=learning_rate)
     options = {"load_format": "dummy", "enable_memory_saver": True, "skip_tokenizer_init": True}
     with Engine(model_path=str(path), **options | keywords) as engine:
         for number in range(NUM_ROUNDS):
