@@ -27,7 +27,7 @@ from graftwork.api.hookspecs import hookimpl
 from graftwork.api.kernels import Experts, KernelContext, Kernels, Routing
 from graftwork.api.loading import Loader, LoaderContext, ModelConfig, Source, WeightRequest
 from graftwork.api.middleware import Caller, IncomingRequest, Middleware, MiddlewareContext
-from graftwork.api.models import Batch, Model, ModelContext
+from graftwork.api.models import Attend, Batch, Conversion, Model, ModelContext
 from graftwork.api.observers import LoopFigures, Observer, ObserverContext, RequestRecord
 from graftwork.api.options import option
 from graftwork.api.parsers import (
@@ -64,6 +64,7 @@ from graftwork.api.text import (
 
 __all__ = [
     "API_VERSION",
+    "Attend",
     "AttentionBackend",
     "AttentionBatch",
     "AttentionContext",
@@ -80,6 +81,7 @@ __all__ = [
     "CommandProvider",
     "ConfigurationError",
     "Context",
+    "Conversion",
     "CustomLogitProcessor",
     "Detokenizer",
     "DetokenizerContext",

@@ -44,6 +44,11 @@ class Command(ABC):
     def __init__(self, context: CommandContext) -> None:
         self.context = context
 
+    @property
+    def starts_engine(self) -> bool:
+        """For `--dry-run`: False if these options make it a client, with no engine to check."""
+        return True
+
     def check(self) -> Iterable[str]:
         """For `--dry-run`: the problems that `run` would meet. Core checks the engine's options."""
         return ()

@@ -119,9 +119,12 @@ def _run_command(setup: Setup, entry: Entry, arguments: Sequence[str]) -> int:
 
     from graftwork.cli.rehearsal import check_engine  # It imports torch.
 
+    command = None
     with reading.noting_problems():
-        reading.problems += builder.command(entry).check()
-    check_engine(setup.registry, builder.engine_options, reading)
+        command = builder.command(entry)
+        reading.problems += command.check()
+    if command is None or command.starts_engine:
+        check_engine(setup.registry, builder.engine_options, reading)
     reading.require_no_problems()
     print("No problems found. The weights were not read.")
     return 0

@@ -35,6 +35,10 @@ class Bench(Command):
             dataset_prompts(options.dataset, options)
         return ()
 
+    @property
+    def starts_engine(self) -> bool:
+        return self.context.options.url is None
+
     def run(self) -> int:
         options: BenchOptions = self.context.options
         self._refuse_unused(options)

@@ -18,11 +18,15 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class ChatCommand(Command):
+    @property
+    def starts_engine(self) -> bool:
+        return "model_path" in self.context.engine_options and self.context.options.url is None
+
     def run(self) -> int:
         options: ChatOptions = self.context.options
         engine_options = self.context.engine_options
         model = engine_options.get("model_path")
-        if model and options.url is None:
+        if model and self.starts_engine:
             # The engine's notes on each request would land in the middle of replies.
             quiet = {"log_level": "warning"} if engine_options["log_level"] == "info" else {}
             with Engine(**{**engine_options, **quiet}) as engine:
