@@ -61,7 +61,9 @@ class Subschema:
         """Its keywords that can reject a value: no annotations, and none for other types."""
         kinds = {"number" if name == "integer" else name for name in self.types}
         known = _GENERAL.union(*(KEYWORDS_BY_TYPE.get(k, ()) for k in kinds or KEYWORDS_BY_TYPE))
-        idle = () if self.keywords.get("uniqueItems") else ("uniqueItems",)
+        idle = [] if self.keywords.get("uniqueItems") else ["uniqueItems"]
+        if self.keywords.get("propertyNames") in (True, {}, {"type": "string"}):  # As Zod writes.
+            idle.append("propertyNames")
         return known.intersection(self.keywords).difference(idle)
 
     def needs_intersection(self) -> str | None:

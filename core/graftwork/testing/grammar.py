@@ -32,6 +32,11 @@ SCHEMAS: list[tuple[dict[str, Any], str, str]] = [
     (RECORD | {"dependentRequired": {"a": ["b"]}}, '{"a":1,"b":2}', '{"a":1}'),
     ({"type": "object", "maxProperties": 1}, '{"a":1}', '{"a":1,"b":2}'),
     ({"type": "object", "propertyNames": {"pattern": "^a$"}}, '{"a":1}', '{"b":1}'),
+    (RECORD | {"propertyNames": STRING}, '{"a":1}', "{}"),
+    ({"type": "object", "properties": {'"': INTEGER}}, '{"\\"":1}', '{""":1}'),
+    ({"type": "number"}, "1.5", "1."),
+    (STRING | {"maxLength": 1}, '"a"', '"\t"'),
+    (STRING | {"pattern": "^[é🌍][^é]$"}, '"🌍a"', '"é""'),
     (INTEGER | {"minimum": 3, "exclusiveMaximum": 20}, "19", "20"),
     (INTEGER | {"multipleOf": 3}, "9", "10"),
     (INTEGER | {"multipleOf": 3, "minimum": 0}, "9", "10"),
@@ -108,6 +113,20 @@ class GrammarContract(Contract):
         assert allowed(matcher) == digits | {END}
         assert matcher.advance(ord("7"))
         assert allowed(matcher) == {END}
+
+    @pytest.mark.parametrize(
+        ("pattern", "text"), [("a|ab", "ab"), ("(a1)*", "a1a1"), ("(a1)*", ""), (r"^a\$$", "a$")]
+    )
+    def test_a_match_may_go_on_to_a_longer_one(self, pattern: str, text: str) -> None:
+        assert accepts(self.compiled("regex", pattern)(), text)
+
+    @pytest.mark.parametrize(("pattern", "bad"), [("^(?!a)[ab]$", '"a"'), ('^a"b$', '"a"b"')])
+    def test_a_hard_pattern_is_enforced_or_refused(self, pattern: str, bad: str) -> None:
+        try:
+            new_matcher = self.compiled("json_schema", STRING | {"pattern": pattern})
+        except ValueError:
+            return
+        assert not accepts(new_matcher(), bad)
 
     def test_tokens_without_text_are_never_allowed(self) -> None:
         assert 257 not in allowed(self.compiled("regex", ".*")())
@@ -187,7 +206,9 @@ class GrammarContract(Contract):
         for text in ("<f=b>", "so <f=a>{}</f>", '<f=a>{"a":1}', '<f=a>{"a":       1}</f>'):
             assert not accepts(new_matcher(), text)
 
-    @pytest.mark.parametrize(("kind", "text"), [("regex", "(a"), ("ebnf", "root ::= missing")])
+    @pytest.mark.parametrize(
+        ("kind", "text"), [("regex", "(a"), ("regex", "a)(b"), ("ebnf", "root ::= missing")]
+    )
     def test_a_malformed_grammar_is_refused(self, kind: GrammarKind, text: str) -> None:
         with pytest.raises(Exception, match=r"\w"):
             self.compiled(kind, text)

@@ -29,8 +29,8 @@ def to_lark(grammar: Grammar, whitespace: str | None) -> str:
 
 def _json(schema: dict[str, Any], whitespace: str | None) -> str:
     for part in subschemas(schema):
-        if part.keywords.get("uniqueItems") is False:
-            del part.keywords["uniqueItems"]
+        for keyword in {"uniqueItems", "propertyNames"} - part.constraints:
+            part.keywords.pop(keyword, None)
     # This replaces the caller's own, with which the library would skip keywords in silence.
     options = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
     return f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"

@@ -19,6 +19,7 @@ _MAX_REFERENCE_DEPTH = 3
 _ESCAPE = r"\\[dw.+*?()|{}\[\]/-]"
 _CLASS = r"\[(?:\\[dw.-]|\w-\w|[\w .@+/:])+-?\]"
 _PLAIN_PATTERN = re.compile(rf"\^?(?:{_ESCAPE}|{_CLASS}|[\w @/:,(){{}}|+*?-])*\$?", re.ASCII)
+_NEEDS_ESCAPE = re.compile(r'["\\\0-\x1f]')
 _WIDE_RANGE = re.compile(r"[0-9A-Z]-[_a-z]")
 
 
@@ -59,6 +60,8 @@ def _unenforced(schema: Subschema) -> str | None:
         keywords.get("properties", ())
     ):
         return "required for a name that properties lacks"
+    if "properties" in constraints and any(map(_NEEDS_ESCAPE.search, keywords["properties"])):
+        return "a property name with a quote, a backslash or a control character"
     if "prefixItems" in constraints:
         size = len(keywords["prefixItems"])
         if not keywords.get("minItems", 0) <= size <= keywords.get("maxItems", size):

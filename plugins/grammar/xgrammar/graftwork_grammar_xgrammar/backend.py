@@ -11,11 +11,12 @@ import xgrammar
 from numpy.typing import NDArray
 
 from graftwork.api.grammar import Grammar, GrammarBackend, GrammarContext, Matcher
-from graftwork_grammar_xgrammar.schemas import adapted
+from graftwork.api.schemas import subschemas
+from graftwork_grammar_xgrammar.schemas import adapted, patterns_in
 
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 # In a string with a length limit the library allows control characters, which JSON forbids.
-_COUNTED_CHARACTER, _VALID_CHARACTER = r"(([^\"\\\r\n]))", r"(([^\"\\\0-\x1f]))"
+_COUNTED_CHARACTER, _VALID_CHARACTER = r"[^\"\\\r\n]", r"[^\"\\\0-\x1f]"
 _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|.)")
 _MAX_THREADS = 8
 # Fewer masks take less time than starting the threads.
@@ -65,6 +66,8 @@ class XGrammarBackend(GrammarBackend):
     def _json(self, schema: dict[str, Any]) -> str:
         """The schema as EBNF."""
         text = json.dumps(adapted(schema), ensure_ascii=False)
+        for pattern in {p for part in subschemas(schema) for p in patterns_in(part)}:
+            _check_pattern(pattern)
         if longest := self.context.max_whitespace:
             grammar = xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=longest)
         else:
@@ -88,6 +91,16 @@ class XGrammarBackend(GrammarBackend):
         rules = {name: tag[name] for name in ("triggers", "at_least_one", "stop_after_first")}
         layout = {"type": "triggered_tags", "tags": tags, **rules}
         return json.dumps({"type": "structural_tag", "format": layout}, ensure_ascii=False)
+
+
+def _check_pattern(pattern: str) -> None:
+    """Where its rule for JSON strings fails, the library falls back on one that breaks the JSON."""
+    alone = xgrammar.Grammar.from_json_schema(json.dumps({"type": "string", "pattern": pattern}))
+    if "json_string=true" not in str(alone):
+        raise ValueError(
+            f"xgrammar can't write the escapes that the pattern {pattern[:200]!r} needs. "
+            "Leave that out, or start the engine with grammar_backend=llguidance."
+        )
 
 
 class _Matcher(Matcher):

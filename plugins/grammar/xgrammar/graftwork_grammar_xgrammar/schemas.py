@@ -1,5 +1,6 @@
 """Where XGrammar departs from JSON Schema. It says nothing of a keyword that it skips."""
 
+import re
 from typing import Any
 
 from graftwork.api.grammar import Grammar
@@ -17,6 +18,9 @@ _FORMATS = {
 _LENGTHS = {"minLength", "maxLength"}
 _PROPERTY_RULES = {"properties", "patternProperties", "propertyNames", "unevaluatedProperties"}
 _MAX_MULTIPLES_RANGE = 1000
+_ESCAPE = re.compile(r"\\.")
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_WIDE_OR_ESCAPE = re.compile(r"\\?([^\0-\x7f])|\\.")
 
 
 def objection(grammar: Grammar) -> str | None:
@@ -27,6 +31,12 @@ def adapted(root: dict[str, Any]) -> dict[str, Any]:
     """Changes `root` to say the same in a way that the library reads correctly."""
     for schema in list(subschemas(root)):
         keywords = schema.keywords
+        if "propertyNames" not in schema.constraints:
+            keywords.pop("propertyNames", None)
+        if "pattern" in keywords:
+            keywords["pattern"] = _in_ascii(keywords["pattern"])
+        if rules := keywords.get("patternProperties"):
+            keywords["patternProperties"] = {_in_ascii(key): rules[key] for key in rules}
         if not schema.types and (implied := _implied_types(schema)):
             keywords["type"] = implied
         # It allows only the items and properties that a schema lists, even if that is none.
@@ -37,6 +47,17 @@ def adapted(root: dict[str, Any]) -> dict[str, Any]:
         if "object" in schema.types and not keywords.keys() & _PROPERTY_RULES:
             keywords.setdefault("additionalProperties", True)
     return root
+
+
+def patterns_in(schema: Subschema) -> list[str]:
+    constraints, keywords = schema.constraints, schema.keywords
+    own = [keywords["pattern"]] if "pattern" in constraints else []
+    return [*own, *keywords["patternProperties"]] if "patternProperties" in constraints else own
+
+
+def _in_ascii(pattern: str) -> str:
+    """With any other character in a pattern, the library lets it match a bare quote."""
+    return _WIDE_OR_ESCAPE.sub(lambda m: rf"\u{{{ord(m[1]):x}}}" if m[1] else m[0], pattern)
 
 
 def _implied_types(schema: Subschema) -> list[str]:
@@ -51,6 +72,8 @@ def _unenforced(schema: Subschema) -> str | None:
         return f"the format {keywords['format']!r}"
     if (rules := constraints & {"format", "pattern"}) and len(rules | constraints & _LENGTHS) > 1:
         return " together with ".join(sorted(rules | constraints & _LENGTHS)[:2])
+    if any(_LOOKAROUND.search(_ESCAPE.sub("_", pattern)) for pattern in patterns_in(schema)):
+        return "a pattern with look-around"
     if "multipleOf" in constraints and not _has_plain_multiples(schema):
         return "this multipleOf"
     if "required" in constraints and set(keywords["required"]) - set(
