@@ -5,13 +5,15 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import psutil
 import pytest
 
-from graftwork.api import ConfigurationError, EngineError, RequestError
+from graftwork.api import ConfigurationError, EngineError, Provider, RequestError, hookimpl
+from graftwork.runner.grammars.library import MAX_COMPILES_AT_ONCE
 from tests.support.checkpoints import EOS_ID, TURN_START, TURN_START_ID
 from tests.support.engines import PLATFORMS, assert_at_rest, small_engine, state, wait_until
 from tests.support.parity import open_engine
-from tests.support.schemas import BOOLEAN, INTEGER, STRING, array, record
+from tests.support.schemas import BOOLEAN, INTEGER, array, record
 
 BACKENDS = ("llguidance", "xgrammar", "outlines")
 SCHEMA = record(ok=BOOLEAN, city={"enum": ["東京", "Zürich"]})
@@ -47,6 +49,14 @@ def answer(engine, prompt="<think></think>", **parameters):
     result = engine.generate(prompt, {"max_new_tokens": 300, "sampling_seed": 0} | parameters)
     assert result["meta_info"]["finish_reason"]["type"] == "stop", result["text"]
     return result["text"]
+
+
+def is_running(log):
+    """Whether the process that wrote the last line of a compile's log is alive."""
+    try:
+        return psutil.Process(int(log.read_text().split()[-1])).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @pytest.mark.parametrize(
@@ -146,7 +156,7 @@ def test_unusable_whitespace_patterns_are_refused_at_start_up(tiny_llama, option
         ({"json_schema": "[" * 100_000}, "at most 64 deep"),
         ({"json_schema": {"enum": [{1, 2}]}}, "must be JSON"),
         ({"json_schema": array(INTEGER, uniqueItems=True)}, "uniqueItems at #. No installed"),
-        ({"json_schema": {"propertyNames": STRING}}, "propertyNames .* grammar_backend=xgrammar"),
+        ({"json_schema": {"propertyNames": {"maxLength": 2}}}, "Names .* grammar_backend=xgrammar"),
         ({"json_schema": {"oneOf": [INTEGER, {}], "x-guidance": {"lenient": True}}}, "oneOf"),
         ({"regex": "(a"}, "regex can't be used"),
         ({"regex": "a" * 300_000}, "at most 262144 characters"),
@@ -252,6 +262,42 @@ def test_a_slow_compile_holds_only_its_own_requests(moody, tmp_path):
         assert not kept.done()
         go.touch()
         assert kept.result() == "wait"
+
+
+def test_compiles_that_nobody_waits_for_give_way(tiny_llama, tmp_path):
+    cues = [tmp_path / str(number) for number in range(MAX_COMPILES_AT_ONCE)]
+    logs = [cue.with_suffix(".log") for cue in cues]
+    slow = [{"regex": f"wait:{cue}"} for cue in cues]
+    options = {"grammar_backend": "moody", "grammar_compile_timeout": 600}
+    with (
+        ThreadPoolExecutor(2) as threads,
+        small_engine(tiny_llama, plugins=["tests.support.grammar_plugin"], **options) as engine,
+    ):
+        threads.submit(engine.generate, ["Hi"] * len(slow), slow)
+        wait_until(lambda: all(log.exists() and log.read_text() for log in logs))
+        engine.abort_request(abort_all=True)
+        assert threads.submit(answer, engine, regex="quick").result(10) == "quick"
+        wait_until(lambda: not any(is_running(log) for log in logs))
+
+        logs[0].unlink()
+        pending = threads.submit(engine.generate, "Hi", slow[0])
+        wait_until(lambda: logs[0].exists() and logs[0].read_text())
+        engine.pause_generation(mode="in_place")
+    assert isinstance(pending.exception(10), EngineError)
+    wait_until(lambda: not is_running(logs[0]))
+
+
+def test_a_backend_that_is_not_named_is_built_before_any_request(tiny_llama):
+    built = []
+
+    class Plugin:
+        @hookimpl
+        def graftwork_grammar_backends(self):
+            yield Provider("mine", built.append)
+
+    others = [f"grammar-{name}" for name in BACKENDS]
+    with small_engine(tiny_llama, plugins=[Plugin()], disable_plugins=others):
+        assert len(built) == 1
 
 
 def test_the_cache_is_used_and_bounded(moody, tmp_path):

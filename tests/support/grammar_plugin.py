@@ -28,7 +28,7 @@ class Moody(GrammarBackend):
             bytearray(2**33)
         if cue == "wait":
             with open(f"{path}.log", "a") as log:
-                log.write("compiled\n")
+                log.write(f"compiled by {os.getpid()}\n")
             while not Path(path).exists():
                 time.sleep(0.01)
         if cue in ("raise", "dawdle"):

@@ -30,6 +30,7 @@ _LEAST_SIZE = 2**20
 @dataclass
 class _Compile:
     future: Future[Compiled]
+    abandoned: threading.Event
     waiting: dict[str, RequestSpec] = field(default_factory=dict)
 
 
@@ -45,7 +46,6 @@ class GrammarLibrary:
         self.entry = grammar_backend(setup)
         self._threads = ThreadPoolExecutor(MAX_COMPILES_AT_ONCE, "graftwork-grammar")
         self._sandbox: Sandbox | None = None
-        self._building = threading.Lock()
         self._compiles: dict[Grammar, _Compile] = {}
         self._finished = SimpleQueue[Grammar]()
         self._cache = OrderedDict[Grammar, Compiled]()
@@ -64,17 +64,22 @@ class GrammarLibrary:
             max_whitespace=longest,
             whitespace_pattern=options.constrained_json_whitespace_pattern,
         )
-        if self.entry and can_isolate(self._setup, self.entry):
+        if not self.entry:
+            return
+        if can_isolate(self._setup, self.entry):
             self._sandbox = Sandbox(self._setup, self.entry, self._context)
-        if self.entry and options.constrained_json_whitespace_pattern is not None:
+            if self._setup.named("grammar"):
+                self._sandbox.start()
+        # Importing a library holds the GIL for seconds, which running requests would feel.
+        self.backend = build_backend(self._setup, self.entry, self._context)
+        if options.constrained_json_whitespace_pattern is not None:
+            trial = Grammar("json_schema", '{"type": "array", "items": {"const": 1}}')
             try:
-                self._compile(Grammar("json_schema", '{"type": "array", "items": {"const": 1}}'))
+                self._compile(trial, threading.Event())
             except RequestError as error:
                 raise ConfigurationError(
                     f"constrained_json_whitespace_pattern can't be used. {error}"
                 ) from None
-        elif self.entry and self._setup.named("grammar"):
-            self._build()
 
     def prepare(self, spec: RequestSpec) -> bool:
         if spec.guide is None:
@@ -86,8 +91,9 @@ class GrammarLibrary:
                 self._cache.move_to_end(grammar)
             return True
         if grammar not in self._compiles:
-            future = self._threads.submit(self._compile, grammar)
-            self._compiles[grammar] = _Compile(future)
+            abandoned = threading.Event()
+            future = self._threads.submit(self._compile, grammar, abandoned)
+            self._compiles[grammar] = _Compile(future, abandoned)
             future.add_done_callback(lambda _: self._finished.put(grammar))
         self._compiles[grammar].waiting[spec.id] = spec
         return False
@@ -105,7 +111,9 @@ class GrammarLibrary:
         self._live.pop(spec.id, None)
         if spec.guide and (grammar := spec.guide.grammar) and (job := self._compiles.get(grammar)):
             job.waiting.pop(spec.id, None)
-            if not job.waiting and job.future.cancel():
+            if not job.waiting:
+                job.future.cancel()
+                job.abandoned.set()
                 del self._compiles[grammar]
 
     def new_guide(self, request_id: str) -> Guide:
@@ -132,19 +140,9 @@ class GrammarLibrary:
             self._cached_bytes -= self._cache.popitem(last=False)[1].size
         return None
 
-    def _build(self) -> None:
-        """Put off until the first grammar, as a library can take seconds to import."""
-        assert self.entry
-        with self._building:
-            if not hasattr(self, "backend"):
-                if self._sandbox:
-                    self._sandbox.start()
-                self.backend = build_backend(self._setup, self.entry, self._context)
-
-    def _compile(self, grammar: Grammar) -> Compiled:
-        self._build()
+    def _compile(self, grammar: Grammar, abandoned: threading.Event) -> Compiled:
         if self._sandbox:
-            compiled = self._sandbox.compile(grammar)
+            compiled = self._sandbox.compile(grammar, abandoned)
         else:
             try:
                 compiled = self.backend.compile(grammar)

@@ -6,6 +6,7 @@ it is handed, and the fork answers the one grammar on that socket.
 
 import os
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -27,7 +28,8 @@ from graftwork.registry.settings import GrammarOptions
 MAX_COMPILE_BYTES = 4 * 2**30
 MAX_COMPILED_BYTES = 2**28
 
-_STARTED, _COMPILED, _REFUSED = b"s", b"c", b"r"
+_COMPILED, _REFUSED = b"c", b"r"
+_POLL_MILLISECONDS = 50
 _MAX_MESSAGE_LENGTH = 600
 
 
@@ -75,16 +77,17 @@ class Sandbox:
                 self._parent = _spawn(msgspec.msgpack.encode(self._brief))
             return self._parent[1]
 
-    def compile(self, grammar: Grammar) -> bytes:
+    def compile(self, grammar: Grammar, abandoned: threading.Event) -> bytes:
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as replies:
             with theirs:
                 socket.send_fds(self.start(), [b"."], [theirs.fileno()])
             ours.sendall(msgspec.msgpack.encode(grammar))
             ours.shutdown(socket.SHUT_WR)
-            if replies.read(1) != _STARTED:
+            if not (pid := int.from_bytes(replies.read(4))):
                 raise EngineError("The process that compiles grammars has ended.")
             started = time.monotonic()
+            _await_fork(ours, pid, abandoned)
             size = int.from_bytes(replies.read(8))
             verdict, reply = replies.read(1), replies.read(size)
         if verdict and len(reply) == size:
@@ -110,6 +113,17 @@ class Sandbox:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
             control.close()
+
+
+def _await_fork(connection: socket.socket, pid: int, abandoned: threading.Event) -> None:
+    """Until it answers or ends. While its socket is silent it lives, so `pid` is still its own."""
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    while not poller.poll(_POLL_MILLISECONDS):
+        if abandoned.is_set():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            return
 
 
 def _importable_plugins(setup: Setup) -> list[str]:
@@ -153,7 +167,7 @@ def _serve(control: socket.socket) -> None:
 
 def _answer(client: socket.socket, backend: GrammarBackend, timeout: float) -> None:
     grammar = msgspec.msgpack.decode(client.makefile("rb").read(), type=Grammar)
-    client.sendall(_STARTED)
+    client.sendall(os.getpid().to_bytes(4))
     _limit(timeout)
     try:
         verdict, reply = _COMPILED, backend.compile(grammar)
