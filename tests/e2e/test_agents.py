@@ -323,6 +323,33 @@ def test_messages_take_a_prefill_a_stop_and_a_forced_tool(agent, claude):
     jsonschema.validate(call.input, SCHEMA)
 
 
+@streamed_or_not
+def test_messages_take_a_max_tokens_that_the_context_has_no_room_for(agent, claude, stream):
+    def ask(length):
+        messages = [{"role": "user", "content": "x" * length}]
+        fields = {"model": "m", "messages": messages, "max_tokens": 32000, "timeout": 60}
+        if not stream:
+            return claude.messages.create(**fields)
+        with claude.messages.stream(**fields) as events:
+            return events.get_final_message()
+
+    agent.says("y" * 40)
+    assert ask(5).stop_reason == "end_turn"
+    full = ask(2010)
+    assert full.stop_reason == "model_context_window_exceeded"
+    assert len(agent.prompts[-1]) + full.usage.output_tokens == 2047
+    with pytest.raises(anthropic.BadRequestError, match="context length of 2048"):
+        ask(2048)
+
+
+def test_calls_within_thinking_that_stays_in_the_text_are_no_calls(agent):
+    musing = f"<think>Perhaps {FORMS['qwen'](CALLS[1:])}?</think>Well."
+    agent.says(musing + FORMS["qwen"](CALLS[:1]))
+    for stream in (False, True):
+        message = chat(agent, stream, tools=TOOLS, separate_reasoning=False).choices[0].message
+        assert (message.content, calls_in(message)) == (musing, CALLS[:1])
+
+
 def test_messages_fail_in_anthropics_words(agent, claude):
     fields = {"model": "m", "max_tokens": 5}
     with pytest.raises(anthropic.AuthenticationError):

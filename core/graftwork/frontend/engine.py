@@ -53,6 +53,8 @@ class ModelInfo:
     model_type: str | None
     vocab_size: int
     context_length: int
+    max_request_tokens: int
+    """The most that a prompt and its output may come to, in the context and in the KV pool."""
     sampling_defaults: Mapping[str, float]
     """What the checkpoint recommends for chat. `generate` does not apply it."""
 
@@ -477,6 +479,7 @@ def _describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:
         model_type=ready.model_type,
         vocab_size=ready.limits.vocab_size,
         context_length=ready.limits.context_length,
+        max_request_tokens=ready.limits.max_request_tokens,
         sampling_defaults=usable_defaults(ready.sampling_defaults),
     )
 

@@ -169,12 +169,20 @@ async def generate_chat(service: Service, request: Mapping[str, Any]) -> Any:
     return await (await prepare(service, _as_body(request))).generate(service)
 
 
-async def answer_chat(service: Service, request: Mapping[str, Any]) -> ChatAnswer:
-    """Run such a body for a single reply, and tell its thinking, text and calls apart."""
+async def answer_chat(
+    service: Service, request: Mapping[str, Any], *, fit_max_tokens: bool = False
+) -> ChatAnswer:
+    """Run such a body for a single reply, and tell its thinking, text and calls apart.
+
+    With `fit_max_tokens`, a limit that the prompt leaves no room for is lowered, and not refused.
+    """
     body = _as_body(request)
     if body.num_samples != 1:
         raise FieldError("n", "must be 1 here.")
     prepared = await prepare(service, body)
+    room = service.engine.model_info.max_request_tokens - len(prepared.prompt_ids)
+    if fit_max_tokens and (body.token_limit or 0) > room:
+        body.max_tokens = body.max_completion_tokens = None
     return ChatAnswer(prepared, await prepared.generate(service))
 
 

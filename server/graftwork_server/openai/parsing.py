@@ -69,6 +69,7 @@ class ReplyParser:
         self._calls = plan.tool_use.parser.open(plan.tool_use.tools) if plan.tool_use else None
         self._strays: deque[str] = deque()
         self._ids: list[int] = []
+        self._unshown = ""
         self._has_thought = False
         self._is_answering = False
         self._reasoning_tokens = 0
@@ -79,14 +80,21 @@ class ReplyParser:
         ending = meta["finish_reason"] or {}
         text = self._without_strays(result) if self._plan.marker_ids else result["text"]
         pieces = [Piece(PieceKind.TEXT, text)] if text else []
+        shown = ""
         if self._thoughts:
             separated = self._thoughts.push(text, final=bool(ending))
             self._count_thinking(result["output_ids"], separated, final=bool(ending))
-            pieces = separated if self._plan.separates else pieces
+            if self._plan.separates:
+                pieces = separated
+            elif self._calls:
+                shown = self._ahead_of_answer(text, separated, final=bool(ending))
+                pieces = [piece for piece in separated if piece.kind is PieceKind.TEXT]
         if self._calls:
             answer = "".join(piece.text for piece in pieces if piece.kind is PieceKind.TEXT)
             pieces = [piece for piece in pieces if piece.kind is not PieceKind.TEXT]
             pieces += self._calls.push(answer, final=bool(ending))
+        if shown:
+            pieces.insert(0, Piece(PieceKind.TEXT, shown))
         call_ids = [self._next_id(piece.text) for piece in pieces if piece.kind is PieceKind.CALL]
         ends_in_calls = self._num_calls and ending.get("type") == "stop"
         return ChatUpdate(
@@ -99,6 +107,19 @@ class ReplyParser:
             completion_tokens=meta["completion_tokens"],
             reasoning_tokens=self._reasoning_tokens,
         )
+
+    def _ahead_of_answer(self, text: str, separated: list[Piece], *, final: bool) -> str:
+        """The thinking and its markers as written, as far as they are known to be no answer."""
+        written = self._unshown + text
+        if answer := "".join(piece.text for piece in separated if piece.kind is PieceKind.TEXT):
+            shown, _, self._unshown = written.rpartition(answer)
+        elif final:
+            shown, self._unshown = written, ""
+        else:
+            thoughts = "".join(piece.text for piece in separated)
+            end = written.find(thoughts) + len(thoughts) if thoughts in written else 0
+            shown, self._unshown = written[:end], written[end:]
+        return shown
 
     def _next_id(self, name: str) -> str:
         assert self._plan.tool_use

@@ -21,7 +21,8 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 
 class MessageBuilder:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, max_tokens: int | None) -> None:
+        self._max_tokens = max_tokens
         self._blocks: list[Json] = []
         self._kind: PieceKind | None = None
         """What the open block takes."""
@@ -57,7 +58,7 @@ class MessageBuilder:
                 kind, field = _DELTAS[piece.kind]
                 yield self._event("delta", delta={"type": kind, field: piece.text})
         if update.finish_reason:
-            ending = _ending(update)
+            ending = _ending(update, self._max_tokens)
             yield from self._close()
             self.message |= ending
             yield {"type": "message_delta", "delta": ending, "usage": usage}
@@ -97,10 +98,12 @@ def _input(arguments: str) -> Json:
         return {"arguments": arguments}
 
 
-def _ending(update: ChatUpdate) -> Json:
+def _ending(update: ChatUpdate, max_tokens: int | None) -> Json:
     if update.finish_reason not in _STOP_REASONS:
         # The API has no such stop reason, and any other would pass the reply off as complete.
         raise EngineError("The request was aborted before its reply was complete.")
     if isinstance(update.matched_stop, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": update.matched_stop}
+    if update.finish_reason == "length" and update.completion_tokens < (max_tokens or 0):
+        return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
     return {"stop_reason": _STOP_REASONS[update.finish_reason], "stop_sequence": None}

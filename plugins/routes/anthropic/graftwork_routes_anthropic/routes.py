@@ -40,8 +40,11 @@ class AnthropicRoutes(Routes):
     async def _messages(self, request: Request) -> Response:
         body, service = await read_body(request, MessagesBody), self.context.service
         chat = body.chat(can_think=service.engine.parsers.reasoning is not None)
-        answer = await while_connected(request.receive, answer_chat(service, chat))
-        builder = MessageBuilder(body.model or service.engine.model_info.served_model_name)
+        # Agents ask for as many tokens as Anthropic's models can give, whatever the context here.
+        answering = answer_chat(service, chat, fit_max_tokens=True)
+        answer = await while_connected(request.receive, answering)
+        model = body.model or service.engine.model_info.served_model_name
+        builder = MessageBuilder(model, body.max_tokens)
         events = _events(answer, builder)
         if body.stream:
             return _NamedEvents(answer, events)
