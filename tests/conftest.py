@@ -1,9 +1,16 @@
 import functools
+import signal
 
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.variants import write_variant
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

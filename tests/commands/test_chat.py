@@ -85,7 +85,8 @@ def test_at_a_terminal_ctrl_c_ends_only_the_reply_and_escapes_are_not_obeyed():
     terminal, line = pty.openpty()
     with mock_server(lambda body: (200, pieces(body))) as server:
         command = [sys.executable, "-m", "graftwork", "chat", "--url", server.url]
-        with subprocess.Popen(command, stdin=line, stdout=line, stderr=line) as chat:
+        chat = subprocess.Popen(command, stdin=line, stdout=line, stderr=line)
+        try:
             os.close(line)
             for expected in (b"part1", b"part3"):
                 read_until(b"> ")
@@ -94,7 +95,10 @@ def test_at_a_terminal_ctrl_c_ends_only_the_reply_and_escapes_are_not_obeyed():
                 chat.send_signal(signal.SIGINT)
             read_until(b"> ")
             os.write(terminal, b"\x04")
-        over.set()
+            chat.wait(30)
+        finally:
+            chat.kill()
+            over.set()
     os.close(terminal)
     assert chat.returncode == 0
 

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -153,6 +154,8 @@ def _serve(control: socket.socket) -> None:
     options, name, fields = msgspec.msgpack.decode(sys.stdin.buffer.read())
     setup = Setup(options)
     backend = build_backend(setup, setup.lookup("grammar", name), GrammarContext(**fields))
+    # The other threads are libraries' idle pools, and a fork that hangs meets its time limit.
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as client:
