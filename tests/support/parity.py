@@ -30,6 +30,8 @@ def assert_no_page_lost(engine):
     state = engine.get_server_info()["internal_states"][0]
     assert state["num_used_pages"] == 0
     assert state["num_free_pages"] + state["num_cached_pages"] == state["num_pages"]
+    if total := state.get("num_sliding_pages"):
+        assert state["num_free_sliding_pages"] + state["num_cached_sliding_pages"] == total
 
 
 def branching_prompts(vocab_size=256):

@@ -2,7 +2,8 @@
 
 The model has two layers. The first stores a hash of a token, its position and its namespace; the
 second, a hash of the first layer's slots so far. So a page that is stale, shared too early or
-overwritten changes the output.
+overwritten changes the output. With a window, a third layer in the sliding pool stores what the
+second does, and must agree with it wherever a token can see.
 """
 
 from array import array
@@ -13,7 +14,7 @@ import msgspec
 
 from graftwork.api import CacheContext, PolicyContext
 from graftwork.registry import Setup
-from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig
+from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
 from graftwork.scheduler.plan import StepPlan, StepResult
 from graftwork.transport.messages import (
     Ending,
@@ -80,11 +81,38 @@ class Row:
     last_token: int | None = None
 
 
+class SlidingLayer:
+    def __init__(self, num_pages, page_size, window):
+        self.page_size = page_size
+        self.window = window
+        self.blank = num_pages + 1
+        self.table = {}
+        self.values = {}
+
+    def update(self, plan):
+        cells = {(row, index): page for row, index, page in plan.sliding_pages}
+        assert len(cells) == len(plan.sliding_pages), "The order of a table's edits matters."
+        self.table |= cells
+
+    def write(self, row, start, values):
+        for position, value in enumerate(values, start):
+            assert self._slot(row, position)[0] != self.blank
+            self.values[self._slot(row, position)] = value
+
+    def check(self, row, start, expected):
+        for position in range(max(start - self.window + 1, 0), len(expected)):
+            assert self.values[self._slot(row, position)] == expected[position]
+
+    def _slot(self, row, position):
+        return self.table[row, position // self.page_size], position % self.page_size
+
+
 class HashRunner:
     """Knows only what the plans tell it."""
 
-    def __init__(self, num_pages, page_size):
+    def __init__(self, num_pages, page_size, sliding=None):
         self.page_size = page_size
+        self.sliding = sliding
         self.rows = {}
         self.first = [GARBAGE] * (num_pages + 1) * page_size
         self.second = self.first.copy()
@@ -106,6 +134,10 @@ class HashRunner:
             seen = [self.first[slot] for slot in slots]
             for position in range(start, len(slots)):
                 self.second[slots[position]] = hidden_state(seen, position)
+        for number, start, states in self._sliding_spans(plan):
+            self.sliding.write(number, start, states[start:])
+        for span in self._sliding_spans(plan):
+            self.sliding.check(*span)
         return self._sample(plan, spans)
 
     def crash(self, plan):
@@ -114,8 +146,18 @@ class HashRunner:
         for row, start, ids in self._spans(plan):
             for slot in self._slots(row, start + len(ids))[start:]:
                 self.first[slot] = self.second[slot] = GARBAGE
+        for number, start, states in self._sliding_spans(plan):
+            self.sliding.write(number, start, states[start:])
+
+    def _sliding_spans(self, plan):
+        if self.sliding:
+            numbers = [*plan.rows, *(chunk.row for chunk in plan.chunks)]
+            for number, (row, start, ids) in zip(numbers, self._spans(plan), strict=True):
+                yield number, start, [self.second[s] for s in self._slots(row, start + len(ids))]
 
     def _update_rows(self, plan):
+        if self.sliding:
+            self.sliding.update(plan)
         for new in plan.admissions:
             self.rows[new.row] = Row(list(new.pages), new.sampling.seed, new.logprobs is not None)
         for row, index, page in plan.new_pages:
@@ -157,21 +199,29 @@ class HashRunner:
 class Simulation:
     """A step loop with up to `depth` steps launched. It audits the pages after every move.
 
-    `options` are engine keywords that choose the providers; `config` is the scheduler's.
+    `options` are engine keywords that choose the providers; `config` is the scheduler's. `sliding`
+    is the number of pages and the window of a sliding pool.
     """
 
-    def __init__(self, *, num_pages=256, page_size=1, depth=1, options=(), **config):
+    def __init__(self, *, num_pages=256, page_size=1, depth=1, options=(), sliding=None, **config):
         self.config = SchedulerConfig(**{"max_running_requests": 8, "prompt_budget": 512, **config})
         self.depth = depth
-        self.runner = HashRunner(num_pages, page_size)
+        shape = sliding and (sliding[0], page_size, sliding[1])
+        self.runner = HashRunner(num_pages, page_size, shape and SlidingLayer(*shape))
         self.launched = deque()
+        self._sliding_table = {}
         self.plans = []
         self.specs = {}
         self.outcomes = {}
         self.ended = []
         self.events = Counter()
         setup = Setup({"device": "cpu", **dict(options)})
-        self.pool = PagePool(num_pages, page_size, lambda in_use: self._build_cache(setup, in_use))
+        self.pool = PagePool(
+            num_pages,
+            page_size,
+            lambda in_use: self._build_cache(setup, in_use),
+            shape and SlidingPool(*shape),
+        )
         context = PolicyContext(page_size=page_size, seed=0, cached_pages=self.pool.cached_prefix)
         self.policy = setup.build(setup.choose("policy"), context)
         self.scheduler = Scheduler(self.config, self.pool, self.policy)
@@ -227,6 +277,8 @@ class Simulation:
         assert self.scheduler.state()["num_used_pages"] == 0
         assert self.scheduler.flush_cache()
         assert sorted(self.pool._free) == list(range(1, self.pool.num_pages + 1))
+        if sliding := self.pool.sliding:
+            assert sorted(sliding._free) == list(range(1, sliding.num_pages + 1))
 
     @property
     def num_chunk_tokens(self):
@@ -253,8 +305,17 @@ class Simulation:
         assert all(0 <= new.row < config.max_running_requests for new in plan.admissions)
         if config.chunked or len(plan.chunks) > 1:
             assert sum(chunk.num_tokens for chunk in plan.chunks) <= config.prompt_budget
+        if self.pool.sliding:
+            self._check_sliding_table(plan)
         self.launched.append(plan)
         self.plans.append(plan)
+
+    def _check_sliding_table(self, plan):
+        """Up to a request's length, its row names the blank page or one that it holds."""
+        self._sliding_table |= {(row, index): page for row, index, page in plan.sliding_pages}
+        for request in self.scheduler._running.values():
+            row = [self._sliding_table[request.row, i] for i in range(len(request.sliding_pages))]
+            assert row == request.sliding_pages
 
     def _collect(self):
         for progress in self.scheduler.take_progress():
@@ -283,6 +344,27 @@ class Simulation:
         assert sorted([*users, *idle, *pool._free]) == list(range(1, pool.num_pages + 1))
         rows = [*(request.row for request in holders), *scheduler._free_rows]
         assert sorted(rows) == list(range(self.config.max_running_requests))
+        if pool.sliding:
+            self._audit_sliding(pool.sliding, holders)
+
+    def _audit_sliding(self, pool, holders):
+        users = Counter(page for request in holders for page in request.sliding_pages)
+        del users[pool.blank]
+        assert users == {page: count for page, count in enumerate(pool._users) if count}
+        assert sorted([*users, *pool._idle, *pool._free]) == list(range(1, pool.num_pages + 1))
+        assert {page: anchor for anchor, page in pool._tied.items()} == pool._anchors
+        assert set(pool._idle) == pool._anchors.keys() - users.keys()
+        assert all(self.pool._indexed[anchor] for anchor in pool._tied)
+        size, window = self.pool.page_size, self.runner.sliding.window
+        oldest = {}
+        for step in reversed(self.scheduler._steps):
+            oldest |= zip(step.decoding, step.plan.positions, strict=True)
+            oldest |= zip(step.reading, (chunk.start for chunk in step.plan.chunks), strict=True)
+        for request in holders:
+            # It holds all that its launched steps read, and at most one page before that.
+            first = max(oldest.get(request, request.num_computed) - window + 1, 0) // size
+            assert pool.blank not in request.sliding_pages[first:]
+            assert set(request.sliding_pages[: max(first - 1, 0)]) <= {pool.blank}
 
 
 def _compare(outcome, spec):

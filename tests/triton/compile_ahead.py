@@ -101,7 +101,11 @@ def run_blocks(deterministic, token_counts=(1, 9, 100, 4000)):
     for tokens in token_counts:
         hidden, integers = empty(tokens, HIDDEN), empty(tokens, dtype=torch.int32)
         batch = api.Batch(
-            token_ids=integers, positions=integers, slots=integers, kv=[pool()] * 2, attend=None
+            token_ids=integers,
+            positions=integers,
+            slots=[integers] * 2,
+            kv=[pool()] * 2,
+            attend=None,
         )
         for block in inputs:
             block.run(hidden, batch)

@@ -31,3 +31,10 @@ def test_engine_matches_transformers(variant, name):
     chosen = dict.fromkeys(["kernel_backend", "attention_backend", "sampling_backend"], "triton")
     with open_engine(variant(name), "cpu", **chosen, **SHARE_EVERYTHING) as (engine, _):
         check_greedy(engine, Reference(variant(name)), branching_prompts()[:5], 5)
+
+
+def test_sliding_layers_write_to_their_own_pool(variant):
+    chosen = dict.fromkeys(["kernel_backend", "attention_backend"], "triton")
+    options = {"page_size": 4, "swa_full_tokens_ratio": 0.04, "chunked_prefill_size": 24}
+    with open_engine(variant("qwen2"), "cpu", **chosen, **options) as (engine, _):
+        check_greedy(engine, Reference(variant("qwen2")), branching_prompts()[:1], 5)

@@ -3,9 +3,11 @@
 import random
 from array import array
 from collections import Counter
+from itertools import product
 
 import pytest
 
+from graftwork.scheduler.sliding import window_span
 from graftwork.transport.messages import LogprobSpec
 from tests.support.simulation import VOCAB_SIZE, Simulation, run_alone
 
@@ -17,16 +19,23 @@ CACHES = [
 ]
 
 
-def random_simulation(rng, policy, page_size, depth, crowded):
+def random_sliding_pool(rng, page_size):
+    """From the least that the engine allows, which most requests outgrow, to plenty."""
+    window = rng.choice([1, 5, 16, 17, 30])
+    return int(window_span(window, page_size) * rng.choice([1, 1.5, 2, 3, 8])), window
+
+
+def random_simulation(rng, policy, page_size, depth, crowded, slides):
     [cache] = rng.choices(CACHES, weights=[3, 3, 1])
     return Simulation(
+        sliding=random_sliding_pool(rng, page_size) if slides else None,
         num_pages=rng.choice([48, 96, 192]) // page_size,
         page_size=page_size,
         depth=depth,
         options={"schedule_policy": policy, **cache},
         max_running_requests=8 if crowded else rng.choice([1, 3, 8]),
         prompt_budget=rng.choice([3, 16, 24, 512]),
-        chunked=rng.random() < 0.7,
+        chunked=slides or rng.random() < 0.7,
         mixed=rng.random() < 0.6,
         conservativeness=0 if crowded else rng.choice([0, 0.3, 1]),
         priority_sign=rng.choice([0, 1, -1]) if policy in ("fcfs", "lof") else 0,
@@ -78,10 +87,10 @@ def watch(rng, simulation):
         policy.limit_grant = lambda request, num_tokens: rng.randint(1, num_tokens)
 
 
-def run_traffic(seed, policy, page_size, depth):
+def run_traffic(seed, policy, page_size, depth, slides=False):
     rng = random.Random(f"{seed} {policy} {page_size} {depth}")
     # The seed itself picks the rarer conditions, so that a few seeds are sure to meet them.
-    simulation = random_simulation(rng, policy, page_size, depth, crowded=seed % 3 == 0)
+    simulation = random_simulation(rng, policy, page_size, depth, seed % 3 == 0, slides)
     scheduler, events = simulation.scheduler, simulation.events
     watch(rng, simulation)
     failure_rate = 0.1 if seed % 2 else 0
@@ -93,6 +102,8 @@ def run_traffic(seed, policy, page_size, depth):
             simulation.abort(rng.choice(list(simulation.specs)[-6:]))
         if rng.random() < 0.15:
             assert scheduler.flush_cache() == scheduler.idle
+        if slides and rng.random() < 0.05:
+            scheduler.forget_kv()
         if rng.random() < failure_rate:
             before = scheduler._num_retractions - events["preemptions"]
             simulation.fail()
@@ -122,3 +133,16 @@ def test_random_traffic_changes_no_output_and_loses_no_page(policy, page_size, d
     if policy in ("fcfs", "lof"):
         expected.add("preemptions")
     assert set(events) == expected
+
+
+@pytest.mark.parametrize(
+    ("seeds", "policies"),
+    [([2, 3], ["fcfs"]), pytest.param(range(20), POLICIES, marks=pytest.mark.full)],
+    ids=["few", "many"],
+)
+@pytest.mark.parametrize("depth", [1, 2], ids=["in_turn", "overlapped"])
+def test_a_sliding_pool_loses_no_page_and_none_is_read_once_freed(depth, seeds, policies):
+    events = Counter()
+    for seed, policy, page_size in product(seeds, policies, [1, 4, 16]):
+        events += run_traffic(seed, policy, page_size, depth, slides=True)
+    assert set(events) >= {"retractions", "preemptions", "hits", "evicted pages", "abort", "error"}

@@ -21,7 +21,7 @@ Phase = Literal["prefill", "decode"]
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    """The shape of one layer's causal attention. Layers with equal specs form a group."""
+    """The shape of one layer's causal attention. Layers with equal specs share backends."""
 
     num_heads: int
     num_kv_heads: int
@@ -77,7 +77,12 @@ class LayerKV:
 
 @dataclass(frozen=True)
 class PageTable:
-    """Each running request's pages in order: int32 `[rows, max_pages]`. Core writes both."""
+    """Each running request's pages in order: int32 `[rows, max_pages]`. Core writes both.
+
+    Sliding layers may have a table and page numbers of their own. There, the entry for a page that
+    none of the request's queries can see may name a page of zeros instead. So every position below
+    a request's length is safe to read and mask, and brings in no NaN.
+    """
 
     device: torch.Tensor
     host: NDArray[np.int32]
@@ -127,7 +132,7 @@ class AttentionContext(Context):
 
 
 class AttentionBackend(ABC):
-    """Serves one phase of one group of layers.
+    """Serves one phase of the layers that have one spec.
 
     The constructor raises `ConfigurationError` for a spec, layout or device that it can't serve.
     Unless the user named this backend, the platform's next preference is then tried.

@@ -3,6 +3,9 @@
 Core owns the pages and counts their users. A cache only remembers which page holds which tokens,
 and chooses what to forget. A page stays allocated from the `insert` that adopts it until the
 `evict` or `clear` that gives it up.
+
+A cache sees one page for each run of tokens. Where some layers keep their KV in another pool, core
+ties those pages to the indexed ones, and shortens a match to what every pool can serve.
 """
 
 from abc import ABC, abstractmethod

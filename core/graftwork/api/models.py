@@ -71,10 +71,10 @@ class Batch:
     """One step's tokens, of all its requests end to end, perhaps followed by padding."""
 
     token_ids: Tensor
-    """int32 `[tokens]`, as are `positions` and `slots`."""
+    """int32 `[tokens]`, as are `positions` and each of `slots`."""
     positions: Tensor
-    slots: Tensor
-    """Where each token's keys and values go."""
+    slots: Sequence[Tensor]
+    """For each layer, where each token's keys and values go in that layer's `kv`."""
     kv: Sequence[LayerKV]
     """Indexed like `ModelContext.attention_layers`."""
     attend: Attend

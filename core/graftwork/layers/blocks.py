@@ -57,7 +57,7 @@ class AttentionInput(Block):
         if self.key_norm:
             keys = self.key_norm(keys)
         keys = self.rotary(keys, batch.positions)
-        self._kernels.write_kv(keys, values, batch.kv[self.layer], batch.slots)
+        self._kernels.write_kv(keys, values, batch.kv[self.layer], batch.slots[self.layer])
         return self.rotary(queries, batch.positions)
 
 

@@ -60,7 +60,8 @@ class LatentAttention(Block):
     def _write_latent(self, x: Tensor, batch: Batch) -> None:
         latent, rest = self.compress(x).unsqueeze(1).tensor_split([self.spec.out_dim], dim=-1)
         keys = torch.cat([self.latent_norm(latent), self._rotate(rest, batch)], dim=-1)
-        batch.kv[self.layer].keys.flatten(0, 1).index_copy_(0, batch.slots.long(), keys)
+        slots = batch.slots[self.layer].long()
+        batch.kv[self.layer].keys.flatten(0, 1).index_copy_(0, slots, keys)
 
     def _queries(self, x: Tensor, batch: Batch) -> Tensor:
         for layer in self.query:

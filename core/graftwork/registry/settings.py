@@ -74,6 +74,15 @@ class MemoryOptions:
     page_size: int | None = option(
         None, "Tokens in a KV page, which is also the unit of prefix reuse.", minimum=1
     )
+    swa_full_tokens_ratio: float | None = option(
+        None,
+        "The tokens in the sliding layers' pool, as a share of the main pool's. Default: by model.",
+        minimum=0.001,
+        maximum=1,
+    )
+    disable_hybrid_swa_memory: bool = option(
+        False, "Keep one pool for all layers, so that sliding ones free no page early."
+    )
 
 
 @dataclass(frozen=True)

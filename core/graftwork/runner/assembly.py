@@ -1,6 +1,6 @@
 """Chooses and builds the providers that run in the step loop."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -34,7 +34,8 @@ from graftwork.registry.settings import (
 )
 from graftwork.runner.expert_kernels import WithExpertsFrom
 from graftwork.runner.loading import open_loader
-from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig
+from graftwork.runner.sizing import MAIN, SLIDING, Sizes
+from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
 
 _DTYPES = {"half": "float16", "float": "float32", "bf16": "bfloat16"}
 
@@ -139,15 +140,19 @@ class Assembly:
             )
         return entry
 
-    def scheduler(self, config: SchedulerConfig, num_pages: int, page_size: int) -> Scheduler:
+    def scheduler(
+        self, config: SchedulerConfig, num_pages: Sequence[int], sizes: Sizes
+    ) -> Scheduler:
+        page_size = sizes.page_size
         cache, policy = self._setup.choose("cache"), self.policy_entry(bool(config.priority_sign))
         self.resolved |= {"cache_backend": cache.name, "schedule_policy": policy.name}
         pool = PagePool(
-            num_pages,
+            num_pages[MAIN],
             page_size,
             lambda in_use: self._setup.build(
                 cache, CacheContext(page_size=page_size, in_use=in_use)
             ),
+            SlidingPool(num_pages[SLIDING], page_size, sizes.window) if sizes.window else None,
         )
         context = PolicyContext(
             page_size=page_size,

@@ -21,6 +21,7 @@ from graftwork.api import (
 )
 from graftwork.runner.replay import Replayer
 from graftwork.runner.shared_prefixes import find_shared_prefixes
+from graftwork.runner.sizing import MAIN, SLIDING, Sizes
 from graftwork.scheduler.plan import StepPlan
 
 BackendFactory = Callable[[Phase, AttentionSpec], tuple[AttentionBackend, Collection[str]]]
@@ -28,7 +29,7 @@ BackendFactory = Callable[[Phase, AttentionSpec], tuple[AttentionBackend, Collec
 
 
 @dataclass
-class _Group:
+class _Backends:
     prefill: AttentionBackend
     decode: AttentionBackend
     recordable: bool
@@ -43,40 +44,56 @@ class AttentionRouter:
         specs: Sequence[AttentionSpec],
         build_backend: BackendFactory,
         layout: KVLayout,
-        pages: PageTable,
+        pages: Sequence[PageTable],
         replayer: Replayer,
-        max_tokens: int,
+        sizes: Sizes,
     ) -> None:
         self._specs = specs
         self._layout = layout
-        self._pages = pages
+        self._pages = pages[MAIN]
+        self.layer_groups = [sizes.group_of(spec) for spec in specs]
+        self._num_groups = sizes.num_groups
         self._replayer = replayer
-        groups = {spec: _build_group(spec, build_backend) for spec in dict.fromkeys(specs)}
-        self._groups = list(groups.values())
-        self._group_of = [groups[spec] for spec in specs]
-        self.finds_prefixes = any(group.shares for group in self._groups)
+        by_spec = {spec: _build_backends(spec, build_backend) for spec in dict.fromkeys(specs)}
+        self._backends = list(by_spec.values())
+        self._backends_of = [by_spec[spec] for spec in specs]
+        self.finds_prefixes = any(backends.shares for backends in self._backends)
         width = max(spec.num_heads * spec.head_dim for spec in specs)
         self._queries, self._out = torch.empty(
-            2, max_tokens * width, dtype=layout.dtype, device=pages.device.device
+            2, sizes.max_tokens * width, dtype=layout.dtype, device=self._pages.device.device
         )
         self._num_decoding = 0
         self._reading = False
         self._shared_by: list[int] = []
         self._shared: Sequence[SharedPrefix] = ()
-        self.allocate(0)
+        self.allocate([0] * sizes.num_groups)
 
     @property
-    def page_bytes(self) -> int:
-        elements = sum(_num_pools(s) * s.num_kv_heads * s.head_dim for s in self._specs)
-        return elements * self._layout.page_size * self._layout.dtype.itemsize
+    def page_bytes(self) -> list[int]:
+        """For each group of layers."""
+        elements = [0] * self._num_groups
+        for spec, group in zip(self._specs, self.layer_groups, strict=True):
+            elements[group] += _num_pools(spec) * spec.num_kv_heads * spec.head_dim
+        return [count * self._layout.page_size * self._layout.dtype.itemsize for count in elements]
 
-    def allocate(self, num_pages: int) -> None:
-        def layer(spec: AttentionSpec) -> LayerKV:
-            shape = (num_pages + 1, self._layout.page_size, spec.num_kv_heads, spec.head_dim)
+    def allocate(self, num_pages: Sequence[int]) -> None:
+        """Each group's pages come after the padding page, and the sliding ones before a blank."""
+
+        def layer(spec: AttentionSpec, group: int) -> LayerKV:
+            count = num_pages[group] + (2 if group == SLIDING else 1)
+            shape = (count, self._layout.page_size, spec.num_kv_heads, spec.head_dim)
             pools = self._out.new_empty(_num_pools(spec), *shape)
             return LayerKV(pools[0], pools[-1, ..., : spec.out_dim])
 
-        self.kv = [layer(spec) for spec in self._specs]
+        self.kv = list(map(layer, self._specs, self.layer_groups))
+        self.clear_blank_pages()
+
+    def clear_blank_pages(self) -> None:
+        """Page 0 can't stand for freed pages, since padding may write NaN there."""
+        for kv, group in zip(self.kv, self.layer_groups, strict=True):
+            if group == SLIDING:
+                kv.keys[-1].zero_()
+                kv.values[-1].zero_()
 
     def prepare(self, plan: StepPlan, size: int) -> Hashable:
         """Plan a step of `size` tokens, and return what a recording of it depends on."""
@@ -93,15 +110,15 @@ class AttentionRouter:
         batch = AttentionBatch(
             rows=rows, query_lens=counts, kv_lens=starts + counts, num_padded=size - len(plan.rows)
         )
-        for group in self._groups:
-            group.prefill.prepare(batch)
+        for backends in self._backends:
+            backends.prefill.prepare(batch)
         return None
 
     def attend(self, layer: int, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
         tokens, heads, _ = queries.shape
         width = self._specs[layer].out_dim
         out: Tensor = self._out[: tokens * heads * width].view(tokens, heads, width)
-        if self._replayer.recording and (self._reading or not self._group_of[layer].recordable):
+        if self._replayer.recording and (self._reading or not self._backends_of[layer].recordable):
             # A fixed copy, so that the recording needn't keep each layer's queries alive.
             queries = self._queries[: queries.numel()].view_as(queries).copy_(queries)
             self._replayer.recorder.interrupt(partial(self._attend, layer, queries, sinks, out))
@@ -110,16 +127,16 @@ class AttentionRouter:
         return out
 
     def _attend(self, layer: int, queries: Tensor, sinks: Tensor | None, out: Tensor) -> None:
-        group, kv, split = self._group_of[layer], self.kv[layer], self._num_decoding
+        backends, kv, split = self._backends_of[layer], self.kv[layer], self._num_decoding
         if sinks is not None:
             kv = replace(kv, sinks=sinks)
         if not self._reading:
-            group.decode.attend(queries, kv, out)
+            backends.decode.attend(queries, kv, out)
         elif not split:
-            group.prefill.attend(queries, kv, out)
+            backends.prefill.attend(queries, kv, out)
         else:
-            group.decode.attend(queries[:split], kv, out[:split])
-            group.prefill.attend(queries[split:], kv, out[split:])
+            backends.decode.attend(queries[:split], kv, out[:split])
+            backends.prefill.attend(queries[split:], kv, out[split:])
 
     def _prepare_decode(self, plan: StepPlan) -> Hashable:
         rows, positions = np.array([plan.rows, plan.positions], np.int32)
@@ -136,8 +153,8 @@ class AttentionRouter:
             num_padded=self._num_decoding,
         )
         return tuple(
-            group.decode.prepare(batch(shared=self._shared if group.shares else ()))
-            for group in self._groups
+            backends.decode.prepare(batch(shared=self._shared if backends.shares else ()))
+            for backends in self._backends
         )
 
 
@@ -145,8 +162,8 @@ def _num_pools(spec: AttentionSpec) -> int:
     return 1 if spec.value_dim else 2
 
 
-def _build_group(spec: AttentionSpec, build_backend: BackendFactory) -> _Group:
+def _build_backends(spec: AttentionSpec, build_backend: BackendFactory) -> _Backends:
     prefill, _ = build_backend("prefill", spec)
     decode, capabilities = build_backend("decode", spec)
     shares = Capability.SHARED_PREFIXES in capabilities and decode.wants_shared and not spec.window
-    return _Group(prefill, decode, Capability.RECORDABLE in capabilities, shares)
+    return _Backends(prefill, decode, Capability.RECORDABLE in capabilities, shares)

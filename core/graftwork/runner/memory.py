@@ -89,6 +89,7 @@ class Memory:
                 self._backup = {}
             if "kv_cache" in tags and not self._kv.resident:
                 self._kv.allocate()
+                self._runner.attention.clear_blank_pages()
         finally:
             self._guard()
         if self.weights.resident and self._kv.resident and not self._recorded:

@@ -50,7 +50,10 @@ class Monitor:
             num_running_reqs=state["num_running_reqs"],
             num_waiting_reqs=state["num_waiting_reqs"],
             num_used_tokens=state["num_used_tokens"],
-            token_usage=state["num_used_pages"] / state["num_pages"],
+            token_usage=max(
+                state["num_used_pages"] / state["num_pages"],
+                state.get("num_used_sliding_pages", 0) / state.get("num_sliding_pages", 1),
+            ),
             gen_throughput=0.0 if at_rest else state["last_gen_throughput"],
             cache_hit_rate=self._hit_rate,
             num_steps=state["num_steps"],

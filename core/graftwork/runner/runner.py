@@ -80,7 +80,7 @@ class Runner:
             Batch(
                 token_ids=token_ids,
                 positions=positions,
-                slots=slots,
+                slots=[slots[group] for group in self.attention.layer_groups],
                 kv=self.attention.kv,
                 attend=self.attention.attend,
             )

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from functools import partial
+from operator import mul
 
 import torch
 
@@ -41,6 +41,7 @@ from graftwork.runner.replay import Replayer
 from graftwork.runner.rows import RowTables
 from graftwork.runner.runner import Runner
 from graftwork.runner.sampling import SamplingStage
+from graftwork.runner.sizing import MAIN, Sizes, pool_pages, sliding_window
 from graftwork.runner.stages import Stages, StageTimer
 from graftwork.runner.tracing import Tracer
 from graftwork.runner.updates import Updates
@@ -84,22 +85,6 @@ def serve(
         link.send(Failed(f"{type(error).__name__}: {error}", misconfigured=False))
 
 
-@dataclass(frozen=True)
-class _Sizes:
-    page_size: int
-    context_length: int
-    max_requests: int
-    max_prompt_tokens: int
-
-    @property
-    def max_tokens(self) -> int:
-        return self.max_prompt_tokens + self.max_requests
-
-    @property
-    def pages_per_request(self) -> int:
-        return -(-self.context_length // self.page_size)
-
-
 def _start(
     setup: Setup,
     platform: Platform,
@@ -115,21 +100,24 @@ def _start(
     config = loader.config()
     model = assembly.model(platform, config)
     length = model.context.context_length
-    sizes = _Sizes(
-        setup.get(MemoryOptions).page_size or platform.defaults.page_size,
+    memory = setup.get(MemoryOptions)
+    sizes = Sizes(
+        memory.page_size or platform.defaults.page_size,
         length,
         scheduling.max_running_requests,
         scheduling.prompt_budget if scheduling.chunked else max(scheduling.prompt_budget, length),
+        sliding_window(memory, model.context.attention_layers, length, scheduling.chunked),
     )
     grammars = cleanup.enter_context(closing(GrammarLibrary(setup)))
     runner = _build_runner(assembly, platform, model, sizes, grammars)
     load_weights(model, loader, show_progress)
 
     warmup = Warmup(runner, sizes.max_requests, sizes.max_prompt_tokens, length)
-    num_pages = _pool_pages(setup, platform.kv_budget(warmup.rehearse), runner, sizes)
+    page_bytes = runner.attention.page_bytes
+    num_pages = pool_pages(memory, sizes, platform.kv_budget(warmup.rehearse), page_bytes)
     runner.attention.allocate(num_pages)
     warmup.record(show_progress)
-    scheduler = assembly.scheduler(scheduling, num_pages, sizes.page_size)
+    scheduler = assembly.scheduler(scheduling, num_pages, sizes)
     stages = Stages(scheduler.plan, runner.launch, runner.sample, runner.collect, scheduler.commit)
     control = _build_control(setup, scheduler, warmup, stages, cleanup)
     scheduler.prerequisites.append(grammars)
@@ -137,10 +125,10 @@ def _start(
 
     can_overlap = Capability.OVERLAP in setup.platform.provider.capabilities
     overlap = can_overlap and not setup.get(SchedulingOptions).disable_overlap_schedule
-    pool_tokens = num_pages * sizes.page_size
+    pool_tokens = num_pages[MAIN] * sizes.page_size
     memory_usage = {
         "weight": sum(weight.nbytes for weight in model.context.weights.values()) / _GIB,
-        "kvcache": num_pages * runner.attention.page_bytes / _GIB,
+        "kvcache": sum(map(mul, num_pages, page_bytes)) / _GIB,
         "token_capacity": pool_tokens,
     }
     logger.info(
@@ -235,11 +223,11 @@ def _scheduler_config(setup: Setup, platform: Platform) -> SchedulerConfig:
 
 
 def _build_runner(
-    assembly: Assembly, platform: Platform, model: Model, sizes: _Sizes, grammars: GrammarLibrary
+    assembly: Assembly, platform: Platform, model: Model, sizes: Sizes, grammars: GrammarLibrary
 ) -> Runner:
     vocab_size = model.context.config.vocab_size
     replayer = Replayer()
-    tables = RowTables(platform, sizes.max_requests, sizes.pages_per_request, vocab_size)
+    tables = RowTables(platform, sizes, vocab_size)
     inputs = StepInputs(platform, tables.pages, sizes.page_size, sizes.max_tokens)
     layout = KVLayout(page_size=sizes.page_size, dtype=model.context.dtype)
     attention = AttentionRouter(
@@ -250,7 +238,7 @@ def _build_runner(
                 phase=phase,
                 spec=spec,
                 layout=layout,
-                page_table=tables.pages,
+                page_table=tables.pages[sizes.group_of(spec)],
                 max_requests=sizes.max_requests,
                 max_tokens=sizes.max_tokens if phase == "prefill" else sizes.max_requests,
                 deterministic=assembly.deterministic,
@@ -259,7 +247,7 @@ def _build_runner(
         layout,
         tables.pages,
         replayer,
-        sizes.max_tokens,
+        sizes,
     )
     sampler, capabilities = assembly.sampler(platform, vocab_size)
     recordable = Capability.RECORDABLE in capabilities
@@ -271,26 +259,3 @@ def _build_runner(
     )
     hidden_states = HiddenStates(platform, assembly.returns_hidden_states)
     return Runner(platform, model, tables, inputs, attention, sampling, replayer, hidden_states)
-
-
-def _pool_pages(setup: Setup, budget: int, runner: Runner, sizes: _Sizes) -> int:
-    num_pages = budget // runner.attention.page_bytes
-    if num_pages < 1:
-        raise ConfigurationError(
-            "No memory is left for KV. Raise mem_fraction_static, lower chunked_prefill_size or "
-            "max_running_requests, or use a smaller model."
-        )
-    # More than every row can hold at once would serve only the cache, and costs bookkeeping.
-    num_pages = min(num_pages, sizes.max_requests * sizes.pages_per_request * 4)
-    limit = setup.get(MemoryOptions).max_total_tokens
-    if limit is None:
-        return num_pages
-    if limit < sizes.page_size:
-        raise ConfigurationError(
-            f"max_total_tokens={limit} is less than one page of {sizes.page_size} tokens. Raise it."
-        )
-    if limit // sizes.page_size > num_pages:
-        logger.warning(
-            "The KV pool has %d tokens, fewer than max_total_tokens.", num_pages * sizes.page_size
-        )
-    return min(num_pages, limit // sizes.page_size)

@@ -66,9 +66,13 @@ class Warmup:
     def _plan(
         self, num_decoding: int, position: int = 0, chunks: list[Chunk] | None = None, mode: int = 0
     ) -> StepPlan:
-        pages = [0] * self.runner.tables.pages.host.shape[1]
+        main, *sliding = self.runner.tables.pages
+        pages = [0] * main.host.shape[1]
         admission = Admission(0, pages, _SAMPLING_MODES[mode], None, [])
-        return StepPlan([0] * num_decoding, [position] * num_decoding, chunks or [], [admission])
+        plan = StepPlan([0] * num_decoding, [position] * num_decoding, chunks or [], [admission])
+        if sliding:
+            plan.sliding_pages = [(0, index, 0) for index in range(len(pages))]
+        return plan
 
     def _run(self, plan: StepPlan) -> None:
         step = self.runner.launch(plan)

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from graftwork.api import CacheKey, PrefixCache
 from graftwork.scheduler.request import Request
+from graftwork.scheduler.sliding import SlidingPool
 
 
 class PagePool:
     """Pages 1 to `num_pages`. Each is free, or held by requests, by the prefix cache or by both.
 
-    `build_cache` is given the function that tells whether requests hold a page.
+    `build_cache` is given the function that tells whether requests hold a page. What is
+    attached, indexed, released or evicted here is so in the `sliding` pool too.
     """
 
     def __init__(
@@ -18,7 +20,9 @@ class PagePool:
         num_pages: int,
         page_size: int,
         build_cache: Callable[[Callable[[int], bool]], PrefixCache],
+        sliding: SlidingPool | None = None,
     ) -> None:
+        self.sliding = sliding
         self.num_pages = num_pages
         self.page_size = page_size
         self.num_idle = 0
@@ -45,7 +49,9 @@ class PagePool:
         return -(-num_tokens // self.page_size)
 
     def cached_prefix(self, request: Request) -> Sequence[int]:
-        return self._cache.match(self._key(request, request.max_reusable)).pages
+        """The longest that every pool can serve."""
+        prefix = self._cache.match(self._key(request, request.max_reusable)).pages
+        return self.sliding.servable(prefix) if self.sliding else prefix
 
     def cost(self, request: Request, prefix: Sequence[int]) -> int:
         """By how much `attach` would lower `num_available`."""
@@ -68,6 +74,8 @@ class PagePool:
             users[page] += 1
         request.pages = list(prefix)
         request.num_computed = len(prefix) * self.page_size
+        if self.sliding:
+            self.sliding.attach(request, prefix)
         if prefix:
             self._cache.record_hit(self._key(request, request.num_computed))
         request.pages += self.allocate(self.pages_for(len(request.token_ids)) - len(prefix))
@@ -90,11 +98,15 @@ class PagePool:
         # Pages in use beneath an unused twin would keep the twin from eviction.
         if list(known) == request.pages[: len(known)] and not request.stale:
             self._insert(key, request.pages)
+        self._tie(request)
 
     def release(self, request: Request) -> None:
         """Take back a request's pages, once no launched step uses them. The cache may keep them."""
         if not request.stale:
             self._insert(self._key(request, request.num_computed), request.pages)
+        if self.sliding:
+            self._tie(request)
+            self.sliding.release(request)
         users, indexed = self._users, self._indexed
         for page in reversed(request.pages):
             users[page] -= 1
@@ -122,7 +134,14 @@ class PagePool:
             for page in self._cache.insert(key, pages[: len(key.token_ids) // self.page_size]):
                 self._indexed[page] = True
 
+    def _tie(self, request: Request) -> None:
+        if self.sliding and not request.stale:
+            key = self._key(request, request.num_computed)
+            self.sliding.tie(request, self._cache.match(key).pages)
+
     def _unindex(self, pages: Sequence[int]) -> None:
+        if self.sliding:
+            self.sliding.untie(pages)
         for page in pages:
             if not self._indexed[page]:
                 raise RuntimeError(f"{type(self._cache).__name__} evicted a page that it lacked")

@@ -55,6 +55,8 @@ class StepPlan(Struct):
     admissions: list[Admission] = []
     new_pages: list[tuple[int, int, int]] = []
     """Row, index in that row, and page."""
+    sliding_pages: list[tuple[int, int, int]] = []
+    """The same for every change to the sliding group's table, admissions included."""
 
 
 class StepResult(Struct):

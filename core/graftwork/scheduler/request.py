@@ -26,6 +26,9 @@ class Request:
         """Tokens whose KV is cached or planned."""
         self.row = -1
         self.pages: list[int] = []
+        self.sliding_pages: list[int] = []
+        """Its row in the sliding pool's table. It no longer holds the first `num_slid`."""
+        self.num_slid = 0
         self.fed_by_device = False
         """Its next token is the one last sampled in its row, which the host may not know yet."""
         self.stale = False

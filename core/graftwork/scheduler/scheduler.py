@@ -14,6 +14,7 @@ from graftwork.scheduler.plan import Admission, Chunk, StepPlan, StepResult
 from graftwork.scheduler.prerequisite import Prerequisite
 from graftwork.scheduler.request import Request
 from graftwork.scheduler.reserve import OutputReserve
+from graftwork.scheduler.room import Room
 from graftwork.transport.messages import Ending, Progress, RequestSpec, queue_is_full
 
 
@@ -36,6 +37,7 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, pool: PagePool, policy: SchedulingPolicy) -> None:
         self._config = config
         self._pool = pool
+        self._sliding = pool.sliding
         self._policy = policy
         self._reserve = OutputReserve(config.conservativeness, pool.page_size)
         self.gate = Gate()
@@ -126,6 +128,7 @@ class Scheduler:
             "num_used_pages": num_used_pages,
             "num_retractions": self._num_retractions,
             "num_steps": self._num_steps,
+            **(self._sliding.state() if self._sliding else {}),
         }
 
     def plan(self) -> StepPlan | None:
@@ -152,6 +155,8 @@ class Scheduler:
             self._grant_next_tokens(step, decoding)
         if not (step.decoding or step.reading):
             return None
+        if self._sliding:
+            step.plan.sliding_pages = self._sliding.take_edits()
         granted = [chunk.num_tokens for chunk in step.plan.chunks]
         self._policy.served(step.decoding + step.reading, [1] * len(step.decoding) + granted)
         self._reserve.decay()
@@ -162,6 +167,11 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         """Record the result of the oldest planned step."""
         step = self._steps.popleft()
+        if self._sliding:
+            for request, position in zip(step.decoding, step.plan.positions, strict=True):
+                self._sliding.slide(request, position + 1)
+            for request, chunk in zip(step.reading, step.plan.chunks, strict=True):
+                self._sliding.slide(request, chunk.start + chunk.num_tokens)
         for index, scores in result.prompt_logprobs.items():
             if not step.reading[index].ended:
                 step.reading[index].prompt_logprobs += scores
@@ -238,17 +248,13 @@ class Scheduler:
         outranked = [r for r in self._running.values() if urgent.rank > r.rank + threshold]
         if not outranked:
             return []
-        prefix = self._pool.cached_prefix(urgent)
-        shortfall: float = self._pool.cost(urgent, prefix)
-        shortfall += self._reserve.pages([urgent]) - self._spare_pages()
-        victims: list[Request] = []
         outranked = list(self._in_retraction_order(outranked))
-        for request, gain in zip(outranked, self._pool.gains(outranked, prefix), strict=True):
-            if shortfall <= 0 and (victims or self._free_rows):
-                return victims
-            victims.append(request)
-            shortfall -= gain + self._reserve.pages([request])
-        return victims if shortfall <= 0 or len(victims) == len(self._running) else []
+        room = Room(self._pool, self._reserve, self._running.values())
+        shortfalls = room.shortfalls(urgent, self._pool.cached_prefix(urgent), outranked)
+        for num_victims, shortfall in enumerate(shortfalls):
+            if shortfall <= 0 and (num_victims or self._free_rows):
+                return outranked[:num_victims]
+        return outranked if len(outranked) == len(self._running) else []
 
     def _grow(self, step: _Step) -> bool:
         """Give a page to each request that has filled its last, retracting others if need be.
@@ -256,47 +262,53 @@ class Scheduler:
         Retraction waits for an empty pipeline, so that no work is lost and the pages come back at
         once. False asks for that.
         """
-        page_size = self._pool.page_size
+        page_size, sliding = self._pool.page_size, self._sliding
         growing = [
             request
             for request in self._running.values()
             if request.max_computed > request.num_computed == len(request.pages) * page_size
         ]
-        if len(growing) > self._pool.num_available:
+        if len(growing) > self._pool.num_available or (sliding and self._lacks_sliding_pages()):
             if self._steps:
                 return False
             self._reserve.reset()
             for victim in self._in_retraction_order(list(self._running.values())):
                 self._retract(victim)
                 growing = [request for request in growing if request is not victim]
-                if len(growing) <= self._pool.num_available:
+                if len(growing) <= self._pool.num_available and not self._lacks_sliding_pages():
                     break
         for request, page in zip(growing, self._pool.allocate(len(growing)), strict=True):
             step.plan.new_pages.append((request.row, len(request.pages), page))
             request.pages.append(page)
+        if sliding:
+            for request in sliding.growing(self._running.values()):
+                sliding.extend(request, 1)
         return True
+
+    def _lacks_sliding_pages(self) -> bool:
+        if not (sliding := self._sliding):
+            return False
+        return len(sliding.growing(self._running.values())) > sliding.num_available
 
     def _admit(self, step: _Step, outranking: Request | None = None) -> None:
         has_room = self._free_rows and step.budget > 0
         # With priorities, even a full step must find out who is blocked.
         if not (self._waiting and (has_room or self._config.priority_sign)):
             return
-        reserved = self._reserve.pages(self._running.values())
+        room = Room(self._pool, self._reserve, self._running.values())
         admitted = []
         for request in cast(Iterable[Request], self._policy.candidates()):
             if outranking and request.rank <= outranking.rank:
                 break
             prefix = self._pool.cached_prefix(request)
-            reserved += self._reserve.pages([request])
-            # A request that runs alone always fits, whatever the reserve says.
-            needed = self._pool.cost(request, prefix) + (reserved if self._running else 0)
-            if not self._free_rows or needed > self._pool.num_available:
+            if not (self._free_rows and room.fits(request, prefix)):
                 self._blocked = request
                 break
             owed = len(request.token_ids) - len(prefix) * self._pool.page_size
             if step.reading and (1 if self._config.chunked else owed) > step.budget:
                 break
             self._start(step, request, prefix)
+            room.add(request)
             admitted.append(request)
             if step.budget <= 0:
                 break
@@ -319,6 +331,8 @@ class Scheduler:
         if self._config.chunked:
             offered = min(owed, step.budget)
             granted = max(1, min(offered, self._policy.limit_grant(request, offered)))
+        if self._sliding:
+            granted = self._sliding.extend(request, granted)
         start, end = request.num_computed, request.num_computed + granted
         samples = granted == owed and request.max_new_tokens > 0
         chunk = Chunk(request.row, start, request.token_ids[start:end].tobytes(), samples)
@@ -388,9 +402,6 @@ class Scheduler:
     def _enqueue(self, request: Request) -> None:
         self._waiting[request.id] = request
         self._policy.add(request)
-
-    def _spare_pages(self) -> float:
-        return self._pool.num_available - self._reserve.pages(self._running.values())
 
     def _in_retraction_order(self, requests: list[Request]) -> Iterable[Request]:
         return cast(Iterable[Request], self._policy.victims(requests))

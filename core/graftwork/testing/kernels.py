@@ -165,7 +165,7 @@ class Bench:
             batch = Batch(
                 token_ids=self.tensors.send(torch.zeros_like(positions)),
                 positions=self.tensors.send(positions),
-                slots=self.tensors.send(slots),
+                slots=[self.tensors.send(slots)],
                 kv=[kv],
                 attend=_refuse_to_attend,
             )

@@ -175,7 +175,7 @@ class _Bench:
         batch = Batch(
             token_ids=token_ids,
             positions=positions,
-            slots=slots,
+            slots=[slots] * len(self._kv),
             kv=self._kv,
             attend=partial(self._attend, spans),
         )

@@ -115,6 +115,7 @@ def _heads_kernel(
 def finish_heads(gpu: Gpu, block: AttentionInput, projected: Tensor, batch: Batch) -> Tensor:
     """Write the keys and values in the contiguous `projected`, and return the queries."""
     spec, kv, table = block.spec, batch.kv[block.layer], block.rotary.table
+    slots = batch.slots[block.layer]
     tokens, all_heads = projected.shape[0], spec.num_heads + 2 * spec.num_kv_heads
     queries = projected.new_empty(tokens, spec.num_heads, spec.head_dim)
     norms: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0)
@@ -122,7 +123,7 @@ def finish_heads(gpu: Gpu, block: AttentionInput, projected: Tensor, batch: Batc
         norms = (block.query_norm.weight, block.key_norm.weight, block.query_norm.eps)
     block_heads = 16
     _heads_kernel[tokens, ceil_div(all_heads, block_heads)](
-        projected, *norms, table, batch.positions, batch.slots, queries, kv.keys, kv.values,
+        projected, *norms, table, batch.positions, slots, queries, kv.keys, kv.values,
         spec.num_heads, spec.num_kv_heads, spec.head_dim, table.shape[1] // 2,
         block_heads, power_of_two(spec.head_dim // 2), **gpu.launch,
     )  # fmt: skip

@@ -177,12 +177,13 @@ def _qkv_kernel(
 def attention_input(gpu: Gpu, block: AttentionInput, hidden: Tensor, batch: Batch) -> Tensor:
     """All of a block that has no per-head norms, in one kernel."""
     spec, kv, table = block.spec, batch.kv[block.layer], block.rotary.table
+    slots = batch.slots[block.layer]
     tokens, weight = hidden.shape[0], block.qkv.weight
     strip = choose_strip(weight.shape[1])
     queries = hidden.new_empty(tokens, spec.num_heads, spec.head_dim)
     _qkv_kernel[(tokens * ceil_div(weight.shape[0], strip.rows),)](
         hidden, weight, block.qkv.bias, block.norm.weight, block.norm.eps,
-        table, batch.positions, batch.slots, queries, kv.keys, kv.values, hidden.stride(0), tokens,
+        table, batch.positions, slots, queries, kv.keys, kv.values, hidden.stride(0), tokens,
         weight.shape[1], spec.num_heads, spec.num_kv_heads, spec.head_dim, table.shape[1] // 2,
         strip.rows, strip.columns, num_warps=strip.warps, **gpu.launch,
     )  # fmt: skip

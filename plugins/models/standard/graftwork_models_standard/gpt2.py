@@ -76,7 +76,7 @@ class Layer:
         queries, keys, values = torch.unflatten(projected, 1, (3, self.spec.num_heads, -1)).unbind(
             1
         )
-        self.kernels.write_kv(keys, values, batch.kv[self.index], batch.slots)
+        self.kernels.write_kv(keys, values, batch.kv[self.index], batch.slots[self.index])
         hidden = self.output.run(batch.attend(self.index, queries.contiguous()).flatten(1), hidden)
         return self.down.run(self.activation(self.up(self.mlp_norm(hidden))), hidden)
 

@@ -58,7 +58,7 @@ class Fallback(Model):
     def _attend(self, batch: Batch, layer: int, call: AttentionCall) -> Tensor:
         dtype = self.context.dtype  # Some models raise these to float32 for RoPE.
         keys, values = call.keys.to(dtype), call.values.to(dtype)
-        self.context.kernels.write_kv(keys, values, batch.kv[layer], batch.slots)
+        self.context.kernels.write_kv(keys, values, batch.kv[layer], batch.slots[layer])
         sinks = call.extras.get("s_aux")
         return batch.attend(
             layer, call.queries.to(dtype), sinks if sinks is None else sinks.to(dtype)
