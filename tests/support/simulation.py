@@ -354,7 +354,7 @@ class Simulation:
         assert sorted([*users, *pool._idle, *pool._free]) == list(range(1, pool.num_pages + 1))
         assert {page: anchor for anchor, page in pool._tied.items()} == pool._anchors
         assert set(pool._idle) == pool._anchors.keys() - users.keys()
-        assert all(self.pool._indexed[anchor] for anchor in pool._tied)
+        assert pool._tied.keys().isdisjoint(self.pool._free)
         size, window = self.pool.page_size, self.runner.sliding.window
         oldest = {}
         for step in reversed(self.scheduler._steps):

@@ -107,7 +107,7 @@ class PagePool:
         if self.sliding:
             self._tie(request)
             self.sliding.release(request)
-        users, indexed = self._users, self._indexed
+        users, indexed, num_free = self._users, self._indexed, len(self._free)
         for page in reversed(request.pages):
             users[page] -= 1
             if users[page]:
@@ -116,6 +116,8 @@ class PagePool:
                 self.num_idle += 1
             else:
                 self._free.append(page)
+        if self.sliding:
+            self.sliding.untie(self._free[num_free:])
         request.pages = []
         request.num_computed = 0
         request.stale = False
@@ -137,7 +139,10 @@ class PagePool:
     def _tie(self, request: Request) -> None:
         if self.sliding and not request.stale:
             key = self._key(request, request.num_computed)
-            self.sliding.tie(request, self._cache.match(key).pages)
+            known = self._cache.match(key).pages
+            # Its own pages beneath a twin are indexed only at its release, after its window moved.
+            own = request.pages[len(known) : len(key.token_ids) // self.page_size]
+            self.sliding.tie(request, [*known, *own])
 
     def _unindex(self, pages: Sequence[int]) -> None:
         if self.sliding:

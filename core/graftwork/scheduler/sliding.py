@@ -20,7 +20,7 @@ class SlidingPool:
     """Pages 1 to `num_pages`, taken as a request's tokens are planned and dropped as they age.
 
     The prefix cache knows only the main pool's pages. A page here is cached by being tied to the
-    indexed page that holds the same tokens, until that is evicted or this pool needs the room.
+    main page that holds the same tokens, until that is given up or this pool needs the room.
     """
 
     def __init__(self, num_pages: int, page_size: int, window: int) -> None:
@@ -33,7 +33,7 @@ class SlidingPool:
         self._free = list(range(num_pages, 0, -1))
         self._users = [0] * (num_pages + 1)
         self._tied: dict[int, int] = {}
-        """By indexed page of the main pool. `_anchors` is its inverse."""
+        """By page of the main pool. `_anchors` is its inverse."""
         self._anchors: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         """Tied pages that no request holds, the least recently used first."""
@@ -122,10 +122,10 @@ class SlidingPool:
         request.sliding_pages, request.num_slid = [], 0
         self._edits.pop(request.row, None)
 
-    def tie(self, request: Request, indexed: Sequence[int]) -> None:
-        """`indexed` holds the request's leading tokens. It may be another request's work."""
+    def tie(self, request: Request, anchors: Sequence[int]) -> None:
+        """`anchors` are main pages for the request's leading tokens, perhaps another's work."""
         start = request.num_slid
-        for anchor, page in zip(indexed[start:], request.sliding_pages[start:], strict=False):
+        for anchor, page in zip(anchors[start:], request.sliding_pages[start:], strict=False):
             if anchor not in self._tied and page not in self._anchors:
                 self._tied[anchor], self._anchors[page] = page, anchor
 
