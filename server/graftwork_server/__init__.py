@@ -22,10 +22,10 @@ def graftwork_routes() -> Iterator[Provider]:
     yield Provider(
         "sglang",
         "graftwork_server.routes.native:NativeRoutes",
-        summary="/generate, probes, status and control.",
+        summary="/generate, /encode, probes, status and control.",
     )
     yield Provider(
         "openai",
         "graftwork_server.openai.routes:OpenAIRoutes",
-        summary="Completions, chat, models, scores and tokens.",
+        summary="Completions, chat, embeddings, models, scores and tokens.",
     )

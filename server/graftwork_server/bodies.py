@@ -118,3 +118,26 @@ class Routed(msgspec.Struct, kw_only=True):
         for field in ("data_parallel_rank", "routed_dp_rank"):
             if getattr(self, field):
                 raise FieldError(field, "must be 0: this server has one replica.")
+
+
+class Pooled(Routed, kw_only=True):
+    """The fields that the routes for embedding, classifying and ranking share."""
+
+    rid: str | list[str] | None = None
+    priority: int | list[int] | None = None
+    cache_salt: str | list[str] | None = None
+    extra_key: str | list[str] | None = None
+    metadata: dict[str, Any] | list[dict[str, Any]] | None = None
+    image_data: Any = None
+    audio_data: Any = None
+    video_data: Any = None
+    lora_path: Any = None
+
+    def keywords(self) -> dict[str, Any]:
+        """The arguments for the engine, less the inputs."""
+        self.refuse_routing()
+        for field in ("image_data", "audio_data", "video_data", "lora_path"):
+            if getattr(self, field):
+                raise unsupported(field)
+        names = ("rid", "priority", "cache_salt", "extra_key", "metadata")
+        return {name: getattr(self, name) for name in names}

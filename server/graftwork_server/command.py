@@ -146,7 +146,10 @@ def _warm_up_model(engine: Engine) -> None:
     """Pay for what is done on first use before a client has to. It leaves nothing in the cache."""
     params = {"max_new_tokens": 2, "min_new_tokens": 0, "n": 1, "sampling_seed": 0}
     with suppress(RequestError), Caller(is_probe=True).calling():  # The context may be tiny.
-        engine.generate(input_ids=[0], sampling_params=params)
+        if engine.model_info.is_embedding:
+            engine.encode(input_ids=[0])
+        else:
+            engine.generate(input_ids=[0], sampling_params=params)
     engine.flush_cache()
 
 

@@ -27,7 +27,7 @@ from graftwork.api.hookspecs import hookimpl
 from graftwork.api.kernels import Experts, KernelContext, Kernels, Routing
 from graftwork.api.loading import Loader, LoaderContext, ModelConfig, Source, WeightRequest
 from graftwork.api.middleware import Caller, IncomingRequest, Middleware, MiddlewareContext
-from graftwork.api.models import Attend, Batch, Conversion, Model, ModelContext
+from graftwork.api.models import Attend, Batch, Conversion, Model, ModelContext, WholePrompts
 from graftwork.api.observers import LoopFigures, Observer, ObserverContext, RequestRecord
 from graftwork.api.options import option
 from graftwork.api.parsers import (
@@ -41,6 +41,7 @@ from graftwork.api.parsers import (
     Tool,
     ToolParser,
 )
+from graftwork.api.pooling import Dense, PoolingConfig, PoolingMode
 from graftwork.api.processors import (
     CustomLogitProcessor,
     LogitBatch,
@@ -55,6 +56,7 @@ from graftwork.api.text import (
     Chat,
     Detokenizer,
     DetokenizerContext,
+    Encoded,
     TextDelta,
     TextRequest,
     TextStream,
@@ -83,9 +85,11 @@ __all__ = [
     "Context",
     "Conversion",
     "CustomLogitProcessor",
+    "Dense",
     "Detokenizer",
     "DetokenizerContext",
     "Download",
+    "Encoded",
     "EngineError",
     "Experts",
     "Grammar",
@@ -125,6 +129,8 @@ __all__ = [
     "PlatformDefaults",
     "PlatformProvider",
     "PolicyContext",
+    "PoolingConfig",
+    "PoolingMode",
     "PrefixCache",
     "PrefixMatch",
     "Provider",
@@ -150,6 +156,7 @@ __all__ = [
     "Tool",
     "ToolParser",
     "WeightRequest",
+    "WholePrompts",
     "hookimpl",
     "option",
 ]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from graftwork.api.pooling import PoolingConfig
 from graftwork.api.providers import Context
 
 if TYPE_CHECKING:
@@ -52,6 +53,12 @@ class ModelConfig:
 
     The list is empty if the loader can't tell.
     """
+    pooling: Callable[[], PoolingConfig] = field(default=PoolingConfig, compare=False)
+    """Reads the checkpoint's settings for `encode`. Called only if it is loaded for that."""
+
+    @property
+    def classifies(self) -> bool:
+        return self.architecture.endswith("ForSequenceClassification")
 
 
 @dataclass(frozen=True, kw_only=True)

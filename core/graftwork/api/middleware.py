@@ -42,11 +42,13 @@ _NOBODY = Caller()
 class MiddlewareContext(Context):
     tokenizer: Tokenizer | None = None
     """None under `skip_tokenizer_init`."""
+    is_embedding: bool = False
+    """The engine encodes, so sampling parameters and logit processors have no effect."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class IncomingRequest:
-    """One prompt of a `generate` call. Its ids and sampling parameters are not yet checked."""
+    """One prompt of a call, or one text of a pair. Its ids and parameters are not yet checked."""
 
     prompt: str | Sequence[int]
     """A chat arrives as the ids of its rendered template."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from graftwork.api.errors import ConfigurationError
 from graftwork.api.providers import Context
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class ModelContext(Context):
     device: torch.device
     dtype: torch.dtype
     kernels: Kernels
+    is_embedding: bool = False
+    """The final hidden states are pooled, and `logits` is never called."""
     weights: dict[str, Tensor] = field(default_factory=dict)
     """Filled in by the layers: the tensor or view into which each checkpoint name is copied."""
     attention_layers: list[AttentionSpec] = field(default_factory=list)
@@ -66,6 +69,16 @@ class Attend(Protocol):
         """
 
 
+class WholePrompts(Protocol):
+    """A step of a `BIDIRECTIONAL` model, which has whole prompts, no padding and no KV."""
+
+    token_types: Tensor
+    """int32 `[tokens]`: which text of a pair each token belongs to."""
+
+    def attend(self, qkv: Tensor) -> Tensor:
+        """Attention in each prompt, from `[tokens, 3, heads, dim]` to `[tokens, heads, dim]`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """One step's tokens, of all its requests end to end, perhaps followed by padding."""
@@ -78,6 +91,7 @@ class Batch:
     kv: Sequence[LayerKV]
     """Indexed like `ModelContext.attention_layers`."""
     attend: Attend
+    whole_prompts: WholePrompts | None = None
 
 
 class Model(ABC):
@@ -89,6 +103,8 @@ class Model(ABC):
 
     recordable = True
     """False lifts those two rules, and every step then runs unrecorded."""
+    hidden_size: int
+    """The width of what `forward` returns. A model with `POOLING` sets it."""
 
     def __init__(self, context: ModelContext) -> None:
         self.context = context
@@ -96,6 +112,10 @@ class Model(ABC):
     def weight_name(self, stored_name: str) -> str | None:
         """A stored tensor's key in the context's `weights` or `conversions`. None skips it."""
         return stored_name
+
+    def classifier(self, num_labels: int) -> Callable[[Tensor], Tensor]:
+        """Allocate the head that maps pooled `[rows, hidden]` states to `[rows, num_labels]`."""
+        raise ConfigurationError(f"{type(self).__name__} has no head for classification.")
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:

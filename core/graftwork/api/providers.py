@@ -30,6 +30,10 @@ class Capability(StrEnum):
 
     Models: the same holds whenever it does for their kernels and attention.
     """
+    POOLING = "pooling"
+    """Models: honours `ModelContext.is_embedding`, and sets `hidden_size`."""
+    BIDIRECTIONAL = "bidirectional"
+    """Models with `POOLING`: attends through `Batch.whole_prompts`, and never generates."""
     PRIORITIES = "priorities"
     """Policy: offers requests of a higher `rank` first."""
 

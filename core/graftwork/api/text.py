@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from graftwork.api.errors import RequestError
 from graftwork.api.loading import Source
 from graftwork.api.providers import Context
 
@@ -24,6 +25,12 @@ class Chat:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
 
+class Encoded(NamedTuple):
+    ids: Sequence[int]
+    token_types: Sequence[int]
+    """One for each id, or none if the model takes none."""
+
+
 class Tokenizer(ABC):
     """Called from several threads at once. Input that it can't take raises `RequestError`."""
 
@@ -39,6 +46,18 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         """The ids of each text, never truncated or padded."""
+
+    def encode_inputs(
+        self, inputs: Sequence[str | tuple[str, str]], *, max_length: int | None = None
+    ) -> list[Encoded]:
+        """Texts or pairs for `encode` and `rerank`, with their special tokens.
+
+        To meet `max_length`, the longer text loses its end, and the special tokens stay.
+        """
+        texts = [text for text in inputs if isinstance(text, str)]
+        if max_length is not None or len(texts) < len(inputs):
+            raise RequestError("This tokenizer can neither join nor cut texts. Use another one.")
+        return [Encoded(ids, ()) for ids in self.encode(texts)]
 
     @abstractmethod
     def encode_chat(self, chat: Chat) -> list[int]:

@@ -24,6 +24,7 @@ _UNSUPPORTED = (
     "bootstrap_port",
     "bootstrap_room",
 )
+_RANKS = ("data_parallel_rank", "routed_dp_rank")
 _LISTS = ("token_ids_logprob", "logit_processors")
 _SCHEMAS = ("json_schema", "structural_tag")
 _Key = Annotated[str, Meta(max_length=1024)]
@@ -67,7 +68,7 @@ class Arguments:
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         refuse_unsupported({name: given[name] for name in _UNSUPPORTED})
-        for name in ("data_parallel_rank", "routed_dp_rank"):
+        for name in _RANKS:
             if plain(given[name]) not in (None, 0):
                 raise RequestError(f"{name} must be 0 or left out, as this engine has one replica.")
         self._given = given
@@ -107,6 +108,12 @@ class Arguments:
             return repeat(_prompt_options(shared), count)
         rows = zip(*lists.values(), strict=True)
         return (_prompt_options(shared | dict(zip(lists, row, strict=True))) for row in rows)
+
+
+def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters of a call that has fewer than `generate`, as `Arguments` takes them."""
+    names = (*CallOptions.__struct_fields__, *PromptOptions.__struct_fields__, *_UNSUPPORTED)
+    return dict.fromkeys((*names, *_RANKS, "prompt", "input_ids")) | dict(given)
 
 
 def _given_for(record: type[Struct], given: Mapping[str, Any]) -> dict[str, Any]:

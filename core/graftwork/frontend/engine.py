@@ -20,7 +20,9 @@ from graftwork.frontend.arguments import Arguments
 from graftwork.frontend.buckets import describe_bucket, staged_bucket
 from graftwork.frontend.checks import convert
 from graftwork.frontend.client import Client
+from graftwork.frontend.encoding import Encoding, Task
 from graftwork.frontend.hosts import GuestHost
+from graftwork.frontend.jobs import Job, Sample
 from graftwork.frontend.logs import startup_logging
 from graftwork.frontend.middleware import Chain
 from graftwork.frontend.observers import Observers
@@ -57,6 +59,10 @@ class ModelInfo:
     """The most that a prompt and its output may come to, in the context and in the KV pool."""
     sampling_defaults: Mapping[str, float]
     """What the checkpoint recommends for chat. `generate` does not apply it."""
+    is_embedding: bool = False
+    """Whether it encodes, and so doesn't generate."""
+    labels: tuple[str, ...] = ()
+    """A classifier's, in the order of its logits."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ class FlushResult:
 
 
 class Engine:
-    """Loads a model and generates from it. Its methods are safe from any thread or event loop.
+    """Loads a model to generate or encode with. Its methods are safe from any thread or event loop.
 
     The options are those of `graftwork serve --help`, with underscores. They override any in
     `server_args`.
@@ -233,15 +239,7 @@ class Engine:
         arguments = Arguments(given)
         job = self._intake.open(arguments)
         chunks = AsyncStream(job, self._client, self)
-        portions = self._intake.portions(arguments)
-        if arguments.is_light:
-            self._client.submit(job, portions)
-        else:
-            try:
-                await asyncio.to_thread(self._client.submit, job, portions)
-            except asyncio.CancelledError:
-                await chunks.aclose()
-                raise
+        await self._async_submit(job, self._intake.portions(arguments), arguments.is_light)
         return await (chunks.vetted() if stream else async_collect(chunks))
 
     def score(
@@ -266,6 +264,96 @@ class Engine:
     ) -> Scores:
         scoring = Scoring.checked(locals(), self._model_info.vocab_size)
         return scoring.read(await self.async_generate(**scoring.keywords()))
+
+    def encode(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        image_data: Any = None,
+        audio_data: Any = None,
+        video_data: Any = None,
+        dimensions: int | None = None,
+        *,
+        input_ids: Each[Sequence[int]] = None,
+        rid: Each[str] = None,
+        priority: Each[int] = None,
+        cache_salt: Each[str] = None,
+        extra_key: Each[str] = None,
+        metadata: Each[Mapping[str, Any]] = None,
+    ) -> Any:
+        """A dict of `embedding` and `meta_info`, or a list for a batch. A classifier gives logits.
+
+        `dimensions` keeps the first so many values, at unit length if the whole was.
+        """
+        return self._pool(locals(), "encode")
+
+    async def async_encode(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        image_data: Any = None,
+        audio_data: Any = None,
+        video_data: Any = None,
+        dimensions: int | None = None,
+        *,
+        input_ids: Each[Sequence[int]] = None,
+        rid: Each[str] = None,
+        priority: Each[int] = None,
+        cache_salt: Each[str] = None,
+        extra_key: Each[str] = None,
+        metadata: Each[Mapping[str, Any]] = None,
+    ) -> Any:
+        return await self._async_pool(locals(), "encode")
+
+    def classify(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        *,
+        input_ids: Each[Sequence[int]] = None,
+        rid: Each[str] = None,
+        priority: Each[int] = None,
+        cache_salt: Each[str] = None,
+        extra_key: Each[str] = None,
+        metadata: Each[Mapping[str, Any]] = None,
+    ) -> Any:
+        """A dict of `label`, `probs` and `meta_info`, or a list of them for a batch."""
+        return self._pool(locals(), "classify")
+
+    async def async_classify(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        *,
+        input_ids: Each[Sequence[int]] = None,
+        rid: Each[str] = None,
+        priority: Each[int] = None,
+        cache_salt: Each[str] = None,
+        extra_key: Each[str] = None,
+        metadata: Each[Mapping[str, Any]] = None,
+    ) -> Any:
+        return await self._async_pool(locals(), "classify")
+
+    def rerank(
+        self,
+        prompt: Sequence[Sequence[str]],
+        *,
+        rid: Each[str] = None,
+        priority: Each[int] = None,
+        cache_salt: Each[str] = None,
+        extra_key: Each[str] = None,
+        metadata: Each[Mapping[str, Any]] = None,
+    ) -> Any:
+        """For each `[query, document]`, in order, a dict whose `embedding` is the pair's score."""
+        return self._pool(locals(), "rerank")
+
+    async def async_rerank(
+        self,
+        prompt: Sequence[Sequence[str]],
+        *,
+        rid: Each[str] = None,
+        priority: Each[int] = None,
+        cache_salt: Each[str] = None,
+        extra_key: Each[str] = None,
+        metadata: Each[Mapping[str, Any]] = None,
+    ) -> Any:
+        return await self._async_pool(locals(), "rerank")
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
         """End the live requests that `rid` names, if any. They return their output so far."""
@@ -445,6 +533,37 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
+    async def _async_submit(
+        self, job: Job, portions: Iterator[list[Sample]], is_light: bool
+    ) -> None:
+        if is_light:
+            self._client.submit(job, portions)
+            return
+        try:
+            await asyncio.to_thread(self._client.submit, job, portions)
+        except asyncio.CancelledError:
+            self._client.cancel(job)
+            raise
+
+    def _pool(self, given: Mapping[str, Any], task: Task) -> Any:
+        call = Encoding(given, self._intake, task)
+        if self._middleware:
+            call.pass_through(self._middleware)
+        job = Job(is_batch=call.arguments.is_batch, streamed=False, incremental=False)
+        chunks = Stream(job, self._client, self)
+        self._client.submit(job, call.portions())
+        return call.read(collect(chunks, show_progress=self._show_progress, label="Encoding"))
+
+    async def _async_pool(self, given: Mapping[str, Any], task: Task) -> Any:
+        call = Encoding(given, self._intake, task)
+        if self._middleware:
+            await asyncio.to_thread(call.pass_through, self._middleware)
+        job = Job(is_batch=call.arguments.is_batch, streamed=False, incremental=False)
+        chunks, is_light = AsyncStream(job, self._client, self), call.arguments.is_light
+        await self._async_submit(job, call.portions(), is_light)
+        results = await async_collect(chunks)
+        return call.read(results) if is_light else await asyncio.to_thread(call.read, results)
+
     def _call(self, kind: type[commands.Command], /, **given: Any) -> Any:
         """Run the command that those of `given` which are its fields describe."""
         fields = {name: given[name] for name in kind.__struct_fields__ if name in given}
@@ -481,6 +600,8 @@ def _describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:
         context_length=ready.limits.context_length,
         max_request_tokens=ready.limits.max_request_tokens,
         sampling_defaults=usable_defaults(ready.sampling_defaults),
+        is_embedding=ready.limits.pooling is not None,
+        labels=ready.limits.pooling.config.labels if ready.limits.pooling else (),
     )
 
 

@@ -69,6 +69,11 @@ class Intake:
     seeds: random.Random
 
     def open(self, arguments: Arguments) -> Job:
+        if self.limits.pooling:
+            raise RequestError(
+                "This model is loaded to embed or classify, and can't generate text. Use encode, "
+                "classify or rerank, or their routes, such as /v1/embeddings."
+            )
         call = arguments.call
         self._need_tokenizer("return_text_in_logprobs", call.return_text_in_logprobs)
         incremental = call.incremental
@@ -77,16 +82,11 @@ class Intake:
         return Job(is_batch=arguments.is_batch, streamed=call.stream, incremental=incremental)
 
     def portions(self, arguments: Arguments) -> Iterator[list[Sample]]:
-        """The call's requests, a few steps' worth at a time, so that the first can start early."""
-        portion: list[Sample] = []
-        size = 0
-        for sample in self._samples(arguments):
-            if size >= PORTION_TOKENS:
-                yield portion
-                portion, size = [], 0
-            portion.append(sample)
-            size += sample.prompt_tokens
-        yield portion
+        return in_portions(self._samples(arguments))
+
+    def check_priority(self, options: PromptOptions) -> None:
+        if options.priority is not None and not self.has_priorities:
+            raise RequestError("priority needs an engine with enable_priority_scheduling.")
 
     def _samples(self, arguments: Arguments) -> Iterator[Sample]:
         call = arguments.call
@@ -94,7 +94,7 @@ class Intake:
         if arguments.is_text:
             settings = list(settings)  # Nothing is tokenized for a call that these will refuse.
         for place, (ids, its) in enumerate(zip(self._tokenize(arguments), settings, strict=True)):
-            with _blame(place, arguments):
+            with blame(place, arguments):
                 prompt = check_ids("The prompt", ids, self.limits.vocab_size)
                 template = self._template(prompt, its, call)
                 template = self.grammars.guided(template, its.grammar, its.params, prompt)
@@ -110,7 +110,7 @@ class Intake:
     def _all_settings(self, arguments: Arguments) -> Iterator[_Settings]:
         each, last = arguments.per_prompt(), None
         for place in range(count := len(arguments.prompts)):
-            with _blame(place, arguments):
+            with blame(place, arguments):
                 options = next(each)
                 if last is None or last.options is not options:
                     settings = self._settings(options)
@@ -123,8 +123,7 @@ class Intake:
         params = parse_params(options.sampling_params, self.preferred_params)
         self._need_tokenizer("stop", params.stop)
         self._need_tokenizer("stop_regex", params.stop_regex)
-        if options.priority is not None and not self.has_priorities:
-            raise RequestError("priority needs an engine with enable_priority_scheduling.")
+        self.check_priority(options)
         if options.return_hidden_states and not self.options.enable_return_hidden_states:
             raise RequestError(
                 "return_hidden_states needs an engine with enable_return_hidden_states."
@@ -217,8 +216,21 @@ class Intake:
         return Decoder(text, table, hidden, ignored)
 
 
+def in_portions(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    """A call's requests, a few steps' worth at a time, so that the first can start early."""
+    portion: list[Sample] = []
+    size = 0
+    for sample in samples:
+        if size >= PORTION_TOKENS:
+            yield portion
+            portion, size = [], 0
+        portion.append(sample)
+        size += sample.prompt_tokens
+    yield portion
+
+
 @contextmanager
-def _blame(place: int, arguments: Arguments) -> Iterator[None]:
+def blame(place: int, arguments: Arguments) -> Iterator[None]:
     try:
         yield
     except RequestError as error:

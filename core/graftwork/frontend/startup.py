@@ -72,7 +72,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         parsers = Parsers(setup, tokenizer)
         ready = ready or host.wait_until_ready()
         check_preferred_ids(preferred_params, ready.limits.vocab_size)
-        context = MiddlewareContext(tokenizer=tokenizer)
+        context = MiddlewareContext(tokenizer=tokenizer, is_embedding=bool(ready.limits.pooling))
         middleware = {entry: setup.build(entry, context) for entry in middleware_entries}
         for entry in observer_entries:
             observers[entry] = setup.build(entry, _observer_context(model, tokenizer, host))
@@ -82,7 +82,8 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         grammars = GrammarMenu(setup, tokenizer, parsers, eos_token_ids)
         on_demand |= {("grammar", grammars.backend.name)} if grammars.backend else set()
         if host.seat == OWNER:
-            _call(host, grammars.vocabulary(ready.limits.vocab_size))
+            if not ready.limits.pooling:
+                _call(host, grammars.vocabulary(ready.limits.vocab_size))
             setup.warn_about_unused_options({*setup.built, *ready.providers, *on_demand})
         intake = Intake(
             limits=ready.limits,

@@ -81,7 +81,9 @@ class AsyncStream(_Reader, AsyncIterator[Result]):
         return taken
 
 
-def collect(stream: Stream, *, show_progress: bool) -> Result | list[Result]:
+def collect(
+    stream: Stream, *, show_progress: bool, label: str = "Generating"
+) -> Result | list[Result]:
     """The results of a job that isn't streamed, which has one chunk for each sample."""
     results, bar = {}, None
     with ExitStack() as cleanup:
@@ -89,7 +91,7 @@ def collect(stream: Stream, *, show_progress: bool) -> Result | list[Result]:
         if show_progress and (total := len(stream._job.samples)) > 1:
             from tqdm.auto import tqdm
 
-            bar = tqdm(desc="Generating", total=total, unit="req", delay=BAR_DELAY_SECONDS)
+            bar = tqdm(desc=label, total=total, unit="req", delay=BAR_DELAY_SECONDS)
             cleanup.callback(bar.close)
         for index, result in iter(stream._take, None):
             results[index] = result

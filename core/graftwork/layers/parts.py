@@ -103,7 +103,10 @@ class LogitsHead:
         self, context: ModelContext, prefix: str, size: int, *, tied_to: Embedding | None = None
     ) -> None:
         self._kernels = context.kernels
-        self.weight = (tied_to or Embedding(context, prefix, size)).weight
+        if context.is_embedding:  # It is never called, and the checkpoint may lack its weights.
+            self.weight = torch.empty(0, size, dtype=context.dtype, device=context.device)
+        else:
+            self.weight = (tied_to or Embedding(context, prefix, size)).weight
 
     def __call__(self, hidden: Tensor, out: Tensor) -> None:
         self._kernels.logits(hidden, self.weight, out)

@@ -15,6 +15,9 @@ class ModelOptions:
     download_dir: str | None = option(None, "Where Hub downloads are kept.")
     trust_remote_code: bool = option(False, "Allow code that comes with the checkpoint to run.")
     served_model_name: str | None = option(None, "The name that clients see, if not the path.")
+    is_embedding: bool = option(
+        False, "Encode instead of generating. Encoders and classifiers always do."
+    )
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = option(
         "auto", "The type of weights and activations. The platform decides what auto means."
     )

@@ -34,6 +34,7 @@ from graftwork.registry.settings import (
 )
 from graftwork.runner.expert_kernels import WithExpertsFrom
 from graftwork.runner.loading import open_loader
+from graftwork.runner.pooling import PoolingModel
 from graftwork.runner.sizing import MAIN, SLIDING, Sizes
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
 
@@ -74,23 +75,45 @@ class Assembly:
         return dtype
 
     def model(self, platform: Platform, config: ModelConfig) -> Model:
-        length = self._model.context_length or config.max_length
+        [entry] = self._suitable([self._setup.choose("model", subject=config.architecture)])
+        pooling = config.pooling() if self._is_embedding(entry, config) else None
+        usual = min(config.max_length, (pooling and pooling.max_length) or config.max_length)
+        length = self._model.context_length or usual
         if length > config.max_length:
             raise ConfigurationError(
                 f"context_length={length} is past the model's limit of {config.max_length}. Lower "
                 "it, or raise the limit in the model's config with json_model_override_args."
             )
-        [entry] = self._suitable([self._setup.choose("model", subject=config.architecture)])
         dtype = self.dtype(platform, config)
         self.resolved |= {"context_length": length, "model_impl": entry.name}
+        self.resolved["is_embedding"] = pooling is not None
         context = ModelContext(
             config=config,
             context_length=length,
             device=platform.device,
             dtype=dtype,
             kernels=self._kernels(platform, dtype),
+            is_embedding=pooling is not None,
         )
-        return cast(Model, self._setup.build(entry, context))
+        model: Model = self._setup.build(entry, context)
+        bidirectional = Capability.BIDIRECTIONAL in entry.provider.capabilities
+        return PoolingModel(model, pooling, bidirectional=bidirectional) if pooling else model
+
+    def _is_embedding(self, entry: Entry, config: ModelConfig) -> bool:
+        capabilities = entry.provider.capabilities
+        if Capability.POOLING not in capabilities:
+            if self._model.is_embedding:
+                raise ConfigurationError(
+                    f"The {entry} can't serve {config.architecture} with is_embedding. "
+                    "Leave that out, or use a model of another architecture."
+                )
+            return False
+        wanted = self._model.is_embedding or config.classifies
+        if wanted and self.deterministic:
+            raise ConfigurationError(
+                "Pooling isn't deterministic. Turn off enable_deterministic_inference."
+            )
+        return wanted or Capability.BIDIRECTIONAL in capabilities
 
     def attention(self, context: AttentionContext) -> tuple[AttentionBackend, Collection[str]]:
         """The first candidate for the context's phase that accepts it."""

@@ -58,7 +58,7 @@ class AttentionRouter:
         self._backends = list(by_spec.values())
         self._backends_of = [by_spec[spec] for spec in specs]
         self.finds_prefixes = any(backends.shares for backends in self._backends)
-        width = max(spec.num_heads * spec.head_dim for spec in specs)
+        width = max((spec.num_heads * spec.head_dim for spec in specs), default=0)
         self._queries, self._out = torch.empty(
             2, sizes.max_tokens * width, dtype=layout.dtype, device=self._pages.device.device
         )

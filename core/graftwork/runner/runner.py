@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from graftwork.api import Batch, Download, Model, Platform
+from graftwork.api import Batch, Download, Model, Platform, WholePrompts
 from graftwork.runner.attention import AttentionRouter
 from graftwork.runner.hidden import HiddenDownload, HiddenStates
 from graftwork.runner.inputs import StepInputs
 from graftwork.runner.logprobs import ROWS_AT_ONCE, Scores
+from graftwork.runner.pooling import PooledDownload, Pooler
 from graftwork.runner.replay import Replayer, bucket
 from graftwork.runner.rows import RowTables
 from graftwork.runner.sampling import Draw, SamplingStage
@@ -22,6 +23,7 @@ class LaunchedStep:
     prompt_scores: list[tuple[int, Scores]]
     """With the index of the chunk that each belongs to."""
     hidden_states: HiddenDownload | None
+    vectors: PooledDownload | None = None
     draw: Draw | None = None
     marker: Download | None = None
     """Tells when a step that samples nothing has run."""
@@ -42,6 +44,7 @@ class Runner:
     sampling: SamplingStage
     replayer: Replayer
     hidden_states: HiddenStates
+    pooler: Pooler | None = None
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         num_tokens = len(plan.rows) + sum(chunk.num_tokens for chunk in plan.chunks)
@@ -53,9 +56,12 @@ class Runner:
         self.sampling.prepare(plan)
         variant = self.attention.prepare(plan, size)
         forward = partial(self._forward if plan.chunks else self._decode, size)
+        if self.pooler and (whole_prompts := self.pooler.prepare(plan)):
+            forward = partial(self._forward, size, whole_prompts)
         hidden = self.replayer.run((size, variant), forward) if padded else forward()
         scores = self._finish_chunks(plan, hidden) if plan.chunks else []
-        return LaunchedStep(scores, self.hidden_states.launch(plan, hidden))
+        vectors = self.pooler.launch(plan, hidden) if self.pooler else None
+        return LaunchedStep(scores, self.hidden_states.launch(plan, hidden), vectors)
 
     def sample(self, step: LaunchedStep) -> None:
         step.draw = self.sampling.launch()
@@ -70,11 +76,13 @@ class Runner:
             step.marker.wait()
         if step.hidden_states:
             result.hidden_states = step.hidden_states.wait()
+        if step.vectors:
+            result.vectors = step.vectors.wait()
         for index, scores in step.prompt_scores:
             result.prompt_logprobs.setdefault(index, []).extend(scores.wait())
         return result
 
-    def _forward(self, size: int) -> Tensor:
+    def _forward(self, size: int, whole_prompts: WholePrompts | None = None) -> Tensor:
         token_ids, positions, slots = self.inputs.read(size)
         return self.model.forward(
             Batch(
@@ -83,6 +91,7 @@ class Runner:
                 slots=[slots[group] for group in self.attention.layer_groups],
                 kv=self.attention.kv,
                 attend=self.attention.attend,
+                whole_prompts=whole_prompts,
             )
         )
 

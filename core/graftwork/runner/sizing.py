@@ -60,7 +60,7 @@ def pool_pages(
     options: MemoryOptions, sizes: Sizes, budget: int, page_bytes: Sequence[int]
 ) -> list[int]:
     """Each group's number of pages, given the bytes that one of them takes."""
-    even = budget // sum(page_bytes)
+    even = budget // max(sum(page_bytes), 1)  # An encoder's pages hold nothing.
     if even < 1:
         raise ConfigurationError(
             "No memory is left for KV. Raise mem_fraction_static, lower chunked_prefill_size or "

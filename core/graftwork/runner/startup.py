@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from operator import mul
 
@@ -36,6 +37,7 @@ from graftwork.runner.hidden import HiddenStates
 from graftwork.runner.inputs import StepInputs
 from graftwork.runner.loop import StepLoop
 from graftwork.runner.memory import Memory
+from graftwork.runner.pooling import Pooler, PoolingModel
 from graftwork.runner.processors import Processors
 from graftwork.runner.replay import Replayer
 from graftwork.runner.rows import RowTables
@@ -99,6 +101,9 @@ def _start(
     loader = assembly.loader()
     config = loader.config()
     model = assembly.model(platform, config)
+    pooling = model.info if isinstance(model, PoolingModel) else None
+    if pooling and pooling.bidirectional:
+        scheduling = replace(scheduling, chunked=False)
     length = model.context.context_length
     memory = setup.get(MemoryOptions)
     sizes = Sizes(
@@ -146,7 +151,10 @@ def _start(
     link.send(
         Ready(
             limits=Limits(
-                vocab_size=config.vocab_size, context_length=length, pool_tokens=pool_tokens
+                vocab_size=config.vocab_size,
+                context_length=length,
+                pool_tokens=pool_tokens,
+                pooling=pooling,
             ),
             architecture=config.architecture,
             model_type=str(config.values.get("model_type") or "") or None,
@@ -258,4 +266,9 @@ def _build_runner(
         platform, sampler, recordable, tables, inputs.last_tokens, replayer, masks, processors
     )
     hidden_states = HiddenStates(platform, assembly.returns_hidden_states)
-    return Runner(platform, model, tables, inputs, attention, sampling, replayer, hidden_states)
+    pooler = (
+        Pooler(platform, model, sizes.max_requests) if isinstance(model, PoolingModel) else None
+    )
+    return Runner(
+        platform, model, tables, inputs, attention, sampling, replayer, hidden_states, pooler
+    )

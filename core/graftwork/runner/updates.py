@@ -39,6 +39,10 @@ class Updates:
     groups: TrainerGroups
     _has_begun: bool = False
 
+    def __post_init__(self) -> None:
+        context = self.model.context
+        self._pooling = context.config.pooling() if context.is_embedding else None
+
     @property
     def handlers(self) -> Handlers:
         return {
@@ -73,6 +77,8 @@ class Updates:
         found, served = loader.config().architecture, self.model.context.config.architecture
         if found != served:
             raise RequestError(f"{command.model_path} holds a {found}, but this is a {served}.")
+        if self._pooling and loader.config().pooling() != self._pooling:
+            raise RequestError(f"{command.model_path} has other pooling settings or labels.")
         # Read twice, as there may be no room for a second copy.
         names = [name for name, _ in read_checkpoint(self.model, loader)]
         return self._write_later(command, names, read_checkpoint(self.model, loader))

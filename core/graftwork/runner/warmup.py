@@ -11,7 +11,7 @@ from tqdm import tqdm
 from graftwork.runner.logprobs import ROWS_AT_ONCE
 from graftwork.runner.runner import Runner
 from graftwork.scheduler.plan import Admission, Chunk, StepPlan
-from graftwork.transport.messages import LogprobSpec, SamplingSpec
+from graftwork.transport.messages import LogprobSpec, PoolingSpec, SamplingSpec
 
 _SAMPLING_MODES = (
     SamplingSpec(),
@@ -30,6 +30,9 @@ class Warmup:
     def rehearse(self) -> None:
         """Run the step that needs the most memory."""
         chunks = self._chunks(self.max_prompt_tokens)
+        if self.runner.pooler:
+            self._run(self._plan(0, chunks=chunks))
+            return
         chunks[0].score_ids = [0] * min(ROWS_AT_ONCE, chunks[0].num_tokens)
         plan = self._plan(self.max_requests - len(chunks), chunks=chunks, mode=-1)
         plan.admissions[0].logprobs = LogprobSpec(num_top=1)
@@ -38,7 +41,7 @@ class Warmup:
     def record(self, show_progress: bool) -> None:
         if not (recorder := self.runner.platform.recorder) or not self.runner.model.recordable:
             return
-        max_tokens = self.max_prompt_tokens + self.max_requests
+        max_tokens = self.max_prompt_tokens + (0 if self.runner.pooler else self.max_requests)
         self.runner.replayer.start(recorder, self.max_requests, max_tokens)
         plans = list(self._recorded_plans())
         for plan in tqdm(plans, "Recording steps", disable=not (show_progress and plans)):
@@ -51,7 +54,7 @@ class Warmup:
             chunks = self._chunks(min(size, self.max_prompt_tokens))
             decoding = min(max(size - self.max_prompt_tokens, 0), self.max_requests - len(chunks))
             yield self._plan(decoding, chunks=chunks)
-        for size in reversed(replayer.decode_sizes):
+        for size in () if self.runner.pooler else reversed(replayer.decode_sizes):
             yield self._plan(size, mode=2)
             yield self._plan(size, mode=1)
             # Enough in common that a backend will find it worth sharing.
@@ -61,7 +64,9 @@ class Warmup:
     def _chunks(self, num_tokens: int) -> list[Chunk]:
         starts = range(0, num_tokens, self.context_length)[: self.max_requests]
         lengths = (min(self.context_length, num_tokens - start) for start in starts)
-        return [Chunk(0, 0, bytes(4 * length), samples=True) for length in lengths]
+        return [
+            Chunk(0, 0, bytes(4 * length), samples=not self.runner.pooler) for length in lengths
+        ]
 
     def _plan(
         self, num_decoding: int, position: int = 0, chunks: list[Chunk] | None = None, mode: int = 0
@@ -69,6 +74,8 @@ class Warmup:
         main, *sliding = self.runner.tables.pages
         pages = [0] * main.host.shape[1]
         admission = Admission(0, pages, _SAMPLING_MODES[mode], None, [])
+        if self.runner.pooler and chunks:
+            admission.pooling = PoolingSpec(length=chunks[0].num_tokens)
         plan = StepPlan([0] * num_decoding, [position] * num_decoding, chunks or [], [admission])
         if sliding:
             plan.sliding_pages = [(0, index, 0) for index in range(len(pages))]

@@ -5,6 +5,7 @@ from msgspec import Struct
 from graftwork.transport.messages import (
     Ending,
     LogprobSpec,
+    PoolingSpec,
     ProcessorSpec,
     SamplingSpec,
     TokenLogprobs,
@@ -26,6 +27,7 @@ class Admission(Struct, array_like=True):
     """As native int32, and only for `processors`."""
     guided_id: str = ""
     """The request's id, if it has a `GuideSpec`."""
+    pooling: PoolingSpec | None = None
 
 
 class Chunk(Struct, array_like=True):
@@ -68,5 +70,7 @@ class StepResult(Struct):
     """By index in the plan's `chunks`."""
     hidden_states: dict[int, list[bytes]] = {}
     """By index in the plan's `rows` followed by its `chunks`: one for each token."""
+    vectors: dict[int, bytes] = {}
+    """By index in the plan's `chunks`: those that end a prompt which is pooled."""
     failures: dict[int, Ending] = {}
     """By index in `token_ids`: the requests whose token is void, and that must end."""

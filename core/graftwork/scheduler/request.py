@@ -31,8 +31,9 @@ class Request:
         self.num_slid = 0
         self.fed_by_device = False
         """Its next token is the one last sampled in its row, which the host may not know yet."""
-        self.stale = False
-        """Some of its KV comes from earlier weights, so none may enter the cache."""
+        self._shuns_cache = spec.pooling is not None and not spec.pooling.uses_cache
+        self.stale = self._shuns_cache
+        """Its KV may not enter the cache: some is from earlier weights, or none could be used."""
         self.last_step = -1
         self.ended = False
 
@@ -40,6 +41,7 @@ class Request:
         self.num_retractions = 0
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
+        self.vector = b""
         self._hidden_states: list[bytes] = []
         self._num_hidden_states = 0
         self._num_reported = self.num_prompt_tokens
@@ -67,6 +69,8 @@ class Request:
     @property
     def max_reusable(self) -> int:
         """How many tokens may come from the cache, which holds no hidden states."""
+        if self._shuns_cache:
+            return 0
         unscored = self.unscored
         limit = unscored.start if unscored else len(self.token_ids) - 1
         return min(limit, self._num_hidden_states) if self.spec.return_hidden_states else limit
@@ -84,6 +88,7 @@ class Request:
             self.cached_tokens,
             self.num_retractions,
             ending,
+            vector=self.vector,
         )
         if self.spec.logprobs is not None:
             progress.logprobs, self.logprobs = self.logprobs, []

@@ -177,6 +177,8 @@ class Scheduler:
                 step.reading[index].prompt_logprobs += scores
         if result.hidden_states:
             _deliver_hidden_states(step, result)
+        for index, vector in result.vectors.items():
+            step.reading[index].vector = vector
         sampled = step.decoding
         for request, chunk in zip(step.reading, step.plan.chunks, strict=True):
             if chunk.samples:
@@ -419,6 +421,7 @@ def _admission(request: Request) -> Admission:
         spec.processors,
         spec.token_ids if spec.processors else b"",
         spec.id if spec.guide else "",
+        spec.pooling,
     )
 
 

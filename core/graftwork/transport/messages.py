@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from graftwork.api.grammar import Grammar
 from graftwork.api.observers import LoopFigures
+from graftwork.api.pooling import PoolingConfig
 from graftwork.transport.commands import Command
 
 LOGPROB_FLOOR = -9999.0
@@ -65,6 +66,15 @@ class GuideSpec(Struct, frozen=True, kw_only=True):
     """Until then, stop tokens are allowed only where the grammar leaves nothing else."""
 
 
+class PoolingSpec(Struct, frozen=True, kw_only=True):
+    length: int
+    """That of the prompt."""
+    token_types: bytes = b""
+    """One byte for each token. Empty means zeros."""
+    uses_cache: bool = False
+    """Whether the vector can be had without computing a prefix again."""
+
+
 class RequestSpec(Struct, frozen=True, kw_only=True):
     """A checked request: its ids are in range and it fits `Limits.max_request_tokens`."""
 
@@ -77,6 +87,7 @@ class RequestSpec(Struct, frozen=True, kw_only=True):
     logprobs: LogprobSpec | None = None
     processors: ProcessorSpec | None = None
     guide: GuideSpec | None = None
+    pooling: PoolingSpec | None = None
     return_hidden_states: bool = False
     report_interval: int = 1
     """Tokens between two `Progress` reports. Zero reports only at the end."""
@@ -148,6 +159,8 @@ class Progress(Struct, array_like=True):
     """In the first report: one for each prompt position after `LogprobSpec.prompt_start`."""
     hidden_states: list[bytes] = []
     """As float32, one for each position computed since the last report, if they were asked for."""
+    vector: bytes = b""
+    """As float32, in the last report of a request with a `PoolingSpec`."""
 
 
 class Outputs(Struct, tag=True):
@@ -187,15 +200,24 @@ class Reply(Struct, tag=True):
     refusal: str | None = None
 
 
+class PoolingInfo(Struct, frozen=True, kw_only=True):
+    config: PoolingConfig
+    """With its modes chosen."""
+    size: int
+    bidirectional: bool
+
+
 class Limits(Struct, frozen=True, kw_only=True):
     vocab_size: int
     context_length: int
     pool_tokens: int
+    pooling: PoolingInfo | None = None
+    """Set if the engine encodes, and so doesn't generate."""
 
     @property
     def max_request_tokens(self) -> int:
         """The most that a prompt and its output may come to."""
-        return min(self.context_length - 1, self.pool_tokens)
+        return min(self.context_length - (0 if self.pooling else 1), self.pool_tokens)
 
 
 class Ready(Struct, tag=True, kw_only=True):

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from graftwork import Engine
-from graftwork.api import Chat
+from graftwork.api import Chat, RequestError
 from graftwork_server.bodies import unsupported
 from graftwork_server.errors import FieldError, SchemaError
 from graftwork_server.openai.common import OpenAIBody, tokenizer_of
@@ -104,6 +104,8 @@ async def prepare(service: Service, body: ChatBody) -> ChatRequest:
 
 
 def _prepare(engine: Engine, body: ChatBody) -> ChatRequest:
+    if engine.model_info.is_embedding:  # Otherwise the complaint would be of a missing template.
+        raise RequestError("This model is loaded to embed or classify, and can't generate text.")
     tokenizer, parsers = tokenizer_of(engine), engine.parsers
     body.refuse_unsupported(engine.model_info.served_model_name)
     parallel = body.parallel_tool_calls is not False

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from fastapi import APIRouter
 
 from graftwork_server.contract import Routes
-from graftwork_server.openai import chat, completions, models, score, tokens
+from graftwork_server.openai import chat, completions, embeddings, models, score, tokens
 
 
 class OpenAIRoutes(Routes):
     def routers(self) -> Iterable[APIRouter]:
-        return completions.router, chat.router, models.router, score.router, tokens.router
+        return [part.router for part in (completions, chat, embeddings, models, score, tokens)]

@@ -45,4 +45,7 @@ async def _see_progress(engine: Engine) -> None:
             return
     probe = {"max_new_tokens": 1, "min_new_tokens": 0, "n": 1, "sampling_seed": 0}
     with Caller(is_probe=True).calling():
-        await engine.async_generate(input_ids=[0], sampling_params=probe)
+        if engine.model_info.is_embedding:
+            await engine.async_encode(input_ids=[0])
+        else:
+            await engine.async_generate(input_ids=[0], sampling_params=probe)

@@ -5,10 +5,19 @@ from collections.abc import Iterable
 from fastapi import APIRouter
 
 from graftwork_server.contract import Routes
-from graftwork_server.routes import control, generate, health, parsers, rollout, status, weights
+from graftwork_server.routes import (
+    control,
+    encode,
+    generate,
+    health,
+    parsers,
+    rollout,
+    status,
+    weights,
+)
 
 
 class NativeRoutes(Routes):
     def routers(self) -> Iterable[APIRouter]:
-        parts = generate, health, status, control, rollout, weights, parsers
+        parts = generate, encode, health, status, control, rollout, weights, parsers
         return [part.router for part in parts]

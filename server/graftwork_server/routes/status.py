@@ -42,7 +42,7 @@ async def model_info(request: Request) -> Response:
             "preferred_sampling_params": preferred,
             "model_type": engine.model_info.model_type,
             "architectures": [engine.model_info.architecture],
-            "is_generation": True,
+            "is_generation": not engine.model_info.is_embedding,
             "has_image_understanding": False,
             "has_audio_understanding": False,
         }

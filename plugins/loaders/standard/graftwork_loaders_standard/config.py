@@ -15,6 +15,7 @@ TokenId = Annotated[int, msgspec.Meta(ge=0)]
 
 _GENERATION_CONFIG = "generation_config.json"
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_ROBERTA = ("roberta", "xlm-roberta")
 _GEMMA3 = ("gemma3", "gemma3_text")
 
 
@@ -31,6 +32,7 @@ class _Model(msgspec.Struct):
     model_type: str | None = None
     max_position_embeddings: Count = 2048
     eos_token_id: TokenId | list[TokenId] | None = None
+    pad_token_id: int | None = None
     dtype: str | None = None
     torch_dtype: str | None = None
     rope_scaling: _Rope | None = None
@@ -77,6 +79,8 @@ def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
     """The sizes that published configs omit, or state under another key."""
     if values.get("model_type") in _GEMMA3:
         return {"vocab_size": 262_208, "max_position_embeddings": 131_072}
+    if values.get("model_type") in ("bert", *_ROBERTA):
+        return {"max_position_embeddings": 512, "pad_token_id": 1}
     return {"max_position_embeddings": values["n_positions"]} if "n_positions" in values else {}
 
 
@@ -100,6 +104,8 @@ def _as_list(token_ids: int | list[int] | None) -> list[int]:
 
 def _max_length(model: _Model) -> int:
     stated = model.max_position_embeddings
+    if model.model_type in _ROBERTA:  # Its positions start past the padding token's id.
+        return stated - (model.pad_token_id or 0) - 1
     rope = model.rope_scaling or model.rope_parameters
     if not rope or not rope.factor or (rope.rope_type or rope.type) not in ("linear", "yarn"):
         return stated

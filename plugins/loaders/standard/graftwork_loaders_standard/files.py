@@ -55,11 +55,15 @@ def open_files(source: Source) -> Files:
     return Repository(source)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_any_json(path: Path) -> Any:
     try:
-        value = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    value = read_any_json(path)
     if not isinstance(value, dict):
         raise ConfigurationError(f"{path} must hold a JSON object.")
     return value

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, ClassVar
 
@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from graftwork.api import ConfigurationError, Loader, ModelConfig, WeightRequest
 from graftwork_loaders_standard.config import read_config
 from graftwork_loaders_standard.files import Files, open_files, read_json, unreadable
+from graftwork_loaders_standard.pooling import DENSE_SUFFIX, read_pooling
 
 if TYPE_CHECKING:
     import torch
@@ -33,7 +34,12 @@ class _CheckpointLoader(Loader):
 
     def config(self) -> ModelConfig:
         config = read_config(self.files, self.context.config_overrides)
-        return replace(config, source=self.context.source, tensor_names=self._tensor_names)
+        return replace(
+            config,
+            source=self.context.source,
+            tensor_names=self._tensor_names,
+            pooling=cache(partial(read_pooling, self.files, config)),
+        )
 
     def _tensor_names(self) -> Collection[str]:
         return ()
@@ -55,6 +61,15 @@ class _FileLoader(_CheckpointLoader):
     def weights(self, request: WeightRequest) -> Iterator[tuple[str, torch.Tensor]]:
         for path in self._shards():
             yield from self.read(path)
+        suffix = f"{DENSE_SUFFIX}.weight"
+        for folder in [name.removesuffix(suffix) for name in request.shapes if suffix in name]:
+            yield from ((f"{folder}/{name}", tensor) for name, tensor in self._read_module(folder))
+
+    def _read_module(self, folder: str) -> Iterator[tuple[str, torch.Tensor]]:
+        """A module of sentence-transformers, which is often in another format than the model."""
+        is_safe = self.files.has(f"{folder}/{SafetensorsLoader.names[0]}")
+        loader = (SafetensorsLoader if is_safe else TorchLoader)(self.context)
+        return loader.read(self.files.fetch(f"{folder}/{loader.names[0]}"))
 
     def _tensor_names(self) -> Collection[str]:
         # The files are mapped, so this reads no values.

@@ -16,7 +16,11 @@ def graftwork_models() -> Iterator[Provider]:
         "gemma3",
         "gemma:Gemma3",
         "Gemma 3, for text alone",
-        also=("Gemma3TextModel", "Gemma3ForConditionalGeneration"),
+        also=(
+            "Gemma3TextModel",
+            "Gemma3ForConditionalGeneration",
+            "Gemma3TextForSequenceClassification",
+        ),
     )
     yield _provider("phi3", "phi3:Phi3", "Phi-3, Phi-3.5 and Phi-4")
     yield _provider("gpt2", "gpt2:GPT2", "GPT-2", also=("GPT2LMHeadModel",), deterministic=False)
@@ -27,6 +31,22 @@ def graftwork_models() -> Iterator[Provider]:
     yield _provider("gpt_oss", "gpt_oss:GptOss", "gpt-oss, unquantized")
     yield _provider("deepseek_v2", "deepseek:DeepseekV2", "DeepSeek V2", deterministic=False)
     yield _provider("deepseek_v3", "deepseek:DeepseekV3", "DeepSeek V3 and R1", deterministic=False)
+    yield _encoder("bert", "BERT, to embed, classify or rerank", "Bert")
+    yield _encoder(
+        "roberta", "RoBERTa and XLM-RoBERTa, to embed, classify or rerank", "Roberta", "XLMRoberta"
+    )
+
+
+def _encoder(name: str, summary: str, *families: str) -> Provider:
+    heads = ("Model", "ForMaskedLM", "ForSequenceClassification")
+    architectures = {family + head for family in families for head in heads}
+    return Provider(
+        name,
+        f"graftwork_models_standard.bert:{families[0]}",
+        summary=summary,
+        capabilities={Capability.POOLING, Capability.BIDIRECTIONAL},
+        handles=lambda architecture: architecture in architectures,
+    )
 
 
 def _provider(
@@ -35,10 +55,11 @@ def _provider(
     """The target's class is named as transformers names the family."""
     family = target.partition(":")[2]
     architectures = {f"{family}ForCausalLM", f"{family}Model", *also}
+    architectures.add(f"{family}ForSequenceClassification")
     return Provider(
         name,
         f"graftwork_models_standard.{target}",
         summary=summary,
-        capabilities={Capability.DETERMINISTIC} if deterministic else (),
+        capabilities={Capability.POOLING, *([Capability.DETERMINISTIC] if deterministic else ())},
         handles=lambda architecture: architecture in architectures,
     )

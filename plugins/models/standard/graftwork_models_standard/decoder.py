@@ -65,6 +65,7 @@ class Decoder(Model, Generic[Config]):
         super().__init__(context)
         self.config = config
         self.extras = extras
+        self.hidden_size = config.hidden_size
         self.embedding = Embedding(context, "model.embed_tokens", config.hidden_size)
         layers = enumerate(f"model.layers.{index}" for index in range(config.num_hidden_layers))
         self.layers = [(self.attention(*layer), self.feed_forward(*layer)) for layer in layers]
@@ -92,6 +93,9 @@ class Decoder(Model, Generic[Config]):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embedding(token_ids)
+
+    def classifier(self, num_labels: int) -> Callable[[Tensor], Tensor]:
+        return Linear(self.context, self.hidden_size, {"score": num_labels})
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         self.head(hidden, out)

@@ -12,7 +12,7 @@ from graftwork.api import AttentionSpec, Batch, ConfigurationError, Model, Model
 from graftwork.layers import Embedding, LayerNorm, Linear, LogitsHead, ResidualProjection, parameter
 from graftwork_models_standard.config import Count, Positive, activation_named, parse
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+UNGATED: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -68,7 +68,7 @@ class Layer:
         self.output = ResidualProjection(context, linear("attn.c_proj", size, size))
         self.mlp_norm = LayerNorm(context, f"{prefix}.ln_2", size, eps)
         self.up = linear("mlp.c_fc", size, inner)
-        self.activation = _ACTIVATIONS[config.activation]
+        self.activation = UNGATED[config.activation]
         self.down = ResidualProjection(context, linear("mlp.c_proj", inner, size))
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
@@ -90,7 +90,7 @@ class GPT2(Model):
                 f"The model has learned only n_positions={config.n_positions} positions. Set "
                 "context_length to no more than that."
             )
-        size = config.n_embd
+        self.hidden_size = size = config.n_embd
         self.embedding = Embedding(context, "transformer.wte", size)
         self.positions = parameter(context, "transformer.wpe.weight", config.n_positions, size)
         self.layers = [Layer(context, config, index) for index in range(config.n_layer)]
@@ -101,7 +101,7 @@ class GPT2(Model):
     def weight_name(self, stored_name: str) -> str | None:
         if stored_name.endswith((".attn.bias", ".attn.masked_bias")):
             return None  # Causal masks, which older checkpoints hold.
-        if stored_name == "lm_head.weight":
+        if stored_name in ("lm_head.weight", "score.weight"):
             return stored_name if stored_name in self.context.weights else None
         return f"transformer.{stored_name.removeprefix('transformer.')}"
 
@@ -110,6 +110,9 @@ class GPT2(Model):
         for layer in self.layers:
             hidden = layer(hidden, batch)
         return self.norm(hidden)
+
+    def classifier(self, num_labels: int) -> Callable[[Tensor], Tensor]:
+        return Linear(self.context, self.hidden_size, {"score": num_labels})
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         self.head(hidden, out)

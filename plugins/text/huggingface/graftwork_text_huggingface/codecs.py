@@ -1,6 +1,7 @@
-"""Text to ids and back, for each kind of transformers backend. Neither changes after start-up."""
+"""Text to ids and back, for each kind of transformers backend."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from itertools import groupby
 from typing import Any, Protocol
 
@@ -22,6 +23,7 @@ class RustCodec:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._by_max_length: dict[int | None, Any] = {None: self._backend}
         self.special_ids = _special_ids(tokenizer)
         found = {byte: self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
         self._byte_ids = {byte: token for byte, token in found.items() if token is not None}
@@ -31,6 +33,13 @@ class RustCodec:
     def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
         batch = self._backend.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in batch]
+
+    def encodings(self, inputs: Sequence[str | tuple[str, str]], max_length: int | None) -> Any:
+        if max_length not in self._by_max_length:
+            cutting = deepcopy(self._backend)
+            cutting.enable_truncation(max_length)
+            self._by_max_length[max_length] = cutting
+        return self._by_max_length[max_length].encode_batch_fast(list(inputs))
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         try:

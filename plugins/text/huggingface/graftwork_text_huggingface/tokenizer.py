@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from graftwork.api import Chat, RequestError, Tokenizer, TokenizerContext
+from graftwork.api import Chat, Encoded, RequestError, Tokenizer, TokenizerContext
 from graftwork_text_huggingface.codecs import REPLACEMENT, Codec, PythonCodec, RustCodec
 from graftwork_text_huggingface.pretrained import load_pretrained
 from graftwork_text_huggingface.template import ChatTemplate
@@ -42,6 +42,17 @@ class HuggingFaceTokenizer(Tokenizer):
             # A chat that the caller rendered brings its own BOS.
             return [ids[1:] if ids[1:2] == [self._bos] else ids for ids in batch]
         return batch
+
+    def encode_inputs(
+        self, inputs: Sequence[str | tuple[str, str]], *, max_length: int | None = None
+    ) -> list[Encoded]:
+        if not isinstance(self._codec, RustCodec):
+            return super().encode_inputs(inputs, max_length=max_length)
+        for item in inputs:
+            _require_unicode(item if isinstance(item, str) else "".join(item))
+        has_types = "token_type_ids" in self._tokenizer.model_input_names
+        encodings = self._codec.encodings(inputs, max_length)
+        return [Encoded(each.ids, each.type_ids if has_types else ()) for each in encodings]
 
     def encode_chat(self, chat: Chat) -> list[int]:
         return self.encode([self._template.render(chat)], add_special_tokens=False)[0]
