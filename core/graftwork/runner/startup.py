@@ -79,7 +79,10 @@ def serve(
         with closing(watchdog), platform.activate(), torch.inference_mode(), ExitStack() as cleanup:
             loop = _start(setup, platform, link, watchdog, cleanup)
             once_ready()
-            loop.run()
+            try:
+                loop.run()
+            finally:
+                del loop  # The platform can give back only the memory that nothing holds.
     except ConfigurationError as error:
         link.send(Failed(str(error), misconfigured=True))
     except Exception as error:
