@@ -7,8 +7,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from graftwork.api import ConfigurationError
-from graftwork.api.middleware import Caller
+from graftwork.api import Caller, ConfigurationError
 from graftwork_server import errors
 from graftwork_server.bodies import BodyLimit
 from graftwork_server.contract import Routes, RoutesContext

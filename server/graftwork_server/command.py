@@ -12,8 +12,7 @@ from functools import partial
 from fastapi import FastAPI
 
 from graftwork import Engine
-from graftwork.api import Chat, Command, ConfigurationError, EngineError, RequestError
-from graftwork.api.middleware import Caller
+from graftwork.api import Caller, Chat, Command, ConfigurationError, EngineError, RequestError
 from graftwork_server.app import create_app
 from graftwork_server.contract import DEFAULT_ROUTES, RoutesContext, default_routes
 from graftwork_server.listener import Listener, leave_out_of_access_log

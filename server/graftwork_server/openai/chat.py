@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from graftwork.api.parsers import PieceKind
+from graftwork.api import PieceKind
 from graftwork_server.bodies import read_body
 from graftwork_server.openai.chat_request import ChatBody, ChatRequest, prepare
 from graftwork_server.openai.logprobs import Spelling, chat_logprobs

@@ -6,8 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from graftwork.api import Tokenizer
-from graftwork.api.parsers import Piece, PieceKind, ReasoningParser, Thinking
+from graftwork.api import Piece, PieceKind, ReasoningParser, Thinking, Tokenizer
 from graftwork_server.openai.tools import ToolUse
 from graftwork_server.responses import Result
 

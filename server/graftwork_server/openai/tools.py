@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from graftwork.api.parsers import CallRules, Tool, ToolParser
+from graftwork.api import CallRules, Tool, ToolParser
 from graftwork_server.errors import FieldError
 
 logger = logging.getLogger("graftwork.server")

@@ -5,8 +5,7 @@ import asyncio
 from fastapi import Request, Response
 
 from graftwork import Engine
-from graftwork.api import EngineError
-from graftwork.api.middleware import Caller
+from graftwork.api import Caller, EngineError
 from graftwork_server.contract import Access, Router
 from graftwork_server.routes.status import read_state
 from graftwork_server.service import Service

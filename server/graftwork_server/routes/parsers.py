@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
-from graftwork.api.parsers import Piece, PieceKind
+from graftwork.api import Piece, PieceKind
 from graftwork_server.bodies import read_body
 from graftwork_server.errors import FieldError
 from graftwork_server.openai.tools import read_functions

@@ -11,8 +11,7 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from graftwork import Engine
-from graftwork.api import Chat, ConfigurationError, EngineError, RequestError
-from graftwork.api.parsers import PieceKind
+from graftwork.api import Chat, ConfigurationError, EngineError, PieceKind, RequestError
 from graftwork_commands_chat import ChatOptions
 
 Messages = Sequence[Mapping[str, str]]

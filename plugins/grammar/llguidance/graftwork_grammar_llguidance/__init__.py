@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from graftwork.api import Provider, hookimpl
-from graftwork.api.grammar import Grammar, GrammarProvider
+from graftwork.api import Grammar, GrammarProvider, Provider, hookimpl
 from graftwork.api.schemas import Subschema, first_objection
 
 _UNENFORCED = {

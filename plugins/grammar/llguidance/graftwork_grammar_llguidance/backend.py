@@ -10,7 +10,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, Token
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from graftwork.api.grammar import Grammar, GrammarBackend, GrammarContext, Matcher
+from graftwork.api import Grammar, GrammarBackend, GrammarContext, Matcher
 from graftwork_grammar_llguidance.lark import to_lark
 
 _MAX_THREADS = 8

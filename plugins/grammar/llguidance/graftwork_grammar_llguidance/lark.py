@@ -6,7 +6,7 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from graftwork.api.grammar import Grammar
+from graftwork.api import Grammar
 from graftwork.api.schemas import subschemas
 
 # Otherwise the library would allow just one tokenization of text that the grammar dictates.

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from graftwork.api import Provider, hookimpl
-from graftwork.api.grammar import GrammarProvider
+from graftwork.api import GrammarProvider, Provider, hookimpl
 from graftwork_grammar_outlines.schemas import objection
 
 

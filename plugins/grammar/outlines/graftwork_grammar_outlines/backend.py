@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from outlines_core import Index, Vocabulary  # type: ignore[import-untyped]
 from outlines_core.json_schema import build_regex_from_schema  # type: ignore[import-untyped]
 
-from graftwork.api.grammar import Grammar, GrammarBackend, GrammarContext, Matcher
+from graftwork.api import Grammar, GrammarBackend, GrammarContext, Matcher
 from graftwork_grammar_outlines.automaton import Automaton
 from graftwork_grammar_outlines.schemas import adapted
 

@@ -10,7 +10,7 @@ import numpy as np
 import xgrammar
 from numpy.typing import NDArray
 
-from graftwork.api.grammar import Grammar, GrammarBackend, GrammarContext, Matcher
+from graftwork.api import Grammar, GrammarBackend, GrammarContext, Matcher
 from graftwork.api.schemas import subschemas
 from graftwork_grammar_xgrammar.schemas import adapted, patterns_in
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from graftwork.api.grammar import Grammar
+from graftwork.api import Grammar
 from graftwork.api.schemas import KEYWORDS_BY_TYPE, Subschema, first_objection, subschemas
 
 _UNENFORCED = {

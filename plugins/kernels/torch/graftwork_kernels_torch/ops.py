@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graftwork.api import Kernels, LayerKV
-from graftwork.api.kernels import Experts, Routing
+from graftwork.api import Experts, Kernels, LayerKV, Routing
 
 
 class TorchKernels(Kernels):

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graftwork.api.kernels import Experts
+from graftwork.api import Experts
 from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, power_of_two
 from graftwork_kernels_triton.matmul import multiply, tile_rows
 from graftwork_kernels_triton.matvec import choose_strip, project

@@ -6,8 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from graftwork.api import Batch, KernelContext, Kernels
-from graftwork.api.kernels import Experts, Routing
+from graftwork.api import Batch, Experts, KernelContext, Kernels, Routing
 from graftwork.layers import (
     AttentionInput,
     GatedProjection,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graftwork.api.kernels import Routing
+from graftwork.api import Routing
 from graftwork_kernels_triton.device import Gpu, await_inputs, power_of_two
 
 

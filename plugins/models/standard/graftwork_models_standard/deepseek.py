@@ -9,8 +9,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from graftwork.api import Batch, ModelContext
-from graftwork.api.kernels import Routing
+from graftwork.api import Batch, ModelContext, Routing
 from graftwork.layers import (
     LatentAttention,
     Linear,

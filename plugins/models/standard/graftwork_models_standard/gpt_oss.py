@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graftwork.api import AttentionSpec, ModelContext
-from graftwork.api.kernels import Experts, Routing
-from graftwork.api.models import Conversion
+from graftwork.api import AttentionSpec, Conversion, Experts, ModelContext, Routing
 from graftwork.layers import Linear, MixtureOfExperts, ResidualProjection, parameter
 from graftwork_models_standard.config import (
     Count,

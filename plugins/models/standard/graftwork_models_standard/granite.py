@@ -6,8 +6,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from graftwork.api import AttentionSpec, ModelContext
-from graftwork.api.kernels import Routing
+from graftwork.api import AttentionSpec, ModelContext, Routing
 from graftwork.layers import Linear, MixtureOfExperts, RMSNorm, stack_experts
 from graftwork_models_standard.architectures import LlamaConfig
 from graftwork_models_standard.config import Count, Positive, check_top_k, parse

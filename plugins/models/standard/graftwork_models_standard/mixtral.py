@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from graftwork.api import ModelContext
-from graftwork.api.kernels import Routing
+from graftwork.api import ModelContext, Routing
 from graftwork.layers import Linear, MixtureOfExperts, stack_experts
 from graftwork_models_standard.architectures import MistralConfig
 from graftwork_models_standard.config import Count, Positive, check_top_k, parse

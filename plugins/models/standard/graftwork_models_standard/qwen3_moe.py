@@ -6,8 +6,7 @@ from typing import Annotated
 import msgspec
 from torch import Tensor
 
-from graftwork.api import ModelContext
-from graftwork.api.kernels import Routing
+from graftwork.api import ModelContext, Routing
 from graftwork.layers import Linear, MixtureOfExperts, stack_experts
 from graftwork_models_standard.config import Count, DecoderConfig, check_top_k, parse
 from graftwork_models_standard.decoder import Decoder, Extras

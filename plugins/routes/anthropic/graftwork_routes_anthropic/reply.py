@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from graftwork.api import EngineError
-from graftwork.api.parsers import Piece, PieceKind
+from graftwork.api import EngineError, Piece, PieceKind
 from graftwork_server.api import ChatUpdate
 
 Json = dict[str, Any]

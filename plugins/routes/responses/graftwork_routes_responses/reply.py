@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from graftwork.api.parsers import Piece, PieceKind
+from graftwork.api import Piece, PieceKind
 from graftwork_server.api import ChatUpdate
 
 Json = dict[str, Any]

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graftwork.api.observers import Observer, ObserverContext, RequestRecord
+from graftwork.api import Observer, ObserverContext, RequestRecord
 
 logger = logging.getLogger("graftwork.requests")
 

@@ -10,7 +10,7 @@ from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
-from graftwork.api.observers import Observer, ObserverContext, RequestRecord
+from graftwork.api import Observer, ObserverContext, RequestRecord
 from graftwork_telemetry_opentelemetry.spans import write_spans
 
 logger = logging.getLogger("graftwork")

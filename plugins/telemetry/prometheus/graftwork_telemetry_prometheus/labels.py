@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from graftwork.api import RequestError
-from graftwork.api.middleware import IncomingRequest, Middleware, MiddlewareContext
+from graftwork.api import IncomingRequest, Middleware, MiddlewareContext, RequestError
 from graftwork_telemetry_prometheus.options import MetricsOptions
 
 logger = logging.getLogger("graftwork")

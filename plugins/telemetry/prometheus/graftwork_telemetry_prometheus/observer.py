@@ -9,7 +9,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from graftwork.api.observers import LoopFigures, Observer, ObserverContext, RequestRecord
+from graftwork.api import LoopFigures, Observer, ObserverContext, RequestRecord
 from graftwork_telemetry_prometheus.labels import LabelSets
 from graftwork_telemetry_prometheus.options import MetricsOptions
 from graftwork_telemetry_prometheus.peers import Peers

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from graftwork.api.parsers import (
+from graftwork.api import (
     CallRules,
     ParserContext,
     ParserStream,

@@ -11,7 +11,7 @@ from functools import cache
 from itertools import groupby
 from typing import TypeAlias, TypeVar
 
-from graftwork.api.parsers import ParserStream, Piece, PieceKind
+from graftwork.api import ParserStream, Piece, PieceKind
 
 T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]

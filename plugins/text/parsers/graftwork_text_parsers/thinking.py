@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from functools import partial
 
-from graftwork.api.parsers import ParserContext, ParserStream, PieceKind, ReasoningParser, Thinking
+from graftwork.api import ParserContext, ParserStream, PieceKind, ReasoningParser, Thinking
 from graftwork_text_parsers.reader import Reading, ReadingStream
 
 _TURN = re.compile(
