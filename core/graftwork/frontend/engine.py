@@ -12,7 +12,6 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import msgspec
 
-import graftwork
 from graftwork.api import ConfigurationError, EngineError, RequestError, Tokenizer
 from graftwork.api.observers import Observer
 from graftwork.frontend.args import ServerArgs, engine_options
@@ -20,6 +19,7 @@ from graftwork.frontend.arguments import Arguments
 from graftwork.frontend.buckets import describe_bucket, staged_bucket
 from graftwork.frontend.checks import convert
 from graftwork.frontend.client import Client
+from graftwork.frontend.description import ModelInfo, describe_model, describe_server
 from graftwork.frontend.encoding import Encoding, Task
 from graftwork.frontend.hosts import GuestHost
 from graftwork.frontend.jobs import Job, Sample
@@ -27,7 +27,6 @@ from graftwork.frontend.logs import startup_logging
 from graftwork.frontend.middleware import Chain
 from graftwork.frontend.observers import Observers
 from graftwork.frontend.parsers import Parsers
-from graftwork.frontend.sampling import usable_defaults
 from graftwork.frontend.scoring import Scores, Scoring
 from graftwork.frontend.startup import start
 from graftwork.frontend.streams import AsyncStream, Stream, async_collect, collect
@@ -40,29 +39,10 @@ from graftwork.registry.settings import (
     SchedulingOptions,
 )
 from graftwork.transport import commands
-from graftwork.transport.messages import Ready
 
 T = TypeVar("T")
 Each: TypeAlias = T | Sequence[T | None] | None
 """One value for all prompts, or one for each."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelInfo:
-    model_path: str
-    served_model_name: str
-    architecture: str
-    model_type: str | None
-    vocab_size: int
-    context_length: int
-    max_request_tokens: int
-    """The most that a prompt and its output may come to, in the context and in the KV pool."""
-    sampling_defaults: Mapping[str, float]
-    """What the checkpoint recommends for chat. `generate` does not apply it."""
-    is_embedding: bool = False
-    """Whether it encodes, and so doesn't generate."""
-    labels: tuple[str, ...] = ()
-    """A classifier's, in the order of its logits."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +81,7 @@ class Engine:
             setup = Setup(given)
             started = start(setup, guest)
             host, ready, self._intake = started.host, started.ready, started.intake
-            self._model_info = _describe_model(setup.get(ModelOptions), ready)
+            self._model_info = describe_model(setup.get(ModelOptions), ready)
         self._middleware = Chain(started.middleware) if started.middleware else None
         self._observers = {entry.name: observer for entry, observer in started.observers.items()}
         self._client = Client(
@@ -118,7 +98,7 @@ class Engine:
         self._private_directory = host.directory
         self._times_stages = process.enable_profiler
         self._show_progress = bool(process.show_progress)
-        self._server_info = _describe_server(setup, ready, self._model_info, self.parsers)
+        self._server_info = describe_server(setup, ready, self._model_info, self.parsers)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -588,39 +568,3 @@ def _outcome(work: Callable[[], str]) -> tuple[bool, str]:
 
 def _as_text(path: str | os.PathLike[str]) -> str:
     return os.fspath(path) if isinstance(path, os.PathLike) else path
-
-
-def _describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:
-    return ModelInfo(
-        model_path=model.model_path,
-        served_model_name=model.served_model_name or model.model_path,
-        architecture=ready.architecture,
-        model_type=ready.model_type,
-        vocab_size=ready.limits.vocab_size,
-        context_length=ready.limits.context_length,
-        max_request_tokens=ready.limits.max_request_tokens,
-        sampling_defaults=usable_defaults(ready.sampling_defaults),
-        is_embedding=ready.limits.pooling is not None,
-        labels=ready.limits.pooling.config.labels if ready.limits.pooling else (),
-    )
-
-
-def _describe_server(setup: Setup, ready: Ready, model: ModelInfo, parsers: Parsers) -> bytes:
-    """As JSON, so that each caller gets a copy of its own."""
-    values: dict[str, Any] = setup.values() | ready.resolved | parsers.names
-    info = values | {f"{kind}_backend": name for kind, name in setup.built if "tokenizer" in kind}
-    info |= {
-        "plugins": [_plugin_name(plugin) for plugin in values["plugins"]],
-        "tokenizer_path": values["tokenizer_path"] or model.model_path,
-        "served_model_name": model.served_model_name,
-        "context_length": model.context_length,
-        "max_total_num_tokens": ready.limits.pool_tokens,
-        "max_req_input_len": ready.limits.max_request_tokens,
-        "status": "ready",
-        "version": graftwork.__version__,
-    }
-    return msgspec.json.encode(info, enc_hook=repr)
-
-
-def _plugin_name(plugin: object) -> str:
-    return plugin if isinstance(plugin, str) else getattr(plugin, "__name__", type(plugin).__name__)

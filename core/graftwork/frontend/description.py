@@ -1,0 +1,68 @@
+"""What an engine tells its callers about its model and its settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+import graftwork
+from graftwork.frontend.parsers import Parsers
+from graftwork.frontend.sampling import usable_defaults
+from graftwork.registry import Setup
+from graftwork.registry.settings import ModelOptions
+from graftwork.transport.messages import Ready
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    model_path: str
+    served_model_name: str
+    architecture: str
+    model_type: str | None
+    vocab_size: int
+    context_length: int
+    max_request_tokens: int
+    """The most that a prompt and its output may come to, in the context and in the KV pool."""
+    sampling_defaults: Mapping[str, float]
+    """What the checkpoint recommends for chat. `generate` does not apply it."""
+    is_embedding: bool = False
+    """Whether it encodes, and so doesn't generate."""
+    labels: tuple[str, ...] = ()
+    """A classifier's, in the order of its logits."""
+
+
+def describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:
+    return ModelInfo(
+        model_path=model.model_path,
+        served_model_name=model.served_model_name or model.model_path,
+        architecture=ready.architecture,
+        model_type=ready.model_type,
+        vocab_size=ready.limits.vocab_size,
+        context_length=ready.limits.context_length,
+        max_request_tokens=ready.limits.max_request_tokens,
+        sampling_defaults=usable_defaults(ready.sampling_defaults),
+        is_embedding=ready.limits.pooling is not None,
+        labels=ready.limits.pooling.config.labels if ready.limits.pooling else (),
+    )
+
+
+def describe_server(setup: Setup, ready: Ready, model: ModelInfo, parsers: Parsers) -> bytes:
+    """As JSON, so that each caller gets a copy of its own."""
+    values: dict[str, Any] = setup.values() | ready.resolved | parsers.names
+    info = values | {f"{kind}_backend": name for kind, name in setup.built if "tokenizer" in kind}
+    info |= {
+        "plugins": [_plugin_name(plugin) for plugin in values["plugins"]],
+        "tokenizer_path": values["tokenizer_path"] or model.model_path,
+        "served_model_name": model.served_model_name,
+        "context_length": model.context_length,
+        "max_total_num_tokens": ready.limits.pool_tokens,
+        "max_req_input_len": ready.limits.max_request_tokens,
+        "status": "ready",
+        "version": graftwork.__version__,
+    }
+    return msgspec.json.encode(info, enc_hook=repr)
+
+
+def _plugin_name(plugin: object) -> str:
+    return plugin if isinstance(plugin, str) else getattr(plugin, "__name__", type(plugin).__name__)
