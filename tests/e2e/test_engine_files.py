@@ -95,9 +95,9 @@ def test_an_index_cannot_point_outside_the_checkpoint(copy):
         small_engine(copy)
 
 
-def test_a_quantized_checkpoint_is_refused(copy):
-    edit_config(copy, quantization_config={"quant_method": "awq"})
-    with pytest.raises(ConfigurationError, match="awq"):
+def test_an_unknown_quantization_is_refused(copy):
+    edit_config(copy, quantization_config={"quant_method": "quark"})
+    with pytest.raises(ConfigurationError, match="quark"):
         small_engine(copy)
 
 

@@ -200,7 +200,6 @@ def test_a_backend_that_lacks_a_feature_is_refused(variant, name, need):
         ("gpt2", {"max_position_embeddings": 600}, "n_positions"),
         ("granite", {"residual_multiplier": 0}, "residual_multiplier"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("deepseek_v3", {"n_group": 5}, "n_group"),
         ("deepseek_v3", {"num_experts_per_tok": 7}, "num_experts_per_tok"),

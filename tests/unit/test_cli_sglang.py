@@ -128,7 +128,7 @@ def test_every_honoured_flag_is_declared():
 
 
 def test_engine_keywords_follow_the_same_table(show, caplog):
-    setup = Setup({"tp_size": 1, "quantization": None, "port": 1, "pipeline_parallel_size": 2})
+    setup = Setup({"tp_size": 1, "torchao_config": None, "port": 1, "pipeline_parallel_size": 2})
     assert setup.given == {"pp_size": 2}
     setup.warn_about_unused_options({("policy", "ranked")})
     assert caplog.messages == ["port has no effect: only `graftwork serve` reads it."]

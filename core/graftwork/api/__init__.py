@@ -25,11 +25,19 @@ from graftwork.api.grammar import (
 from graftwork.api.hardware import Download, Platform, PlatformContext, PlatformDefaults, Recorder
 from graftwork.api.hookspecs import hookimpl
 from graftwork.api.kernels import Experts, KernelContext, Kernels, Routing
-from graftwork.api.loading import Loader, LoaderContext, ModelConfig, Source, WeightRequest
+from graftwork.api.loading import (
+    Loader,
+    LoaderContext,
+    ModelConfig,
+    Source,
+    StoredTensor,
+    WeightRequest,
+)
 from graftwork.api.middleware import Caller, IncomingRequest, Middleware, MiddlewareContext
 from graftwork.api.models import Attend, Batch, Conversion, Model, ModelContext, WholePrompts
 from graftwork.api.observers import LoopFigures, Observer, ObserverContext, RequestRecord
 from graftwork.api.options import option
+from graftwork.api.packed import Packed, Packing
 from graftwork.api.parsers import (
     CallRules,
     ParserContext,
@@ -50,6 +58,7 @@ from graftwork.api.processors import (
     LogitRequest,
 )
 from graftwork.api.providers import API_VERSION, Capability, Context, PlatformProvider, Provider
+from graftwork.api.quantization import Matrix, Quantization, QuantizationContext, Recipe
 from graftwork.api.sampling import Sampler, SamplerContext, SamplingBatch, SamplingTables
 from graftwork.api.scheduling import PolicyContext, RequestView, SchedulingPolicy
 from graftwork.api.text import (
@@ -110,6 +119,7 @@ __all__ = [
     "LogitRequest",
     "LoopFigures",
     "Matcher",
+    "Matrix",
     "Middleware",
     "MiddlewareContext",
     "Model",
@@ -118,6 +128,8 @@ __all__ = [
     "Observer",
     "ObserverContext",
     "OverloadedError",
+    "Packed",
+    "Packing",
     "PageTable",
     "ParserContext",
     "ParserStream",
@@ -134,7 +146,10 @@ __all__ = [
     "PrefixCache",
     "PrefixMatch",
     "Provider",
+    "Quantization",
+    "QuantizationContext",
     "ReasoningParser",
+    "Recipe",
     "Recorder",
     "RequestError",
     "RequestRecord",
@@ -147,6 +162,7 @@ __all__ = [
     "SchedulingPolicy",
     "SharedPrefix",
     "Source",
+    "StoredTensor",
     "TextDelta",
     "TextRequest",
     "TextStream",

@@ -57,6 +57,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_quantizations(self) -> Iterable[Provider]:
+        """`Quantization` classes, chosen by the checkpoint's method or named by `quantization`."""
+        return ()
+
+    @hookspec
     def graftwork_tokenizers(self) -> Iterable[Provider]:
         """`Tokenizer` classes, named by `tokenizer_backend`."""
         return ()

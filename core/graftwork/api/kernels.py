@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from graftwork.api.attention import LayerKV
     from graftwork.api.hardware import Platform
+    from graftwork.api.packed import Packed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +50,11 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Experts:
-    """Gated feed-forward networks, stacked in contiguous tensors of the model's dtype."""
+    """Gated feed-forward networks, stacked in contiguous tensors of the model's dtype or packed."""
 
-    gate_up: Tensor
+    gate_up: Tensor | Packed
     """`[experts, 2 * inner, hidden]`: all of an expert's gate rows, then its up rows."""
-    down: Tensor
+    down: Tensor | Packed
     """`[experts, hidden, inner]`."""
     gate_up_bias: Tensor | None = None
     """`[experts, 2 * inner]`."""
@@ -91,7 +92,7 @@ class Kernels:
         """Offer a replacement for `block.run_by_ops`, for a block from `graftwork.layers`.
 
         Asked once, before the weights are loaded. They are written in place, so keep the block's
-        tensors and not copies of them.
+        tensors and not copies of them. The `weight` of a `Linear` in it may be `Packed`.
         """
         return self.context.fallback.claim(block) if self.context.fallback else None
 
@@ -102,6 +103,10 @@ class Kernels:
     def logits(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
         """Write `x @ weight.T` to the contiguous float32 `out`."""
         self.fallback.logits(x, weight, out)
+
+    def packed_linear(self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
+        """Write `x @ weight.T + bias` to the contiguous `out`, of `x`'s dtype or float32."""
+        self.fallback.packed_linear(x, weight, bias, out)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalize the last dimension of `x` in float32, then scale it by `weight`."""

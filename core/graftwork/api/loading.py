@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,14 @@ class LoaderContext(Context):
     seed: int = 0
 
 
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    """That of the tensor which the loader yields."""
+    dtype: str
+    """The name of its torch dtype, or the format's own name for the blocks in its bytes."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     architecture: str
@@ -48,11 +56,10 @@ class ModelConfig:
     """The whole config, for the model to read."""
     source: Source | None = None
     """Where the checkpoint is, for a model that runs the checkpoint's own code."""
-    tensor_names: Callable[[], Collection[str]] = field(default=tuple, compare=False)
-    """Lists the stored tensors, for a model that reads several layouts. It may download them.
-
-    The list is empty if the loader can't tell.
-    """
+    quantization: Mapping[str, Any] = field(default_factory=dict)
+    """How a quantized checkpoint describes itself. Its `quant_method` chooses the provider."""
+    stored_tensors: Callable[[], Mapping[str, StoredTensor]] = field(default=dict, compare=False)
+    """Lists the checkpoint's tensors, and may download them. Empty if there are none to read."""
     pooling: Callable[[], PoolingConfig] = field(default=PoolingConfig, compare=False)
     """Reads the checkpoint's settings for `encode`. Called only if it is loaded for that."""
 
@@ -87,6 +94,6 @@ class Loader(ABC):
     def weights(self, request: WeightRequest) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield all the checkpoint's tensors by name, in any order, dtype and device.
 
-        Core copies each one before it asks for the next, and reports what is missing, misshapen
-        or left over.
+        Core keeps one only until the others of its `Conversion` have come, and reports what is
+        missing, misshapen or left over.
         """

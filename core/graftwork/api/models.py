@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from graftwork.api.attention import AttentionSpec, LayerKV
     from graftwork.api.kernels import Kernels
     from graftwork.api.loading import ModelConfig
+    from graftwork.api.quantization import Quantization
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,13 @@ class Conversion:
     """That of the stored tensor."""
     names: Sequence[str]
     """Keys of `ModelContext.weights`."""
-    convert: Callable[[Tensor], Sequence[Tensor]]
-    """Gives the values for `names`, and leaves its argument unchanged."""
+    convert: Callable[..., Sequence[Tensor]]
+    """Gives the values for `names`, and leaves its arguments unchanged."""
+    together: Sequence[str] = ()
+    """If `convert` takes several stored tensors: their names. Each has a conversion like this."""
 
-    def apply(self, stored: Tensor) -> Iterator[tuple[str, Tensor]]:
-        return zip(self.names, self.convert(stored), strict=True)
+    def apply(self, *stored: Tensor) -> Iterator[tuple[str, Tensor]]:
+        return zip(self.names, self.convert(*stored), strict=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,7 @@ class ModelContext(Context):
     kernels: Kernels
     is_embedding: bool = False
     """The final hidden states are pooled, and `logits` is never called."""
+    quantization: Quantization | None = None
     weights: dict[str, Tensor] = field(default_factory=dict)
     """Filled in by the layers: the tensor or view into which each checkpoint name is copied."""
     attention_layers: list[AttentionSpec] = field(default_factory=list)

@@ -34,6 +34,8 @@ class Capability(StrEnum):
     """Models: honours `ModelContext.is_embedding`, and sets `hidden_size`."""
     BIDIRECTIONAL = "bidirectional"
     """Models with `POOLING`: attends through `Batch.whole_prompts`, and never generates."""
+    QUANTIZATION = "quantization"
+    """Models: has its matrices from `graftwork.layers`, and can be built on the meta device."""
     PRIORITIES = "priorities"
     """Policy: offers requests of a higher `rank` first."""
 
@@ -55,7 +57,7 @@ class Provider:
     check: Callable[[], str | None] | None = None
     """Returns why it can't run on this machine, or None if it can. Must be cheap."""
     handles: Callable[[str], bool] | None = None
-    """Whether it is made for an architecture (models) or a path (loaders and tokenizers)."""
+    """Whether it is made for an architecture, a path (loaders, tokenizers) or a `quant_method`."""
     capabilities: Collection[str] = ()
     api_version: int = API_VERSION
 

@@ -24,6 +24,7 @@ from graftwork.registry.settings import (
 from graftwork.registry.setup import options_classes
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.directories import writable_directory
+from graftwork.runner.quantization import choose_quantization
 
 
 def check_engine(registry: Registry, options: Mapping[str, Any], reading: Reading) -> None:
@@ -36,7 +37,7 @@ def check_engine(registry: Registry, options: Mapping[str, Any], reading: Readin
             with reading.noting_problems():
                 if kind.name == "grammar":
                     grammar_backend(setup)
-                elif kind.name.endswith("_parser"):
+                elif kind.name.endswith("_parser") or kind.name == "quantization":
                     setup.named(kind.name)
                 elif kind.option and not (
                     frontend.skip_tokenizer_init and "tokenizer" in kind.name
@@ -92,7 +93,7 @@ def _nearest_existing(path: str) -> str:
 
 def _check_model(setup: Setup) -> None:
     config = Assembly(setup).loader().config()
-    setup.choose("model", subject=config.architecture)
+    choose_quantization(setup, setup.choose("model", subject=config.architecture), config)
     length = setup.get(ModelOptions).context_length
     if length and length > config.max_length:
         raise ConfigurationError(

@@ -16,7 +16,8 @@ class Block:
 
     def __init__(self, context: ModelContext) -> None:
         self._kernels = context.kernels
-        self.run = context.kernels.claim(self) or self.run_by_ops
+        offered = all(part.is_simple for part in vars(self).values() if isinstance(part, Linear))
+        self.run = (context.kernels.claim(self) if offered else None) or self.run_by_ops
 
 
 class AttentionInput(Block):

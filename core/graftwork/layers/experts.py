@@ -1,15 +1,18 @@
 """A mixture of experts."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from graftwork.api import ModelContext
-from graftwork.api.kernels import Experts, Routing
-from graftwork.api.models import Conversion
+from graftwork.api import Conversion, Experts, Matrix, ModelContext, Packing, Recipe, Routing
+from graftwork.layers import matrices
 from graftwork.layers.blocks import Block
+from graftwork.layers.matrices import Weight
 from graftwork.layers.parts import Linear, RMSNorm
+
+logger = logging.getLogger("graftwork")
 
 
 def stack_experts(
@@ -20,35 +23,83 @@ def stack_experts(
     inner: int,
     activation: str,
     names: tuple[str, str, str] | None = ("gate_proj", "up_proj", "down_proj"),
+    *,
+    transposed: bool = False,
+    interleaved: bool = False,
 ) -> Experts:
     """Experts without biases, stored stacked as `{prefix}.gate_up_proj` and `{prefix}.down_proj`.
 
     Given the `names` of the gate, up and down projections, they may also be stored one at a time,
-    as `{prefix}.{index}.{name}.weight`.
+    as `{prefix}.{index}.{name}.weight`. A stack may have its last two dimensions `transposed`, and
+    its gate and up rows `interleaved`.
     """
-    gate_up, down = (
-        torch.empty(count, *shape, dtype=context.dtype, device=context.device)
-        for shape in ((2 * inner, hidden), (hidden, inner))
+
+    def stack(name: str, rows: int, inputs: int, each: Sequence[str], mixed: bool) -> Weight:
+        whole = Matrix(name=f"{prefix}.{name}", shape=(count, rows, inputs), transposed=transposed)
+        parts = [
+            Matrix(name=f"{prefix}.{index}.{part}.weight", shape=(rows // len(each), inputs))
+            for index in range(count)
+            for part in each
+        ]
+        return _stack(context, whole, parts, mixed)
+
+    return Experts(
+        gate_up=stack("gate_up_proj", 2 * inner, hidden, names[:2] if names else (), interleaved),
+        down=stack("down_proj", hidden, inner, names[2:] if names else (), False),
+        activation=activation,
     )
 
-    def declare(name: str, stacked: Tensor, projections: Sequence[str]) -> None:
-        def split(whole: Tensor) -> list[Tensor]:
-            return [part for expert in whole for part in expert.chunk(len(projections))]
 
-        parts = [f"{prefix}.{index}.{p}.weight" for index in range(count) for p in projections]
-        if parts:
-            context.weights.update(zip(parts, split(stacked), strict=True))
-            context.conversions[name] = Conversion(stacked.shape, parts, split)
-        else:
-            context.weights[name] = stacked
+def _stack(context: ModelContext, whole: Matrix, parts: list[Matrix], interleaved: bool) -> Weight:
+    recipe, *recipes = (matrices.recipe_for(context, matrix) for matrix in (whole, *parts))
+    packing = _common_packing(whole, [recipe] if recipe or not parts else recipes)
+    stacked = matrices.allocate(context, packing, whole.shape)
 
-    declare(f"{prefix}.gate_up_proj", gate_up, names[:2] if names else ())
-    declare(f"{prefix}.down_proj", down, names[2:] if names else ())
-    return Experts(gate_up=gate_up, down=down, activation=activation)
+    def pieces(weight: Weight) -> list[Weight]:
+        if not parts:
+            return [weight]
+        (count, rows, _), height = whole.shape, parts[0].shape[0]
+        return [weight[i, at : at + height] for i in range(count) for at in range(0, rows, height)]
+
+    def divide(made: Weight) -> list[Tensor]:
+        if interleaved:
+            made = _gates_first(made) if isinstance(made, Tensor) else made.map_rows(_gates_first)
+        return [value for piece in pieces(made) for value in matrices.tensors_like(stacked, piece)]
+
+    names: list[str] = []
+    places = zip(parts or [whole], recipes or [recipe], pieces(stacked), strict=True)
+    for matrix, own, place in places:
+        matrices.declare(context, matrix, own, place)
+        names += matrices.tensors_of(matrix.name, place)
+    if recipe:
+        matrices.follow(context, recipe, names, divide)
+    elif whole.transposed and not packing:
+        count, rows, inputs = whole.shape
+        context.conversions[whole.name] = Conversion(
+            (count, inputs, rows), names, lambda w: [x if parts else x.mT for x in divide(w.mT)]
+        )
+    elif not packing:
+        context.conversions[whole.name] = Conversion(whole.shape, names, divide)
+    return stacked
+
+
+def _common_packing(whole: Matrix, recipes: Sequence[Recipe | None]) -> Packing | None:
+    packing, *others = {matrices.packing_of(whole, recipe) for recipe in recipes}
+    if others or (packing and packing.reordered):
+        logger.warning("The experts of %s are not packed alike, so they are unpacked.", whole.name)
+        return None
+    return packing
+
+
+def _gates_first(stack: Tensor) -> Tensor:
+    return torch.cat([stack[:, 0::2], stack[:, 1::2]], dim=1)
 
 
 class MixtureOfExperts(Block):
-    """Norm, router, experts and residual. `run(hidden)` may overwrite `hidden` with its result."""
+    """Norm, router, experts and residual. The router must be `plain`.
+
+    `run(hidden)` may overwrite `hidden` with its result.
+    """
 
     def __init__(
         self,
@@ -67,8 +118,8 @@ class MixtureOfExperts(Block):
 
     def run_by_ops(self, hidden: Tensor) -> Tensor:
         x, router = self.norm(hidden), self.router
-        logits = x.new_empty(x.shape[0], router.weight.shape[0], dtype=torch.float32)
-        self._kernels.logits(x, router.weight, logits)
+        logits = x.new_empty(x.shape[0], router.outputs, dtype=torch.float32)
+        self._kernels.logits(x, router.plain_weight, logits)
         if router.bias is not None:
             logits.add_(router.bias)
         ids, weights = self._kernels.route(logits, self.routing)

@@ -16,7 +16,8 @@ class LatentAttention(Block):
     `query` runs in order, and gives each head a plain part and then a rotated one. `compress` gives
     the latent, then the rotated part of the key. `expand` maps the latent to each head's plain key
     and then its value. It is applied to the queries and the results instead, so that full keys and
-    values never exist. `interleaved` means that neighbouring elements form the rotated pairs.
+    values never exist, and so must be `plain`. `interleaved` means
+    that neighbouring elements form the rotated pairs.
     """
 
     def __init__(
@@ -40,10 +41,10 @@ class LatentAttention(Block):
         self.latent_norm = latent_norm
         self.rotary = rotary
         self.interleaved = interleaved
-        rank = expand.weight.shape[1]
-        by_head = expand.weight.view(num_heads, -1, rank)
+        rank = expand.inputs
+        by_head = expand.plain_weight.view(num_heads, -1, rank)
         self.to_keys, self.to_values = by_head[:, :-value_dim], by_head[:, -value_dim:]
-        width = compress.weight.shape[0]
+        width = compress.outputs
         self.spec = AttentionSpec(
             num_heads=num_heads, num_kv_heads=1, head_dim=width, value_dim=rank, scale=scale
         )

@@ -1,13 +1,14 @@
 """Single layers, each one op on its own weights."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graftwork.api import ModelContext
-from graftwork.api.models import Conversion
+from graftwork.api import ConfigurationError, Conversion, Matrix, ModelContext, Packed
+from graftwork.layers.matrices import Weight, stack_rows
 
 
 def parameter(
@@ -23,17 +24,11 @@ def parameter(
     return weight
 
 
-def _allocate(context: ModelContext, rows: Mapping[str, int], *row_shape: int) -> Tensor:
-    """One tensor that stacks the named checkpoint tensors along the first dimension."""
-    whole = torch.empty(sum(rows.values()), *row_shape, dtype=context.dtype, device=context.device)
-    context.weights.update(zip(rows, whole.split_with_sizes(list(rows.values())), strict=True))
-    return whole
-
-
 class Linear:
     """One or more projections of the same input, stacked. `outputs` maps prefixes to sizes.
 
-    `transposed` means that the checkpoint stores each weight as `[inputs, outputs]`.
+    `transposed` means that the checkpoint stores each weight as `[inputs, outputs]`. `plain` keeps
+    the weight out of quantization, for a small layer that decides much or one that is read raw.
     """
 
     def __init__(
@@ -44,19 +39,55 @@ class Linear:
         *,
         bias: bool = False,
         transposed: bool = False,
+        plain: bool = False,
     ) -> None:
         self._kernels = context.kernels
-        self.weight = _allocate(context, {f"{p}.weight": n for p, n in outputs.items()}, inputs)
-        if transposed:
-            context.weights.update(
-                {f"{p}.weight": context.weights[f"{p}.weight"].T for p in outputs}
+        self.inputs, self.outputs = inputs, sum(outputs.values())
+        role: Literal["plain", "projection"] = "plain" if plain else "projection"
+        matrices = [
+            Matrix(name=f"{prefix}.weight", shape=(rows, inputs), role=role, transposed=transposed)
+            for prefix, rows in outputs.items()
+        ]
+        self._parts = stack_rows(context, matrices)
+        self.bias = None
+        if bias:
+            self.bias = torch.empty(self.outputs, dtype=context.dtype, device=context.device)
+            biases = self.bias.split_with_sizes(list(outputs.values()))
+            context.weights.update(zip((f"{p}.bias" for p in outputs), biases, strict=True))
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it is just `weight` and `bias`. Kernels are offered no block with any other."""
+        first, *others = self._parts
+        return not others and (isinstance(first, Tensor) or first.order is None)
+
+    @property
+    def weight(self) -> Weight:
+        [weight] = self._parts
+        return weight
+
+    @property
+    def plain_weight(self) -> Tensor:
+        if len(self._parts) > 1 or not isinstance(self._parts[0], Tensor):
+            raise ConfigurationError(
+                "This model reads a packed weight raw. Build it with plain=True."
             )
-        self.bias = (
-            _allocate(context, {f"{p}.bias": n for p, n in outputs.items()}) if bias else None
-        )
+        return self._parts[0]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self.weight, self.bias)
+        if len(self._parts) == 1:
+            return self._project(x, self._parts[0], self.bias)
+        result = torch.cat([self._project(x, part, None) for part in self._parts], dim=1)
+        return result if self.bias is None else result.add_(self.bias)
+
+    def _project(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, Tensor):
+            return self._kernels.linear(x, weight, bias)
+        if weight.order is not None:
+            x = x.index_select(1, weight.order)
+        out = x.new_empty(x.shape[0], weight.shape[0])
+        self._kernels.packed_linear(x, weight, bias, out)
+        return out
 
 
 class RMSNorm:
@@ -90,10 +121,15 @@ class LayerNorm:
 
 class Embedding:
     def __init__(self, context: ModelContext, prefix: str, size: int) -> None:
-        self.weight = _allocate(context, {f"{prefix}.weight": context.config.vocab_size}, size)
+        shape, self._dtype = (context.config.vocab_size, size), context.dtype
+        matrix = Matrix(name=f"{prefix}.weight", shape=shape, role="vocabulary")
+        [self.weight] = stack_rows(context, [matrix])
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        return self.weight.index_select(0, token_ids)
+        if isinstance(self.weight, Tensor):
+            return self.weight.index_select(0, token_ids)
+        rows = self.weight.map_rows(lambda tensor: tensor.index_select(0, token_ids))
+        return rows.unpack().to(self._dtype)
 
 
 class LogitsHead:
@@ -103,13 +139,17 @@ class LogitsHead:
         self, context: ModelContext, prefix: str, size: int, *, tied_to: Embedding | None = None
     ) -> None:
         self._kernels = context.kernels
+        self.weight: Weight
         if context.is_embedding:  # It is never called, and the checkpoint may lack its weights.
             self.weight = torch.empty(0, size, dtype=context.dtype, device=context.device)
         else:
             self.weight = (tied_to or Embedding(context, prefix, size)).weight
 
     def __call__(self, hidden: Tensor, out: Tensor) -> None:
-        self._kernels.logits(hidden, self.weight, out)
+        if isinstance(self.weight, Packed):
+            self._kernels.packed_linear(hidden, self.weight, None, out)
+        else:
+            self._kernels.logits(hidden, self.weight, out)
 
 
 class Rotary:

@@ -23,6 +23,7 @@ KINDS = {
         Kind("cache", "graftwork_caches", "cache_backend", "prefix cache"),
         Kind("loader", "graftwork_loaders", "load_format", "loader"),
         Kind("model", "graftwork_models", "model_impl", "model"),
+        Kind("quantization", "graftwork_quantizations", "quantization", "quantization"),
         Kind("tokenizer", "graftwork_tokenizers", "tokenizer_backend", "tokenizer"),
         Kind("detokenizer", "graftwork_detokenizers", "detokenizer_backend", "detokenizer"),
         Kind("grammar", "graftwork_grammar_backends", "grammar_backend", "grammar backend"),

@@ -135,6 +135,9 @@ class ProviderOptions:
     cache_backend: str | None = option(None, "The prefix cache.")
     load_format: str | None = option(None, "The checkpoint loader.")
     model_impl: str | None = option(None, "The model's implementation.")
+    quantization: str | None = option(
+        None, "How to pack plain weights as they load. A quantized checkpoint needs no such flag."
+    )
     tokenizer_backend: str | None = option(None, "The tokenizer.")
     detokenizer_backend: str | None = option(None, "The detokenizer.")
     grammar_backend: str | None = option(None, "What enforces grammars; `none` refuses them.")

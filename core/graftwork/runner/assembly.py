@@ -35,6 +35,7 @@ from graftwork.registry.settings import (
 from graftwork.runner.expert_kernels import WithExpertsFrom
 from graftwork.runner.loading import open_loader
 from graftwork.runner.pooling import PoolingModel
+from graftwork.runner.quantization import choose_quantization, with_quantization
 from graftwork.runner.sizing import MAIN, SLIDING, Sizes
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
 
@@ -95,6 +96,9 @@ class Assembly:
             kernels=self._kernels(platform, dtype),
             is_embedding=pooling is not None,
         )
+        if chosen := choose_quantization(self._setup, entry, config):
+            self.resolved["quantization"] = chosen.name
+            context = with_quantization(self._setup, chosen, entry, context)
         model: Model = self._setup.build(entry, context)
         bidirectional = Capability.BIDIRECTIONAL in entry.provider.capabilities
         return PoolingModel(model, pooling, bidirectional=bidirectional) if pooling else model

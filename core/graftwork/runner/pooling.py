@@ -84,7 +84,9 @@ class PoolingModel(Model):
                 f"{dense.name} takes {dense.inputs} values, but what precedes it gives {inputs}. "
                 "Check that the checkpoint's modules all come from the same model."
             )
-        linear = Linear(self.context, inputs, {dense.name: dense.outputs}, bias=dense.bias)
+        linear = Linear(
+            self.context, inputs, {dense.name: dense.outputs}, bias=dense.bias, plain=True
+        )
         activation = _ACTIVATIONS[dense.activation]
         return lambda x: activation(linear(x.to(self.context.dtype)).float())
 

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,7 @@ from graftwork.runner.control import Handlers, Later
 from graftwork.runner.groups import TrainerGroups
 from graftwork.runner.loading import open_loader
 from graftwork.runner.memory import Memory
-from graftwork.runner.weights import read_checkpoint
+from graftwork.runner.weights import name_in_model, read_checkpoint
 from graftwork.scheduler import Scheduler
 from graftwork.transport.commands import (
     BeginUpdate,
@@ -26,6 +26,8 @@ from graftwork.transport.commands import (
     UpdateFromFile,
     UpdateFromGroup,
 )
+
+_Places = dict[tuple[int, ...], Conversion]
 
 
 @dataclass
@@ -77,6 +79,8 @@ class Updates:
         found, served = loader.config().architecture, self.model.context.config.architecture
         if found != served:
             raise RequestError(f"{command.model_path} holds a {found}, but this is a {served}.")
+        if loader.config().quantization != self.model.context.config.quantization:
+            raise RequestError(f"{command.model_path} is quantized otherwise than this model.")
         if self._pooling and loader.config().pooling() != self._pooling:
             raise RequestError(f"{command.model_path} has other pooling settings or labels.")
         # Read twice, as there may be no room for a second copy.
@@ -88,8 +92,7 @@ class Updates:
         places = self._place(command.tensors)
         with open(command.path, "rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        stored = [(_view(data, command.tensors[index]), how) for index, how in places.items()]
-        return self._convert_later(command, stored)
+        return self._convert_later(command, places, lambda i: _view(data, command.tensors[i]))
 
     def _from_group(self, command: UpdateFromGroup) -> Later:
         # Received before it is checked: the trainer sends regardless, and would hang on a refusal.
@@ -97,7 +100,7 @@ class Updates:
         received = self.groups.receive(command.group_name, wanted)
         self._need_memory()
         places = self._place(command.tensors)
-        return self._convert_later(command, [(received[i], how) for i, how in places.items()])
+        return self._convert_later(command, places, received.__getitem__)
 
     def _need_memory(self) -> None:
         if not self.memory.weights.resident:
@@ -105,32 +108,46 @@ class Updates:
                 "The weights' memory is released. Call resume_memory_occupation(['weights']) first."
             )
 
-    def _place(self, bucket: Sequence[TensorInfo]) -> dict[int, Conversion]:
-        """How each tensor that the model uses is loaded, by its index in `bucket`."""
-        weights, places = self.model.context.weights, {}
+    def _place(self, bucket: Sequence[TensorInfo]) -> _Places:
+        """How the tensors that the model uses are loaded, by their indices in `bucket`."""
+        places: _Places = {}
+        indices: dict[str, int] = {}
         given: set[str] = set()
         for index, info in enumerate(bucket):
-            if (name := self.model.weight_name(info.name)) is None:
+            if (name := name_in_model(self.model, info.name)) is None:
                 continue
-            if not (conversion := self.model.context.conversion(name)):
-                raise RequestError(
-                    f"The model has no weight {info.name!r}. Use the checkpoint's names, "
-                    f"such as {next(iter(weights))!r}."
-                )
-            if not given.isdisjoint(conversion.names):
+            conversion = self._conversion(name, info)
+            if name in indices or not given.isdisjoint(conversion.names):
                 raise RequestError(f"{info.name} is given twice. Give each weight once.")
-            if info.shape != (shape := tuple(conversion.shape)):
-                raise RequestError(f"{info.name} has the shape {info.shape}, but must be {shape}.")
-            weight = weights[conversion.names[0]]
-            if _dtype(info).is_floating_point != weight.is_floating_point():
-                raise RequestError(f"{info.name} is {info.dtype}. Send {weight.dtype}.")
-            given.update(conversion.names)
-            places[index] = conversion
+            indices[name], sources = index, conversion.together or [name]
+            if all(source in indices for source in sources):
+                given.update(conversion.names)
+                places[tuple(map(indices.pop, sources))] = conversion
+        for name, index in indices.items():
+            others = ", ".join(self._conversion(name, bucket[index]).together)
+            raise RequestError(f"One weight is made from {others}. Send them all in one call.")
         return places
 
-    def _convert_later(self, command: Update, stored: Sequence[tuple[Tensor, Conversion]]) -> Later:
-        names = [name for _, conversion in stored for name in conversion.names]
-        tensors = (part for tensor, conversion in stored for part in conversion.apply(tensor))
+    def _conversion(self, name: str, info: TensorInfo) -> Conversion:
+        weights = self.model.context.weights
+        if not (conversion := self.model.context.conversion(name)):
+            raise RequestError(
+                f"The model has no weight {info.name!r}. Use the checkpoint's names, "
+                f"such as {next(iter(weights))!r}."
+            )
+        if info.shape != (shape := tuple(conversion.shape)):
+            raise RequestError(f"{info.name} has the shape {info.shape}, but must be {shape}.")
+        weight, is_float = weights[conversion.names[0]], _dtype(info).is_floating_point
+        if not conversion.together and is_float != weight.is_floating_point():
+            raise RequestError(f"{info.name} is {info.dtype}. Send {weight.dtype}.")
+        return conversion
+
+    def _convert_later(
+        self, command: Update, places: _Places, tensor_at: Callable[[int], Tensor]
+    ) -> Later:
+        names = [name for conversion in places.values() for name in conversion.names]
+        stored = [(how, list(map(tensor_at, indices))) for indices, how in places.items()]
+        tensors = (part for how, arguments in stored for part in how.apply(*arguments))
         return self._write_later(command, names, tensors)
 
     def _write_later(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from torch import Tensor
 from tqdm import tqdm
 
-from graftwork.api import ConfigurationError, Loader, Model, WeightRequest
+from graftwork.api import ConfigurationError, Conversion, Loader, Model, ModelContext, WeightRequest
 
 _NAMES_SHOWN = 5
 
@@ -20,15 +20,16 @@ def load_weights(model: Model, loader: Loader, show_progress: bool) -> None:
 def read_checkpoint(model: Model, loader: Loader) -> Iterator[tuple[str, Tensor]]:
     """Its tensors under the model's names. Raises, perhaps after the last, unless they all fit."""
     context, path = model.context, loader.context.source.path
-    shapes = {name: tuple(tensor.shape) for name, tensor in context.weights.items()}
+    needed = _needed(context)
+    shapes = {name: tuple(conversion.shape) for name, conversion in needed.items()}
     request = WeightRequest(shapes=shapes, dtype=context.dtype, device=context.device)
-    missing, left_over = dict.fromkeys(shapes), []
+    unwritten, left_over = set(context.weights), []
+    waiting: dict[str, Tensor] = {}
     for stored_name, tensor in loader.weights(request):
-        name = model.weight_name(stored_name)
-        if name is None:
+        if (name := name_in_model(model, stored_name)) is None:
             continue
         conversion = context.conversion(name)
-        if not conversion or any(part not in missing for part in conversion.names):
+        if not conversion or name in waiting or not unwritten.issuperset(conversion.names):
             left_over.append(stored_name)
             continue
         if tuple(tensor.shape) != (shape := tuple(conversion.shape)):
@@ -36,15 +37,40 @@ def read_checkpoint(model: Model, loader: Loader) -> Iterator[tuple[str, Tensor]
                 f"{stored_name} in {path} has the shape {tuple(tensor.shape)}, but the config "
                 f"implies {shape}. Check that both come from the same model."
             )
-        for part, value in conversion.apply(tensor):
-            yield part, value
-            del missing[part]
-    if missing or left_over:
+        waiting[name], sources = tensor, conversion.together or [name]
+        if all(source in waiting for source in sources):
+            yield from conversion.apply(*map(waiting.pop, sources))
+            unwritten.difference_update(conversion.names)
+    if unwritten or left_over:
+        missing = [n for n, c in needed.items() if c.names[0] in unwritten and n not in waiting]
         raise ConfigurationError(
             f"The weights in {path} don't fit its config.{listing('Missing', missing)}"
             f"{listing('Left over', left_over)} Check that the download is whole, and that both "
             "come from the same model."
         )
+
+
+def name_in_model(model: Model, stored_name: str) -> str | None:
+    """None for a tensor that goes unused."""
+    name, quantization = model.weight_name(stored_name), model.context.quantization
+    return None if name is None or (quantization and quantization.skips(name)) else name
+
+
+def _needed(context: ModelContext) -> dict[str, Conversion]:
+    """Stored tensors that together fill every weight, by its own name if there is a choice."""
+    needed: dict[str, Conversion] = {}
+    filled: set[str] = set()
+    for name in dict.fromkeys([*filter(_is_plain, context.weights), *context.conversions]):
+        conversion = context.conversion(name)
+        assert conversion
+        if filled.isdisjoint(conversion.names) or not needed.keys().isdisjoint(conversion.together):
+            needed[name] = conversion
+            filled.update(conversion.names)
+    return needed
+
+
+def _is_plain(name: str) -> bool:
+    return ":" not in name
 
 
 def listing(label: str, names: Collection[str]) -> str:

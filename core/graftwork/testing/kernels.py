@@ -108,7 +108,7 @@ class Bench:
 
         def logits(x: Tensor) -> Tensor:
             out = self.tensors.send(torch.full((len(x), 203), math.nan, dtype=torch.float32))
-            self.kernels.logits(x, layer.weight, out)
+            self.kernels.logits(x, layer.plain_weight, out)
             return out
 
         return Case((x,), self._op(logits, torch.float32), _linear(x, weights, "head"))

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graftwork.api import Experts, Kernels, LayerKV, Routing
+from graftwork.api import Experts, Kernels, LayerKV, Packed, Routing
+
+# So many weights are unpacked at a time, which keeps them in a processor's cache.
+_UNPACKED_AT_ONCE = 2**20
 
 
 class TorchKernels(Kernels):
@@ -25,6 +28,13 @@ class TorchKernels(Kernels):
 
     def logits(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
         out.copy_(self.linear(x, weight, None))
+
+    def packed_linear(self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
+        step = max(_UNPACKED_AT_ONCE // weight.shape[1], 1)
+        for start in range(0, weight.shape[0], step):
+            rows = slice(start, start + step)
+            plain = weight[rows].unpack().to(x.dtype)
+            out[:, rows] = self.linear(x, plain, None if bias is None else bias[rows])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight
@@ -55,7 +65,7 @@ class TorchKernels(Kernels):
         total = torch.zeros_like(x, dtype=torch.float32)
         if self.context.platform.recorder:
             # A recording can't follow the ids, so every expert computes every token.
-            for index in range(len(experts.down)):
+            for index in range(experts.down.shape[0]):
                 chosen = ids == index
                 result = self._expert(x, experts, index) * (weights * chosen).sum(1, keepdim=True)
                 total += result.where(chosen.any(1, keepdim=True), 0)
@@ -74,12 +84,19 @@ class TorchKernels(Kernels):
             None if bias is None else bias[index]
             for bias in (experts.gate_up_bias, experts.down_bias)
         )
-        projected = self.linear(x, experts.gate_up[index], gate_up_bias)
+        projected = self._project(x, experts.gate_up[index], gate_up_bias)
         if experts.activation == "clamped_silu":
             inner = _clamped_silu(projected, experts.alpha, experts.limit)
         else:
             inner = self.gate(projected, experts.activation)
-        return self.linear(inner, experts.down[index], down_bias)
+        return self._project(inner, experts.down[index], down_bias)
+
+    def _project(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, Tensor):
+            return self.linear(x, weight, bias)
+        out = x.new_empty(x.shape[0], weight.shape[0])
+        self.packed_linear(x, weight, bias, out)
+        return out
 
 
 def _sigmoid(x: Tensor) -> Tensor:

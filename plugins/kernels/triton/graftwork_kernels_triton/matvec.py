@@ -178,7 +178,7 @@ def attention_input(gpu: Gpu, block: AttentionInput, hidden: Tensor, batch: Batc
     """All of a block that has no per-head norms, in one kernel."""
     spec, kv, table = block.spec, batch.kv[block.layer], block.rotary.table
     slots = batch.slots[block.layer]
-    tokens, weight = hidden.shape[0], block.qkv.weight
+    tokens, weight = hidden.shape[0], block.qkv.plain_weight
     strip = choose_strip(weight.shape[1])
     queries = hidden.new_empty(tokens, spec.num_heads, spec.head_dim)
     _qkv_kernel[(tokens * ceil_div(weight.shape[0], strip.rows),)](

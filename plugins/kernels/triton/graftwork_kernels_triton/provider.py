@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from graftwork.api import Batch, Experts, KernelContext, Kernels, Routing
+from graftwork.api import Batch, Experts, KernelContext, Kernels, Packed, Routing
 from graftwork.layers import (
     AttentionInput,
     GatedProjection,
@@ -31,6 +31,8 @@ class TritonKernels(Kernels):
         self._gpu = describe(context.platform.device)
 
     def claim(self, block: object) -> Callable[..., Tensor] | None:
+        if any(isinstance(getattr(part, "weight", None), Packed) for part in vars(block).values()):
+            return None
         # A subclass may compute something else.
         if type(block) is AttentionInput and _has_usual_heads(block):
             return partial(self._attention_input, block)
@@ -62,8 +64,8 @@ class TritonKernels(Kernels):
 
     def _mixture_of_experts(self, block: MixtureOfExperts, hidden: Tensor) -> Tensor:
         x, router = self.rms_norm(hidden, block.norm.weight, block.norm.eps), block.router
-        logits = x.new_empty(x.shape[0], router.weight.shape[0], dtype=torch.float32)
-        self._project(x, router.weight, router.bias, logits)
+        logits = x.new_empty(x.shape[0], router.plain_weight.shape[0], dtype=torch.float32)
+        self._project(x, router.plain_weight, router.bias, logits)
         ids, weights = self.route(logits, block.routing)
         return self._add_experts(x, ids, weights, block.experts, hidden.contiguous())
 
@@ -71,27 +73,29 @@ class TritonKernels(Kernels):
         self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, out: Tensor
     ) -> Tensor:
         # With so few choices, tokens seldom meet in an expert.
-        apart = x.shape[0] == 1 or (x.shape[0] <= 4 and 4 * ids.numel() <= len(experts.down))
+        apart = x.shape[0] == 1 or (x.shape[0] <= 4 and 4 * ids.numel() <= experts.down.shape[0])
         add = add_by_token if apart and not self.context.deterministic else add_by_expert
         add(self._gpu, x, ids, weights, experts, out)
         return out
 
     def _attention_input(self, block: AttentionInput, hidden: Tensor, batch: Batch) -> Tensor:
         tokens, qkv = hidden.shape[0], block.qkv
-        if self._suits_matvec(tokens, qkv.weight) and not block.query_norm:
+        if self._suits_matvec(tokens, qkv.plain_weight) and not block.query_norm:
             return matvec.attention_input(self._gpu, block, hidden, batch)
-        projected = hidden.new_empty(tokens, qkv.weight.shape[0])
-        self._project(hidden, qkv.weight, qkv.bias, projected, norm=block.norm)
+        projected = hidden.new_empty(tokens, qkv.plain_weight.shape[0])
+        self._project(hidden, qkv.plain_weight, qkv.bias, projected, norm=block.norm)
         return finish_heads(self._gpu, block, projected, batch)
 
     def _gated_projection(self, block: GatedProjection, hidden: Tensor) -> Tensor:
-        weight, bias = block.gate_up.weight, block.gate_up.bias
+        weight, bias = block.gate_up.plain_weight, block.gate_up.bias
         out = hidden.new_empty(hidden.shape[0], weight.shape[0] // 2)
         return self._project(hidden, weight, bias, out, block.norm, block.activation)
 
     def _residual_projection(self, block: ResidualProjection, x: Tensor, hidden: Tensor) -> Tensor:
         linear = block.linear
-        return self._project(x, linear.weight, linear.bias, hidden.contiguous(), accumulate=True)
+        return self._project(
+            x, linear.plain_weight, linear.bias, hidden.contiguous(), accumulate=True
+        )
 
     def _suits_matvec(self, tokens: int, weight: Tensor) -> bool:
         """Each token reads the weights again, which only pays while launches cost more."""

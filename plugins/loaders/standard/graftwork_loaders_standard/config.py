@@ -56,12 +56,6 @@ def read_config(files: Files, overrides: Mapping[str, Any]) -> ModelConfig:
     text = values.get("text_config")
     flat = {**text, **values} if isinstance(text, dict) else values
     model = _check(_implied(flat) | flat, _Model, path)
-    if model.quantization_config:
-        method = model.quantization_config.get("quant_method", "an unnamed method")
-        raise ConfigurationError(
-            f"{path} has a quantization_config ({method}), and quantized checkpoints are not "
-            "supported. Use the model's unquantized version."
-        )
     generation = _read_generation(files)
     eos_token_ids = [*_as_list(model.eos_token_id), *_as_list(generation.eos_token_id)]
     return ModelConfig(
@@ -72,6 +66,7 @@ def read_config(files: Files, overrides: Mapping[str, Any]) -> ModelConfig:
         dtype=model.dtype or model.torch_dtype,
         sampling_defaults=_sampling_defaults(generation),
         values=values,
+        quantization=model.quantization_config or {},
     )
 
 

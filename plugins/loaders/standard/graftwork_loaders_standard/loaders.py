@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import zipfile
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, ClassVar
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from graftwork.api import ConfigurationError, Loader, ModelConfig, WeightRequest
+from graftwork.api import ConfigurationError, Loader, ModelConfig, StoredTensor, WeightRequest
 from graftwork_loaders_standard.config import read_config
 from graftwork_loaders_standard.files import Files, open_files, read_json, unreadable
 from graftwork_loaders_standard.pooling import DENSE_SUFFIX, read_pooling
@@ -37,12 +37,12 @@ class _CheckpointLoader(Loader):
         return replace(
             config,
             source=self.context.source,
-            tensor_names=self._tensor_names,
+            stored_tensors=self._stored_tensors,
             pooling=cache(partial(read_pooling, self.files, config)),
         )
 
-    def _tensor_names(self) -> Collection[str]:
-        return ()
+    def _stored_tensors(self) -> Mapping[str, StoredTensor]:
+        return {}
 
 
 class _FileLoader(_CheckpointLoader):
@@ -71,9 +71,13 @@ class _FileLoader(_CheckpointLoader):
         loader = (SafetensorsLoader if is_safe else TorchLoader)(self.context)
         return loader.read(self.files.fetch(f"{folder}/{loader.names[0]}"))
 
-    def _tensor_names(self) -> Collection[str]:
+    def _stored_tensors(self) -> Mapping[str, StoredTensor]:
         # The files are mapped, so this reads no values.
-        return [name for path in self._shards() for name, _ in self.read(path)]
+        return {
+            name: StoredTensor(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+            for path in self._shards()
+            for name, tensor in self.read(path)
+        }
 
     @cached_property
     def _name(self) -> str | None:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from graftwork.api import Capability, Provider, hookimpl
 
+_USUAL = (Capability.POOLING, Capability.QUANTIZATION)
+
 
 @hookimpl
 def graftwork_models() -> Iterator[Provider]:
@@ -28,7 +30,7 @@ def graftwork_models() -> Iterator[Provider]:
     yield _provider("granitemoe", "granite:GraniteMoe", "Granite with experts")
     yield _provider("mixtral", "mixtral:Mixtral", "Mixtral")
     yield _provider("qwen3_moe", "qwen3_moe:Qwen3Moe", "Qwen3 with experts")
-    yield _provider("gpt_oss", "gpt_oss:GptOss", "gpt-oss, unquantized")
+    yield _provider("gpt_oss", "gpt_oss:GptOss", "gpt-oss")
     yield _provider("deepseek_v2", "deepseek:DeepseekV2", "DeepSeek V2", deterministic=False)
     yield _provider("deepseek_v3", "deepseek:DeepseekV3", "DeepSeek V3 and R1", deterministic=False)
     yield _encoder("bert", "BERT, to embed, classify or rerank", "Bert")
@@ -44,7 +46,7 @@ def _encoder(name: str, summary: str, *families: str) -> Provider:
         name,
         f"graftwork_models_standard.bert:{families[0]}",
         summary=summary,
-        capabilities={Capability.POOLING, Capability.BIDIRECTIONAL},
+        capabilities={*_USUAL, Capability.BIDIRECTIONAL},
         handles=lambda architecture: architecture in architectures,
     )
 
@@ -60,6 +62,6 @@ def _provider(
         name,
         f"graftwork_models_standard.{target}",
         summary=summary,
-        capabilities={Capability.POOLING, *([Capability.DETERMINISTIC] if deterministic else ())},
+        capabilities={*_USUAL, *([Capability.DETERMINISTIC] if deterministic else ())},
         handles=lambda architecture: architecture in architectures,
     )

@@ -98,8 +98,8 @@ class Bert(Model):
 
     def classifier(self, num_labels: int) -> Callable[[Tensor], Tensor]:
         size, (first, second) = self.hidden_size, self.head_names
-        dense = Linear(self.context, size, {first: size}, bias=True)
-        output = Linear(self.context, size, {second: num_labels}, bias=True)
+        dense = Linear(self.context, size, {first: size}, bias=True, plain=True)
+        output = Linear(self.context, size, {second: num_labels}, bias=True, plain=True)
         return lambda pooled: output(dense(pooled).tanh())
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:

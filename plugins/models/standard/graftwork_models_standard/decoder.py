@@ -79,11 +79,11 @@ class Decoder(Model, Generic[Config]):
             name = name.replace(theirs, ours)
         if name.endswith("rotary_emb.inv_freq"):
             return None
-        if name == "lm_head.weight" and name not in context.weights:
+        if name == "lm_head.weight" and not context.conversion(name):
             return None
         # A base model, saved without its head, lacks the prefix.
         prefixed = f"model.{name}"
-        return prefixed if context.conversion(prefixed) else name
+        return prefixed if name.startswith("layers.") or context.conversion(prefixed) else name
 
     def forward(self, batch: Batch) -> Tensor:
         hidden = self.embed(batch.token_ids)
@@ -95,7 +95,7 @@ class Decoder(Model, Generic[Config]):
         return self.embedding(token_ids)
 
     def classifier(self, num_labels: int) -> Callable[[Tensor], Tensor]:
-        return Linear(self.context, self.hidden_size, {"score": num_labels})
+        return Linear(self.context, self.hidden_size, {"score": num_labels}, plain=True)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         self.head(hidden, out)

@@ -150,6 +150,7 @@ class Deepseek(Decoder[Config]):
             ]
         else:
             query = [linear("q_proj", size, heads * (plain + rotated))]
+        expanded = {f"{prefix}.kv_b_proj": heads * (plain + config.v_head_dim)}
         attention = LatentAttention(
             context,
             num_heads=heads,
@@ -159,7 +160,7 @@ class Deepseek(Decoder[Config]):
             query=query,
             compress=linear("kv_a_proj_with_mqa", size, rank + rotated, bias),
             latent_norm=RMSNorm(context, f"{prefix}.kv_a_layernorm", rank, _LATENT_EPS),
-            expand=linear("kv_b_proj", rank, heads * (plain + config.v_head_dim)),
+            expand=Linear(context, rank, expanded, plain=True),
             rotary=self.rotary,
             interleaved=config.rope_interleave,
         )
@@ -175,7 +176,7 @@ class Deepseek(Decoder[Config]):
         routed = MixtureOfExperts(
             context,
             norm=norm,
-            router=Linear(context, config.hidden_size, {f"{prefix}.gate": shape[0]}),
+            router=Linear(context, config.hidden_size, {f"{prefix}.gate": shape[0]}, plain=True),
             routing=self.routing(f"{prefix}.gate"),
             experts=stack_experts(context, f"{prefix}.experts", *shape, config.activation),
         )

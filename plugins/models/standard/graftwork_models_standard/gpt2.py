@@ -102,7 +102,7 @@ class GPT2(Model):
         if stored_name.endswith((".attn.bias", ".attn.masked_bias")):
             return None  # Causal masks, which older checkpoints hold.
         if stored_name in ("lm_head.weight", "score.weight"):
-            return stored_name if stored_name in self.context.weights else None
+            return stored_name if self.context.conversion(stored_name) else None
         return f"transformer.{stored_name.removeprefix('transformer.')}"
 
     def forward(self, batch: Batch) -> Tensor:
@@ -112,7 +112,7 @@ class GPT2(Model):
         return self.norm(hidden)
 
     def classifier(self, num_labels: int) -> Callable[[Tensor], Tensor]:
-        return Linear(self.context, self.hidden_size, {"score": num_labels})
+        return Linear(self.context, self.hidden_size, {"score": num_labels}, plain=True)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         self.head(hidden, out)

@@ -1,4 +1,4 @@
-"""gpt-oss, unquantized: attention sinks, and experts with biases and a clamped gate."""
+"""gpt-oss: attention sinks, and experts with biases and a clamped gate."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graftwork.api import AttentionSpec, Conversion, Experts, ModelContext, Routing
-from graftwork.layers import Linear, MixtureOfExperts, ResidualProjection, parameter
+from graftwork.layers import Linear, MixtureOfExperts, ResidualProjection, parameter, stack_experts
 from graftwork_models_standard.config import (
     Count,
     DecoderConfig,
@@ -80,7 +80,7 @@ class GptOss(Decoder[GptOssConfig]):
         return MixtureOfExperts(
             self.context,
             norm=self.feed_forward_norm(layer),
-            router=Linear(self.context, config.hidden_size, outputs, bias=True),
+            router=Linear(self.context, config.hidden_size, outputs, bias=True, plain=True),
             routing=Routing(top_k=config.num_experts_per_tok, renormalize=True),
             experts=self.experts(f"{layer}.mlp.experts"),
         ).run
@@ -89,21 +89,26 @@ class GptOss(Decoder[GptOssConfig]):
         """They are stored transposed, with gate and up columns alternating."""
         context, config = self.context, self.config
         count, size, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-        gate_up, down = f"{prefix}.gate_up_proj", f"{prefix}.down_proj"
-        experts = Experts(
-            gate_up=parameter(context, gate_up, count, 2 * inner, size, transposed=True),
-            down=parameter(context, down, count, size, inner, transposed=True),
-            gate_up_bias=parameter(context, f"{gate_up}_bias", count, 2 * inner),
-            down_bias=parameter(context, f"{down}_bias", count, size),
-            activation="clamped_silu",
+        experts = stack_experts(
+            context,
+            prefix,
+            count,
+            size,
+            inner,
+            "clamped_silu",
+            None,
+            transposed=True,
+            interleaved=True,
+        )
+        bias = f"{prefix}.gate_up_proj_bias"
+        context.conversions[bias] = Conversion((count, 2 * inner), [bias], _gates_first)
+        return replace(
+            experts,
+            gate_up_bias=parameter(context, bias, count, 2 * inner),
+            down_bias=parameter(context, f"{prefix}.down_proj_bias", count, size),
             alpha=config.swiglu_alpha,
             limit=config.swiglu_limit,
         )
-        for name in (gate_up, f"{gate_up}_bias"):
-            context.conversions[name] = Conversion(
-                context.weights[name].shape, [name], _gates_first
-            )
-        return experts
 
 
 def _gates_first(stored: Tensor) -> list[Tensor]:

@@ -80,7 +80,7 @@ class GraniteMoe(ScaledDecoder[GraniteMoeConfig]):
         return MixtureOfExperts(
             context,
             norm=self.feed_forward_norm(layer),
-            router=Linear(context, config.hidden_size, {f"{prefix}.router": shape[0]}),
+            router=Linear(context, config.hidden_size, {f"{prefix}.router": shape[0]}, plain=True),
             routing=Routing(top_k=config.num_experts_per_tok, renormalize=True),
             experts=stack_experts(context, f"{prefix}.experts", *shape, config.activation, None),
         ).run

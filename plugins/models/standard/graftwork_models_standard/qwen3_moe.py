@@ -61,7 +61,9 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
         return MixtureOfExperts(
             context,
             norm=self.feed_forward_norm(layer),
-            router=Linear(context, config.hidden_size, {f"{layer}.mlp.gate": config.experts}),
+            router=Linear(
+                context, config.hidden_size, {f"{layer}.mlp.gate": config.experts}, plain=True
+            ),
             routing=Routing(top_k=config.num_experts_per_tok, renormalize=config.norm_topk_prob),
             experts=stack_experts(context, f"{layer}.mlp.experts", *shape, config.activation),
         ).run

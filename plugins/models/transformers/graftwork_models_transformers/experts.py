@@ -40,7 +40,7 @@ def run_on_kernels(module: Any, kernels: Kernels) -> None:
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         ids, weights = top_k_index.to(torch.int32).contiguous(), top_k_weights.float().contiguous()
-        x = hidden_states.to(experts.down.dtype).contiguous()
+        x = hidden_states.to(kernels.context.dtype).contiguous()
         return kernels.experts(x, ids, weights, experts).to(hidden_states.dtype)
 
     module.forward = forward

@@ -54,7 +54,7 @@ class Weights:
         for name, blank in self._blanks.items():
             tied[id(blank)].append(name)
             install(self._model, name, blank)  # Frees what stood in for it.
-        stored = {form for name in context.config.tensor_names() for form in self._forms(name)}
+        stored = {form for name in context.config.stored_tensors() for form in self._forms(name)}
         context.weights.update(
             {n: t for n, t in self._optional.items() if n in stored or not stored}
         )

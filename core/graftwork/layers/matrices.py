@@ -1,0 +1,100 @@
+"""Allocates a layer's matrices, plain or packed, and declares how each is loaded."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from graftwork.api import Conversion, Matrix, ModelContext, Packed, Packing, Recipe
+
+Weight = Tensor | Packed
+
+
+def stack_rows(context: ModelContext, matrices: Sequence[Matrix]) -> list[Weight]:
+    """The matrices one above another, in one weight for each run of those that are packed alike."""
+
+    def kind(pair: tuple[Matrix, Recipe | None]) -> tuple[Packing | None, str]:
+        packing = packing_of(*pair)
+        return packing, pair[0].name if packing and packing.reordered else ""
+
+    weights = []
+    for (packing, _), group in groupby(((m, recipe_for(context, m)) for m in matrices), kind):
+        run, start = list(group), 0
+        shape = sum(matrix.shape[0] for matrix, _ in run), matrices[0].shape[1]
+        weights.append(allocate(context, packing, shape))
+        for matrix, recipe in run:
+            declare(context, matrix, recipe, weights[-1][start : start + matrix.shape[0]])
+            start += matrix.shape[0]
+    return weights
+
+
+def recipe_for(context: ModelContext, matrix: Matrix) -> Recipe | None:
+    return context.quantization.recipe(matrix) if context.quantization else None
+
+
+def packing_of(matrix: Matrix, recipe: Recipe | None) -> Packing | None:
+    """None if it comes plain, or must be unpacked since kernels can't take it."""
+    if not (recipe and recipe.packing) or matrix.role == "plain":
+        return None
+    packing = recipe.packing
+    fits = matrix.shape[-1] % 32 == 0 and packing.group % 16 == 0
+    return packing if fits and not (packing.reordered and matrix.role == "vocabulary") else None
+
+
+def allocate(context: ModelContext, packing: Packing | None, shape: Sequence[int]) -> Weight:
+    (*rows, inputs), device = shape, context.device
+    if not packing:
+        return torch.empty(*shape, dtype=context.dtype, device=device)
+    codes = torch.empty(*rows, inputs * packing.bits // 8, dtype=torch.uint8, device=device)
+    scales = codes.new_empty(*rows, inputs // packing.group, dtype=packing.scale_dtype)
+    return Packed(
+        packing,
+        codes,
+        scales,
+        offsets=torch.empty_like(scales) if packing.offsets else None,
+        order=codes.new_empty(inputs, dtype=torch.int32) if packing.reordered else None,
+        values=torch.tensor(packing.values).float().to(device) if packing.bits == 4 else None,
+    )
+
+
+def declare(context: ModelContext, matrix: Matrix, recipe: Recipe | None, place: Weight) -> None:
+    """`place` is what `matrix` is loaded into."""
+    if not recipe and isinstance(place, Tensor):
+        context.weights[matrix.name] = place.mT if matrix.transposed else place
+        return
+    places = tensors_of(matrix.name, place)
+    context.weights.update(places)
+    if recipe:
+        follow(context, recipe, list(places), lambda made: tensors_like(place, made))
+
+
+def follow(
+    context: ModelContext,
+    recipe: Recipe,
+    names: Sequence[str],
+    divide: Callable[[Weight], Sequence[Tensor]],
+) -> None:
+    """Have the recipe's result fill these weights."""
+    together = list(recipe.stored) if len(recipe.stored) > 1 else ()
+    for name, shape in recipe.stored.items():
+        context.conversions[name] = Conversion(
+            shape, names, lambda *stored: divide(recipe.convert(*stored)), together
+        )
+
+
+def tensors_of(name: str, weight: Weight) -> dict[str, Tensor]:
+    """By their keys in `ModelContext.weights`."""
+    if isinstance(weight, Tensor):
+        return {name: weight}
+    fields = {field: getattr(weight, field) for field in ("scales", "offsets", "codes", "order")}
+    return {f"{name}:{field}": tensor for field, tensor in fields.items() if tensor is not None}
+
+
+def tensors_like(place: Weight, made: Weight) -> list[Tensor]:
+    """The values for `tensors_of` the place."""
+    if isinstance(place, Tensor) and isinstance(made, Packed):
+        plain = replace(made, values=None).unpack()
+        return [plain if made.order is None else plain[..., made.order.argsort()]]
+    return list(tensors_of("", made).values())
