@@ -35,7 +35,7 @@ from graftwork.registry.settings import (
 from graftwork.runner.expert_kernels import WithExpertsFrom
 from graftwork.runner.loading import open_loader
 from graftwork.runner.pooling import PoolingModel
-from graftwork.runner.quantization import choose_quantization, with_quantization
+from graftwork.runner.quantization import choose_quantization, require_packed, with_quantization
 from graftwork.runner.sizing import MAIN, SLIDING, Sizes
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
 
@@ -100,6 +100,8 @@ class Assembly:
             self.resolved["quantization"] = chosen.name
             context = with_quantization(self._setup, chosen, entry, context)
         model: Model = self._setup.build(entry, context)
+        if chosen:
+            require_packed(chosen, context)
         bidirectional = Capability.BIDIRECTIONAL in entry.provider.capabilities
         return PoolingModel(model, pooling, bidirectional=bidirectional) if pooling else model
 

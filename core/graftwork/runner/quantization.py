@@ -16,6 +16,7 @@ from graftwork.api import (
     StoredTensor,
 )
 from graftwork.registry import Entry, Setup
+from graftwork.runner.weights import is_plain
 
 
 def choose_quantization(setup: Setup, model: Entry, config: ModelConfig) -> Entry | None:
@@ -46,6 +47,15 @@ def with_quantization(
         stored=_stored_by_model_name(setup, model, context) if settings else {},
     )
     return replace(context, quantization=setup.build(entry, own))
+
+
+def require_packed(entry: Entry, context: ModelContext) -> None:
+    """Refuse a request to pack weights that came to nothing."""
+    if not context.config.quantization and all(map(is_plain, context.weights)):
+        raise ConfigurationError(
+            f"The {entry} can pack none of this model's weights, since their sizes don't divide "
+            "into its groups. Leave quantization unset."
+        )
 
 
 def _stored_by_model_name(

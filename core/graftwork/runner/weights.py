@@ -60,7 +60,7 @@ def _needed(context: ModelContext) -> dict[str, Conversion]:
     """Stored tensors that together fill every weight, by its own name if there is a choice."""
     needed: dict[str, Conversion] = {}
     filled: set[str] = set()
-    for name in dict.fromkeys([*filter(_is_plain, context.weights), *context.conversions]):
+    for name in dict.fromkeys([*filter(is_plain, context.weights), *context.conversions]):
         conversion = context.conversion(name)
         assert conversion
         if filled.isdisjoint(conversion.names) or not needed.keys().isdisjoint(conversion.together):
@@ -69,7 +69,7 @@ def _needed(context: ModelContext) -> dict[str, Conversion]:
     return needed
 
 
-def _is_plain(name: str) -> bool:
+def is_plain(name: str) -> bool:
     return ":" not in name
 
 
