@@ -2,7 +2,7 @@
 
 import pytest
 
-from graftwork.testing import attention, hardware, kernels, sampling
+from graftwork.testing import attention, hardware, kernels, kv_writes, sampling
 from tests.support.deferred import Deferred
 
 
@@ -27,6 +27,11 @@ class TestTorchKernelsInBfloat16(TestTorchKernels):
 
 @pytest.mark.full
 class TestTorchKernelsInFloat16(TestTorchKernels):
+    dtype = "float16"
+
+
+class TestTorchKVWrites(kv_writes.KVWriteContract):
+    provider = "torch"
     dtype = "float16"
 
 

@@ -7,7 +7,7 @@ from graftwork.registry.kinds import KINDS
 
 def test_every_kind_of_engine_provider_has_an_exported_suite():
     suites = [getattr(testing, name) for name in testing.__all__ if name != "Contract"]
-    assert sorted(suite.kind for suite in suites) == sorted(set(KINDS) - {"command", "routes"})
+    assert {suite.kind for suite in suites} == set(KINDS) - {"command", "routes"}
 
 
 def test_suites_without_tensors_load_no_torch():

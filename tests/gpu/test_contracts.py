@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from graftwork.testing import attention, hardware, kernels, sampling
+from graftwork.testing import attention, hardware, kernels, kv_writes, sampling
 
 
 class OnCuda:
@@ -28,6 +28,10 @@ class TestPlatform(OnCuda, hardware.PlatformContract):
 
 
 class TestKernels(OnCuda, kernels.KernelContract):
+    provider = "triton"
+
+
+class TestKVWrites(OnCuda, kv_writes.KVWriteContract):
     provider = "triton"
 
 

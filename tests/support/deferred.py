@@ -84,6 +84,7 @@ class Deferred:
                 Capability.SOFTCAP,
                 Capability.SINKS,
                 Capability.LATENT,
+                Capability.KV_DTYPES,
             },
         )
 
@@ -236,7 +237,7 @@ class FixedAttention(AttentionBackend):
     def attend(self, queries, kv, out):
         spec, count = self.context.spec, len(queries)
         pages = self.context.page_table.device.gather(0, self._owners[:count, : self._width])
-        keys, values = kv.keys[pages].flatten(1, 2), kv.values[pages].flatten(1, 2)
+        keys, values = (p[pages].flatten(1, 2).to(queries.dtype) for p in (kv.keys, kv.values))
         age = self._lengths[:count, None] - torch.arange(keys.shape[1])
         unseen = (age < 1) | (age > (spec.window or keys.shape[1]))
         grouped = queries.unflatten(1, (spec.num_kv_heads, -1))

@@ -5,7 +5,7 @@ low precision doesn't make all that follows incomparable.
 """
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 TOLERANCE = 2e-3
 LOGPROBS = {"return_logprob": True, "top_logprobs_num": 3}
@@ -43,6 +43,24 @@ class Reference:
         if (count := len(meta.get("input_token_logprobs") or ()) - 1) > 0:
             for_input = logprobs[len(prompt) - 1 - count : len(prompt) - 1]
             _assert_scores(meta, "input", prompt[-count:], for_input, tolerance, skip=1)
+
+
+class NarrowKVReference(Reference):
+    """Attends to keys and values that have been through `kv_dtype`, saturating."""
+
+    def __init__(self, path, kv_dtype, **keywords):
+        super().__init__(path, **keywords)
+        self._kv_dtype = kv_dtype
+
+    @torch.no_grad()
+    def logits(self, token_ids):
+        limit, cache = torch.finfo(self._kv_dtype).max, DynamicCache()
+        cache.update = lambda keys, values, *_, **__: tuple(
+            x.clamp(-limit, limit).to(self._kv_dtype).to(x.dtype) for x in (keys, values)
+        )
+        batch = torch.tensor([token_ids], device=self.model.device)
+        # By position, as releases differ in its name.
+        return self.model(batch, None, None, cache).logits[0].float().cpu()
 
 
 def assert_greedy(token_ids, scores, tolerance=TOLERANCE):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -64,8 +65,8 @@ def build(kind, context):
     return setup.build(setup.lookup(kind, "triton"), context)
 
 
-def pool(spec=SPEC):
-    keys = empty(4, 16, spec.num_kv_heads, spec.head_dim)
+def pool(spec=SPEC, dtype=DTYPE):
+    keys = empty(4, 16, spec.num_kv_heads, spec.head_dim, dtype=dtype)
     return api.LayerKV(keys, keys, empty(spec.num_heads) if spec.sinks else None)
 
 
@@ -78,7 +79,7 @@ def run_experts():
         kernels.experts(empty(tokens, 2048), *chosen, experts)
 
 
-def run_blocks(deterministic, token_counts=(1, 9, 100, 4000)):
+def run_blocks(deterministic, token_counts=(1, 9, 100, 4000), kv_dtype=DTYPE):
     kernels = build(
         "kernels", api.KernelContext(platform=PLATFORM, dtype=DTYPE, deterministic=deterministic)
     )
@@ -104,7 +105,7 @@ def run_blocks(deterministic, token_counts=(1, 9, 100, 4000)):
             token_ids=integers,
             positions=integers,
             slots=[integers] * 2,
-            kv=[pool()] * 2,
+            kv=[pool(dtype=kv_dtype)] * 2,
             attend=None,
         )
         for block in inputs:
@@ -112,13 +113,14 @@ def run_blocks(deterministic, token_counts=(1, 9, 100, 4000)):
         down.run(gated.run(hidden), hidden)
 
 
-def run_attention(phase, deterministic, queries=1, spec=SPEC):
+def run_attention(phase, deterministic, queries=1, spec=SPEC, kv_dtype=DTYPE):
     host = np.zeros((4, 64), np.int32)
     context = api.AttentionContext(
         platform=PLATFORM,
         phase=phase,
         spec=spec,
-        layout=api.KVLayout(page_size=16, dtype=DTYPE),
+        dtype=DTYPE,
+        layout=api.KVLayout(page_size=16, dtype=kv_dtype),
         page_table=api.PageTable(empty(4, 64, dtype=torch.int32), host),
         max_requests=4,
         max_tokens=2 * queries,
@@ -129,7 +131,14 @@ def run_attention(phase, deterministic, queries=1, spec=SPEC):
     lengths = {"query_lens": np.full(2, queries), "kv_lens": np.full(2, 1000)}
     backend.prepare(api.AttentionBatch(rows=rows, **lengths, num_padded=2 * queries, shared=shared))
     heads = empty(2 * queries, spec.num_heads, spec.head_dim)
-    backend.attend(heads, pool(spec), heads)
+    backend.attend(heads, pool(spec, kv_dtype), heads)
+
+
+def run_narrow_pool(kv_dtype):
+    run_blocks(deterministic=False, token_counts=(1, 9), kv_dtype=kv_dtype)
+    for spec in (SPEC, *SPECIAL):
+        run_attention("prefill", deterministic=False, queries=900, spec=spec, kv_dtype=kv_dtype)
+        run_attention("decode", deterministic=False, spec=spec, kv_dtype=kv_dtype)
 
 
 def run_sampler():
@@ -155,6 +164,10 @@ def main(name):
         run_attention("decode", deterministic=False, spec=spec)
     run_experts()
     run_sampler()
+    if name == "sm_86":
+        with pytest.raises(api.ConfigurationError, match="Use fp8_e5m2"):
+            run_attention("decode", deterministic=False, kv_dtype=torch.float8_e4m3fn)
+    run_narrow_pool(torch.float8_e5m2 if name == "sm_86" else torch.float8_e4m3fn)
     for kernel in compiled.values():
         print(kernel.name, kernel.metadata.shared)
     return compiled

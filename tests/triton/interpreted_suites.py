@@ -5,7 +5,7 @@ Its bfloat16 arithmetic is wrong, so that type is left to `tests/gpu`.
 
 import pytest
 
-from graftwork.testing import attention, kernels, sampling
+from graftwork.testing import attention, kernels, kv_writes, sampling
 from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 
@@ -13,6 +13,10 @@ SHARE_EVERYTHING = {"shared_prefix_min_saving": 0}
 
 
 class TestKernels(kernels.KernelContract):
+    provider = "triton"
+
+
+class TestKVWrites(kv_writes.KVWriteContract):
     provider = "triton"
 
 

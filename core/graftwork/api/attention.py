@@ -58,6 +58,7 @@ class KVLayout:
 
     page_size: int
     dtype: torch.dtype
+    """The model's, unless the backend declares `KV_DTYPES`. Values are stored without a scale."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,8 @@ class AttentionContext(Context):
     platform: Platform
     phase: Phase
     spec: AttentionSpec
+    dtype: torch.dtype
+    """That of queries and results."""
     layout: KVLayout
     page_table: PageTable
     max_requests: int

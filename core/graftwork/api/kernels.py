@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 class KernelContext(Context):
     platform: Platform
     dtype: torch.dtype
+    kv_dtype: torch.dtype | None = None
+    """The KV pool's type, if it isn't `dtype`. Only providers with `KV_DTYPES` get one."""
     fallback: Kernels | None = None
     """The next provider on the platform's list."""
     deterministic: bool = False
@@ -143,6 +145,6 @@ class Kernels:
     def write_kv(self, keys: Tensor, values: Tensor, kv: LayerKV, slots: Tensor) -> None:
         """Store `[tokens, kv_heads, head_dim]` keys and values in the int32 `slots` of `kv`.
 
-        Not used for a latent pool.
+        What is past the range of the pool's type saturates. Not used for a latent pool.
         """
         self.fallback.write_kv(keys, values, kv, slots)

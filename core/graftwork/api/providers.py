@@ -25,6 +25,8 @@ class Capability(StrEnum):
     """Attention: honours `AttentionSpec.sinks`."""
     LATENT = "latent"
     """Attention: honours `AttentionSpec.value_dim`."""
+    KV_DTYPES = "kv_dtypes"
+    """Attention and kernels: the KV pool may have another type than the model, such as FP8."""
     DETERMINISTIC = "deterministic"
     """Attention, kernels and samplers: on request, a token's result ignores its batch.
 

@@ -1,11 +1,12 @@
 """What `--dry-run` checks of the engine: all that needs neither weights nor the device."""
 
 import os
+import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from graftwork.api import ConfigurationError, TokenizerContext
+from graftwork.api import ConfigurationError, Platform, TokenizerContext
 from graftwork.cli.flags import Reading
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.sampling import parse_preferred
@@ -17,14 +18,17 @@ from graftwork.registry.options import build_options, declared_options
 from graftwork.registry.settings import (
     FrontendOptions,
     HookOptions,
+    MemoryOptions,
     ModelOptions,
     ProcessOptions,
+    ProviderOptions,
     SchedulingOptions,
 )
 from graftwork.registry.setup import options_classes
-from graftwork.runner.assembly import Assembly
+from graftwork.runner.assembly import Assembly, named_dtype
 from graftwork.runner.directories import writable_directory
 from graftwork.runner.quantization import choose_quantization
+from graftwork.runner.sizing import choose_page_size
 
 
 def check_engine(registry: Registry, options: Mapping[str, Any], reading: Reading) -> None:
@@ -54,6 +58,10 @@ def check_engine(registry: Registry, options: Mapping[str, Any], reading: Readin
             if (name := options.get(f"{phase}_attention_backend")) not in (None, "auto"):
                 with reading.noting_problems():
                     setup.lookup("attention", name)
+        with reading.noting_problems():
+            _check_page_size(setup)
+        with reading.noting_problems():
+            _check_pool_type(setup)
         with reading.noting_problems():
             parse_preferred(frontend.preferred_sampling_params)
         with reading.noting_problems():
@@ -89,6 +97,31 @@ def _nearest_existing(path: str) -> str:
     """A dry run creates nothing: it may be run by another user than the server is."""
     directory = Path(path).expanduser().absolute()
     return str(next(place for place in (directory, *directory.parents) if os.path.exists(place)))
+
+
+def _check_page_size(setup: Setup) -> None:
+    """Against the defaults of the platform's class, since building it would open the device."""
+    memory = setup.get(MemoryOptions)
+    if memory.max_total_tokens:
+        target = setup.platform.provider.target
+        platform = pkgutil.resolve_name(target) if isinstance(target, str) else target
+        choose_page_size(memory, getattr(platform, "defaults", Platform.defaults))
+
+
+def _check_pool_type(setup: Setup) -> None:
+    """Only the device can tell what `dtype=auto` means, so that gets the benefit of the doubt."""
+    assembly, providers = Assembly(setup), setup.get(ProviderOptions)
+    wanted = setup.get(ModelOptions).dtype
+    dtype = named_dtype("bfloat16" if wanted == "auto" else wanted)
+    if not assembly.kv_dtype(dtype):
+        return
+    for kind, name in (
+        ("kernels", providers.kernel_backend),
+        ("attention", providers.prefill_attention_backend or providers.attention_backend),
+        ("attention", providers.decode_attention_backend or providers.attention_backend),
+    ):
+        if name and (entry := setup.registry.find(kind, name)):
+            assembly.fit_for_pool([entry], dtype)
 
 
 def _check_model(setup: Setup) -> None:

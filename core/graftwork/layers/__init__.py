@@ -22,6 +22,7 @@ from graftwork.layers.parts import (
     Rotary,
     parameter,
 )
+from graftwork.layers.pool import store_in_pool
 
 __all__ = [
     "AttentionInput",
@@ -39,4 +40,5 @@ __all__ = [
     "Rotary",
     "parameter",
     "stack_experts",
+    "store_in_pool",
 ]

@@ -8,6 +8,7 @@ from torch import Tensor
 from graftwork.api import AttentionSpec, Batch, ModelContext
 from graftwork.layers.blocks import Block
 from graftwork.layers.parts import Linear, RMSNorm, Rotary
+from graftwork.layers.pool import store_in_pool
 
 
 class LatentAttention(Block):
@@ -61,8 +62,7 @@ class LatentAttention(Block):
     def _write_latent(self, x: Tensor, batch: Batch) -> None:
         latent, rest = self.compress(x).unsqueeze(1).tensor_split([self.spec.out_dim], dim=-1)
         keys = torch.cat([self.latent_norm(latent), self._rotate(rest, batch)], dim=-1)
-        slots = batch.slots[self.layer].long()
-        batch.kv[self.layer].keys.flatten(0, 1).index_copy_(0, slots, keys)
+        store_in_pool(batch.kv[self.layer].keys, batch.slots[self.layer].long(), keys)
 
     def _queries(self, x: Tensor, batch: Batch) -> Tensor:
         for layer in self.query:

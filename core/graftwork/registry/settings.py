@@ -21,8 +21,8 @@ class ModelOptions:
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = option(
         "auto", "The type of weights and activations. The platform decides what auto means."
     )
-    kv_cache_dtype: Literal["auto", "bf16", "bfloat16"] = option(
-        "auto", "The type of keys and values, which must be the model's."
+    kv_cache_dtype: Literal["auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"] = option(
+        "auto", "The type of cached keys and values. auto is the model's."
     )
     context_length: int | None = option(
         None, "Prompt plus output must stay below this. Default: the model's limit.", minimum=2

@@ -39,7 +39,13 @@ from graftwork.runner.quantization import choose_quantization, require_packed, w
 from graftwork.runner.sizing import MAIN, SLIDING, Sizes
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
 
-_DTYPES = {"half": "float16", "float": "float32", "bf16": "bfloat16"}
+_DTYPES = {
+    "half": "float16",
+    "float": "float32",
+    "bf16": "bfloat16",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
 
 
 class Assembly:
@@ -61,19 +67,28 @@ class Assembly:
         return loader
 
     def dtype(self, platform: Platform, config: ModelConfig) -> torch.dtype:
-        def named(name: str) -> Any:
-            return getattr(torch, _DTYPES.get(name, name), None)
-
-        wanted, kv = self._model.dtype, self._model.kv_cache_dtype
-        stored = named(config.dtype) if config.dtype else None
-        dtype: torch.dtype = platform.choose_dtype(stored) if wanted == "auto" else named(wanted)
+        wanted, stored = self._model.dtype, named_dtype(config.dtype) if config.dtype else None
+        dtype: torch.dtype = (
+            platform.choose_dtype(stored) if wanted == "auto" else named_dtype(wanted)
+        )
         self.resolved["dtype"] = str(dtype).removeprefix("torch.")
-        if kv != "auto" and named(kv) != dtype:
-            raise ConfigurationError(
-                f"kv_cache_dtype={kv} differs from the model's {self.resolved['dtype']}. "
-                "Leave it at auto, or set dtype to match."
-            )
         return dtype
+
+    def kv_dtype(self, dtype: torch.dtype) -> torch.dtype | None:
+        """The pool's type, if it isn't the model's `dtype`."""
+        wanted = self._model.kv_cache_dtype
+        return None if wanted == "auto" or named_dtype(wanted) == dtype else named_dtype(wanted)
+
+    def fit_for_pool(self, entries: list[Entry], dtype: torch.dtype) -> list[Entry]:
+        """Those of the attention or kernel providers that can use the pool."""
+        if not self.kv_dtype(dtype):
+            return entries
+        if able := [e for e in entries if Capability.KV_DTYPES in e.provider.capabilities]:
+            return able
+        raise ConfigurationError(
+            f"The {entries[0]} can't use kv_cache_dtype={self._model.kv_cache_dtype}. Choose "
+            "another, or leave kv_cache_dtype at auto."
+        )
 
     def model(self, platform: Platform, config: ModelConfig) -> Model:
         [entry] = self._suitable([self._setup.choose("model", subject=config.architecture)])
@@ -132,7 +147,7 @@ class Assembly:
         else:
             entries = self._setup.candidates("attention", role=f"{context.phase}_attention")
         refusals = []
-        for entry in self._suitable(entries):
+        for entry in self._suitable(self.fit_for_pool(entries, context.dtype)):
             if lacking := context.spec.needs.difference(entry.provider.capabilities):
                 refusals.append(
                     f"The {entry} lacks {' and '.join(sorted(lacking))}, which this model needs. "
@@ -192,18 +207,19 @@ class Assembly:
 
     def _kernels(self, platform: Platform, dtype: torch.dtype) -> Kernels:
         """A chain: the chosen provider, with the platform's other preferences behind it."""
-        first = self._suitable(self._setup.candidates("kernels"))[0]
+        first = self._suitable(self.fit_for_pool(self._setup.candidates("kernels"), dtype))[0]
         preferred = self._setup.preferred("kernels")
         rest = preferred[preferred.index(first) + 1 :] if first in preferred else preferred
         self.resolved["kernel_backend"] = first.name
         context = KernelContext(platform=platform, dtype=dtype, deterministic=self.deterministic)
-        for entry in reversed(self._suitable([first, *rest])):
+        context = replace(context, kv_dtype=self.kv_dtype(dtype))
+        for entry in reversed(self._suitable(self.fit_for_pool([first, *rest], dtype))):
             context = replace(context, fallback=self._setup.build(entry, context))
         name = self._setup.get(ProviderOptions).moe_runner_backend
         if name in (None, "auto"):
             return cast(Kernels, context.fallback)
         [entry] = self._suitable([self._setup.lookup("kernels", name)])
-        return WithExpertsFrom(context, self._setup.build(entry, context))
+        return WithExpertsFrom(context, self._setup.build(entry, replace(context, kv_dtype=None)))
 
     def _suitable(self, entries: list[Entry]) -> list[Entry]:
         if not self.deterministic:
@@ -214,3 +230,7 @@ class Assembly:
             f"The {entries[0]} isn't deterministic. Choose another, or turn off "
             "enable_deterministic_inference."
         )
+
+
+def named_dtype(dtype: str) -> Any:
+    return getattr(torch, _DTYPES.get(dtype, dtype), None)

@@ -43,6 +43,7 @@ class AttentionRouter:
         self,
         specs: Sequence[AttentionSpec],
         build_backend: BackendFactory,
+        dtype: torch.dtype,
         layout: KVLayout,
         pages: Sequence[PageTable],
         replayer: Replayer,
@@ -60,7 +61,7 @@ class AttentionRouter:
         self.finds_prefixes = any(backends.shares for backends in self._backends)
         width = max((spec.num_heads * spec.head_dim for spec in specs), default=0)
         self._queries, self._out = torch.empty(
-            2, sizes.max_tokens * width, dtype=layout.dtype, device=self._pages.device.device
+            2, sizes.max_tokens * width, dtype=dtype, device=self._pages.device.device
         )
         self._num_decoding = 0
         self._reading = False
@@ -82,7 +83,7 @@ class AttentionRouter:
         def layer(spec: AttentionSpec, group: int) -> LayerKV:
             count = num_pages[group] + (2 if group == SLIDING else 1)
             shape = (count, self._layout.page_size, spec.num_kv_heads, spec.head_dim)
-            pools = self._out.new_empty(_num_pools(spec), *shape)
+            pools = self._out.new_empty(_num_pools(spec), *shape, dtype=self._layout.dtype)
             return LayerKV(pools[0], pools[-1, ..., : spec.out_dim])
 
         self.kv = list(map(layer, self._specs, self.layer_groups))

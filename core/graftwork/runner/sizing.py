@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graftwork.api import AttentionSpec, ConfigurationError
+from graftwork.api import AttentionSpec, ConfigurationError, PlatformDefaults
 from graftwork.registry.settings import MemoryOptions
 from graftwork.scheduler.sliding import window_span
 
@@ -42,6 +42,15 @@ class Sizes:
 
     def group_of(self, spec: AttentionSpec) -> int:
         return SLIDING if self.window and spec.window and spec.window <= self.window else MAIN
+
+
+def choose_page_size(options: MemoryOptions, defaults: PlatformDefaults) -> int:
+    page_size, limit = options.page_size or defaults.page_size, options.max_total_tokens
+    if limit is not None and limit < page_size:
+        raise ConfigurationError(
+            f"max_total_tokens={limit} is less than one page of {page_size} tokens. Raise it."
+        )
+    return page_size
 
 
 def sliding_window(
@@ -90,10 +99,6 @@ def _bounded(options: MemoryOptions, sizes: Sizes, num_pages: int) -> int:
     limit = options.max_total_tokens
     if limit is None:
         return num_pages
-    if limit < sizes.page_size:
-        raise ConfigurationError(
-            f"max_total_tokens={limit} is less than one page of {sizes.page_size} tokens. Raise it."
-        )
     if limit // sizes.page_size > num_pages:
         logger.warning(
             "The KV pool has %d tokens, fewer than max_total_tokens.", num_pages * sizes.page_size

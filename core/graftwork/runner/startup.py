@@ -43,7 +43,7 @@ from graftwork.runner.replay import Replayer
 from graftwork.runner.rows import RowTables
 from graftwork.runner.runner import Runner
 from graftwork.runner.sampling import SamplingStage
-from graftwork.runner.sizing import MAIN, Sizes, pool_pages, sliding_window
+from graftwork.runner.sizing import MAIN, Sizes, choose_page_size, pool_pages, sliding_window
 from graftwork.runner.stages import Stages, StageTimer
 from graftwork.runner.tracing import Tracer
 from graftwork.runner.updates import Updates
@@ -101,6 +101,8 @@ def _start(
     show_progress = bool(setup.get(ProcessOptions).show_progress)
     scheduling = _scheduler_config(setup, platform)
     assembly.policy_entry(bool(scheduling.priority_sign))  # refused before the weights are read
+    memory = setup.get(MemoryOptions)
+    page_size = choose_page_size(memory, platform.defaults)
     loader = assembly.loader()
     config = loader.config()
     model = assembly.model(platform, config)
@@ -108,9 +110,8 @@ def _start(
     if pooling and pooling.bidirectional:
         scheduling = replace(scheduling, chunked=False)
     length = model.context.context_length
-    memory = setup.get(MemoryOptions)
     sizes = Sizes(
-        memory.page_size or platform.defaults.page_size,
+        page_size,
         length,
         scheduling.max_running_requests,
         scheduling.prompt_budget if scheduling.chunked else max(scheduling.prompt_budget, length),
@@ -240,7 +241,8 @@ def _build_runner(
     replayer = Replayer()
     tables = RowTables(platform, sizes, vocab_size)
     inputs = StepInputs(platform, tables.pages, sizes.page_size, sizes.max_tokens)
-    layout = KVLayout(page_size=sizes.page_size, dtype=model.context.dtype)
+    dtype = model.context.dtype
+    layout = KVLayout(page_size=sizes.page_size, dtype=assembly.kv_dtype(dtype) or dtype)
     attention = AttentionRouter(
         model.context.attention_layers,
         lambda phase, spec: assembly.attention(
@@ -248,6 +250,7 @@ def _build_runner(
                 platform=platform,
                 phase=phase,
                 spec=spec,
+                dtype=dtype,
                 layout=layout,
                 page_table=tables.pages[sizes.group_of(spec)],
                 max_requests=sizes.max_requests,
@@ -255,6 +258,7 @@ def _build_runner(
                 deterministic=assembly.deterministic,
             )
         ),
+        dtype,
         layout,
         tables.pages,
         replayer,

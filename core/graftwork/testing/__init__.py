@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from graftwork.testing.grammar import GrammarContract
     from graftwork.testing.hardware import PlatformContract
     from graftwork.testing.kernels import KernelContract
+    from graftwork.testing.kv_writes import KVWriteContract
     from graftwork.testing.loading import LoaderContract
     from graftwork.testing.middleware import MiddlewareContract
     from graftwork.testing.models import ModelContract
@@ -34,6 +35,7 @@ __all__ = [
     "Contract",
     "DetokenizerContract",
     "GrammarContract",
+    "KVWriteContract",
     "KernelContract",
     "LoaderContract",
     "LogitProcessorContract",
@@ -54,6 +56,7 @@ _MODULES = {
     "Contract": "base",
     "DetokenizerContract": "text",
     "GrammarContract": "grammar",
+    "KVWriteContract": "kv_writes",
     "KernelContract": "kernels",
     "LoaderContract": "loading",
     "LogitProcessorContract": "processors",

@@ -27,7 +27,7 @@ from graftwork.api import (
     SharedPrefix,
 )
 from graftwork.testing.formulas import plain_attention
-from graftwork.testing.tensors import TensorContract, Tensors
+from graftwork.testing.tensors import KV_DTYPES, TensorContract, Tensors
 
 MAX_REQUESTS, MAX_TOKENS, MAX_LENGTH, POOL_TOKENS = 12, 384, 1280, 3072
 
@@ -104,13 +104,14 @@ class Bench:
     def __init__(self, backend: AttentionBackend, tensors: Tensors, *, hints: bool) -> None:
         self.backend, self.tensors, self._hints = backend, tensors, hints
         self.spec, self._page_size = backend.context.spec, backend.context.layout.page_size
+        self._kv_dtype = backend.context.layout.dtype
         self.sinks = torch.arange(self.spec.num_heads).double() - 1.5 if self.spec.sinks else None
         self.kv = self.new_layer(self.sinks)
 
     def new_layer(self, sinks: Tensor | None) -> LayerKV:
         send, width = self.tensors.send, self.spec.value_dim
-        keys = send(self._empty_pool())
-        values = keys[..., :width] if width else send(self._empty_pool())
+        keys = send(self._empty_pool()).to(self._kv_dtype)
+        values = keys[..., :width] if width else keys.clone()
         return LayerKV(keys, values, None if sinks is None else send(sinks))
 
     def new_out(self, queries: Tensor) -> Tensor:
@@ -122,6 +123,7 @@ class Bench:
             self.tensors.normal(end, heads, spec.head_dim)
             for heads in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)
         )
+        keys, values = (each.to(self._kv_dtype).double() for each in (keys, values))
         return Request(queries, keys, values, start, end)
 
     def decoding(
@@ -259,6 +261,19 @@ class AttentionContract(TensorContract):
         expected = torch.cat([request.expected(bench.spec, sinks) for request in negated])
         tensors.assert_close(tensors.fetch(second), expected)
 
+    @pytest.mark.parametrize("kv_dtype", KV_DTYPES)
+    def test_prefill_from_a_narrow_pool(self, tensors: Tensors, shape: str, kv_dtype: str) -> None:
+        bench = self._bench(tensors, shape, "prefill", kv_dtype=kv_dtype)
+        requests = [bench.request(*lengths) for lengths in [(0, 1), (15, 17), (70, 79)]]
+        bench.check(bench.run(requests), requests)
+
+    @pytest.mark.parametrize("kv_dtype", KV_DTYPES)
+    def test_decode_from_a_narrow_pool(self, tensors: Tensors, shape: str, kv_dtype: str) -> None:
+        bench = self._bench(tensors, shape, "decode", kv_dtype=kv_dtype)
+        shared = [_shared(0, 80, 0, 2)]
+        requests = bench.decoding([81, 5, 200], shared)
+        bench.check(bench.run(requests, shared, padding=1), requests)
+
     def test_replay_follows_prepare(self, tensors: Tensors, shape: str) -> None:
         self.skip_unless_declared(Capability.RECORDABLE)
         if not (recorder := tensors.platform.recorder):
@@ -311,8 +326,16 @@ class AttentionContract(TensorContract):
             assert torch.equal(decoded, prefill.run([request])[[p - start for p in positions]])
 
     def _bench(
-        self, tensors: Tensors, shape: str, phase: Phase, *, deterministic: bool = False
+        self,
+        tensors: Tensors,
+        shape: str,
+        phase: Phase,
+        *,
+        deterministic: bool = False,
+        kv_dtype: str | None = None,
     ) -> Bench:
+        if kv_dtype:
+            self.skip_unless_declared(Capability.KV_DTYPES)
         if deterministic:
             self.skip_unless_declared(Capability.DETERMINISTIC)
         spec, page_size = SPECS_AND_PAGE_SIZES[shape]
@@ -323,7 +346,8 @@ class AttentionContract(TensorContract):
             platform=tensors.platform,
             phase=phase,
             spec=spec,
-            layout=KVLayout(page_size=page_size, dtype=tensors.dtype),
+            dtype=tensors.dtype,
+            layout=KVLayout(page_size=page_size, dtype=getattr(torch, kv_dtype or self.dtype)),
             page_table=PageTable(tensors.platform.upload(table), table),
             max_requests=MAX_REQUESTS,
             max_tokens=MAX_TOKENS if phase == "prefill" else MAX_REQUESTS,

@@ -11,6 +11,7 @@ from graftwork.api import Capability, Platform
 from graftwork.testing.base import Contract
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+KV_DTYPES = ("float8_e4m3fn", "float8_e5m2")
 
 
 @dataclass(frozen=True)

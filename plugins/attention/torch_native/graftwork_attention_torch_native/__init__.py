@@ -16,6 +16,7 @@ def graftwork_attention_backends() -> Iterator[Provider]:
             Capability.SOFTCAP,
             Capability.SINKS,
             Capability.LATENT,
+            Capability.KV_DTYPES,
         },
     )
 

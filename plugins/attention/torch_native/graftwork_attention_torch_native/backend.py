@@ -52,7 +52,7 @@ class _Chunks:
 
     def attend(self, queries: Tensor, kv: LayerKV, out: Tensor) -> None:
         for span, slots in self._spans:
-            keys, values = gather(kv, slots, self._spec)
+            keys, values = gather(kv, slots, self._spec, queries.dtype)
             for own, seen in self._tiles(span):
                 visible = keys[:, :, seen], values[:, :, seen]
                 out[own] = attend_tile(queries[own], *visible, self._mask, self._spec, kv.sinks)
@@ -83,7 +83,7 @@ class _Group:
 
     def attend(self, queries: Tensor, kv: LayerKV, out: Tensor) -> None:
         own = queries.index_select(0, self._offsets)
-        keys, values = gather(kv, self._slots, self._spec)
+        keys, values = gather(kv, self._slots, self._spec, queries.dtype)
         attended = attend_singles(own, keys, values, self._mask, self._spec, kv.sinks)
         out.index_copy_(0, self._offsets, attended)
 

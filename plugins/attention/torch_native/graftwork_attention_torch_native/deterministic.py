@@ -46,7 +46,7 @@ class DeterministicAttention(AttentionBackend):
         for tile in self._tiles:
             whole = queries.new_zeros(TILE_QUERIES, *queries.shape[1:])
             whole[tile.in_tile] = queries[tile.in_batch]
-            keys, values = gather(kv, tile.slots, spec)
+            keys, values = gather(kv, tile.slots, spec, queries.dtype)
             attended = attend_tile(whole, keys, values, self._mask, spec, kv.sinks)
             out[tile.in_batch] = attended[tile.in_tile]
 

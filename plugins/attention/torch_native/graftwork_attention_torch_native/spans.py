@@ -55,11 +55,17 @@ def first_visible(position: int, window: int | None) -> int:
     return 0 if window is None else max(0, position - window + 1)
 
 
-def gather(kv: LayerKV, slots: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+def gather(
+    kv: LayerKV, slots: Tensor, spec: AttentionSpec, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """Keys and values, each `[requests, kv_heads, keys, width]`, for `[requests, keys]`."""
 
     def read(pool: Tensor) -> Tensor:
-        rows = pool.flatten(0, 1).index_select(0, slots.flatten())
+        if pool.dtype == dtype:
+            rows = pool.flatten(0, 1).index_select(0, slots.flatten())
+        else:  # As bytes, since PyTorch's indexing lacks the 8-bit floats.
+            rows = pool.view(torch.uint8).flatten(0, 1).index_select(0, slots.flatten())
+            rows = rows.view(pool.dtype).to(dtype)
         return rows.view(*slots.shape, *pool.shape[2:]).transpose(1, 2)
 
     keys = read(kv.keys)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graftwork.api import AttentionContext, ConfigurationError, LayerKV
 from graftwork_kernels_triton.device import Gpu, power_of_two
+from graftwork_kernels_triton.pool import check_pool_type
 
 MAX_HEAD_DIM = 256
 MAX_LATENT_DIM = 512
@@ -50,6 +51,7 @@ class Shape:
     """
 
     def __init__(self, context: AttentionContext, gpu: Gpu) -> None:
+        check_pool_type(context.layout.dtype)
         spec = context.spec
         self.latent = spec.value_dim is not None
         limit = MAX_LATENT_DIM if self.latent else MAX_HEAD_DIM
@@ -73,7 +75,7 @@ class Shape:
             page=context.layout.page_size,
             squash=spec.scale / spec.softcap if spec.softcap else None,
         )
-        self._head_bytes = self.width * context.layout.dtype.itemsize
+        self._head_bytes = self.width * context.dtype.itemsize
         self._shared_memory = gpu.shared_memory
 
     def fit(self, tile: Tile) -> Tile:
@@ -172,13 +174,15 @@ def attend_span(
             key_block = tl.load(keys + (starts + columns))
             if values is not None:
                 value_block = tl.load(values + (starts + columns))
+        key_block = key_block.to(main.dtype)  # The pool's type may be narrower.
         if values is None:
             value_block = key_block
+        value_block = value_block.to(main.dtype)
         scores = tl.dot(main, key_block.T, input_precision="ieee")
         if FORM.out_dim != FORM.head_dim:
             beyond = FORM.out_dim + tl.arange(0, FORM.tail)[None, :]
             inside = (positions < end)[:, None] & (beyond < FORM.head_dim)
-            tail_block = tl.load(keys + (starts + beyond), inside, 0.0)
+            tail_block = tl.load(keys + (starts + beyond), inside, 0.0).to(main.dtype)
             scores = tl.dot(rest, tail_block.T, scores, input_precision="ieee")
         if FORM.squash is not None:
             scores = tl.fma(tl.sigmoid(scores * (2 * FORM.squash)), 2.0, -1.0)

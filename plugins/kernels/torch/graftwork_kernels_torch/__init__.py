@@ -11,7 +11,7 @@ def graftwork_kernels() -> Iterator[Provider]:
         "torch",
         _build,
         summary="Every op in plain PyTorch, on any device",
-        capabilities={Capability.DETERMINISTIC},
+        capabilities={Capability.DETERMINISTIC, Capability.KV_DTYPES},
     )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from graftwork.api import Experts, Kernels, LayerKV, Packed, Routing
+from graftwork.layers import store_in_pool
 
 # So many weights are unpacked at a time, which keeps them in a processor's cache.
 _UNPACKED_AT_ONCE = 2**20
@@ -76,8 +77,8 @@ class TorchKernels(Kernels):
 
     def write_kv(self, keys: Tensor, values: Tensor, kv: LayerKV, slots: Tensor) -> None:
         index = slots.long()
-        kv.keys.flatten(0, 1).index_copy_(0, index, keys)
-        kv.values.flatten(0, 1).index_copy_(0, index, values)
+        store_in_pool(kv.keys, index, keys)
+        store_in_pool(kv.values, index, values)
 
     def _expert(self, x: Tensor, experts: Experts, index: int) -> Tensor:
         gate_up_bias, down_bias = (

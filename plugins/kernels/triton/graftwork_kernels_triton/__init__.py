@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from graftwork.api import Capability, Provider, hookimpl
+from graftwork.api import Capability, KernelContext, Kernels, Provider, hookimpl
 
 
 def why_unusable() -> str | None:
@@ -14,8 +14,17 @@ def why_unusable() -> str | None:
 def graftwork_kernels() -> Iterator[Provider]:
     yield Provider(
         "triton",
-        "graftwork_kernels_triton.provider:TritonKernels",
+        _build,
         summary="Projections with their norm, rotary, gate and residual fused in, on a GPU",
         check=why_unusable,
-        capabilities={Capability.DETERMINISTIC},
+        capabilities={Capability.DETERMINISTIC, Capability.KV_DTYPES},
     )
+
+
+def _build(context: KernelContext) -> Kernels:
+    from graftwork_kernels_triton.pool import check_pool_type
+    from graftwork_kernels_triton.provider import TritonKernels
+
+    kernels = TritonKernels(context)
+    check_pool_type(context.kv_dtype)
+    return kernels

@@ -7,6 +7,7 @@ from torch import Tensor
 from graftwork.api import Batch
 from graftwork.layers import AttentionInput
 from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, power_of_two
+from graftwork_kernels_triton.pool import saturate
 
 
 @triton.jit
@@ -49,6 +50,7 @@ def store_heads(
     pool = (slot.to(tl.int64) * KV_HEADS - HEADS) * HEAD_DIM
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     tl.store(queries + token.to(tl.int64) * (HEADS * HEAD_DIM) + offsets, x, inside & is_query)
+    x = saturate(x, keys)
     tl.store(keys + pool + offsets, x, inside & ~is_query & ~is_value)
     tl.store(values + (pool - KV_HEADS * HEAD_DIM) + offsets, x, inside & is_value)
 
