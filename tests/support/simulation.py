@@ -342,7 +342,7 @@ class Simulation:
         idle = [page for page, indexed in enumerate(pool._indexed) if indexed and page not in users]
         assert len(idle) == pool.num_idle
         assert sorted([*users, *idle, *pool._free]) == list(range(1, pool.num_pages + 1))
-        rows = [*(request.row for request in holders), *scheduler._free_rows]
+        rows = [*(request.row for request in holders), *scheduler._admitter.free_rows]
         assert sorted(rows) == list(range(self.config.max_running_requests))
         if pool.sliding:
             self._audit_sliding(pool.sliding, holders)

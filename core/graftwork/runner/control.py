@@ -9,7 +9,7 @@ from typing import Any
 from graftwork.api import ConfigurationError, RequestError
 from graftwork.scheduler import Scheduler
 from graftwork.transport.commands import Continue, FlushCache, Pause
-from graftwork.transport.messages import Call, Reply, RequestSpec
+from graftwork.transport.messages import Call, Ending, Reply, RequestSpec
 
 logger = logging.getLogger("graftwork")
 
@@ -24,9 +24,32 @@ class Later:
     finish: Callable[[], Any]
 
 
-class Control:
-    """Requests that arrive while a command waits are held behind it, so that it can't starve."""
+class _Barrier:
+    """A `Prerequisite`: requests that arrive while a command waits are held, or it could starve."""
 
+    busy = False
+
+    def __init__(self) -> None:
+        self.commands: list[tuple[int, Later]] = []
+        """With the id of each one's call."""
+        self._held: dict[str, None] = {}
+
+    def prepare(self, spec: RequestSpec) -> bool:
+        if self.commands:
+            self._held[spec.id] = None
+        return not self.commands
+
+    def take_prepared(self) -> list[tuple[str, Ending | None]]:
+        if self.commands:
+            return []
+        held, self._held = self._held, {}
+        return list(held.items())
+
+    def forget(self, spec: RequestSpec) -> None:
+        self._held.pop(spec.id, None)
+
+
+class Control:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self.handlers: dict[type, Callable[[Any], Any]] = {
@@ -34,32 +57,26 @@ class Control:
             Pause: self._pause,
             Continue: lambda _: scheduler.gate.open("pause"),
         }
-        self._waiting: list[tuple[int, Later]] = []
-        self._held: list[str] = []
-
-    def admit(self, spec: RequestSpec) -> None:
-        self._scheduler.add(spec, held=bool(self._waiting))
-        if self._waiting:
-            self._held.append(spec.id)
+        self._barrier = _Barrier()
+        scheduler.prerequisites.insert(0, self._barrier)
 
     def call(self, call: Call) -> list[Reply]:
         """Run a command, with no step in flight, and return the replies that are now due."""
         replies = self.settle()
         reply = _attempt(call.id, partial(self.handlers[type(call.command)], call.command))
         if isinstance(reply.value, Later):
-            self._waiting.append((call.id, reply.value))
+            self._barrier.commands.append((call.id, reply.value))
         else:
             replies.append(reply)
         return replies + self.settle()
 
     def settle(self) -> list[Reply]:
         """Finish the commands that wait, if they can be."""
-        if not (self._waiting and self._scheduler.at_rest):
+        if not (self._barrier.commands and self._scheduler.at_rest):
             return []
-        replies = [_attempt(call_id, later.finish) for call_id, later in self._waiting]
-        for request_id in self._held:
-            self._scheduler.unhold(request_id)
-        self._waiting, self._held = [], []
+        replies = [_attempt(call_id, later.finish) for call_id, later in self._barrier.commands]
+        self._barrier.commands.clear()
+        self._scheduler.take_prepared()
         return replies
 
     def _pause(self, command: Pause) -> None:

@@ -87,7 +87,7 @@ class StepLoop:
         if isinstance(message, Submit):
             since = time.monotonic()
             for spec in message.requests:
-                self._control.admit(spec)
+                self._scheduler.add(spec)
             if self._monitor:
                 self._monitor.enqueued(message.requests, since)
         elif isinstance(message, Abort):

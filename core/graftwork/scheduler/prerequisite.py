@@ -8,6 +8,10 @@ from graftwork.transport.messages import Ending, RequestSpec
 class Prerequisite(Protocol):
     """Its work goes on elsewhere, and none of its methods block."""
 
+    @property
+    def busy(self) -> bool:
+        """Whether it works on a request that it holds. The scheduler is not at rest meanwhile."""
+
     def prepare(self, spec: RequestSpec) -> bool:
         """Start on what the request needs. False holds it until `take_prepared` names it."""
 

@@ -1,21 +1,19 @@
 """Plans steps and commits their results."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import cast
 
 from graftwork.api import SchedulingPolicy
+from graftwork.scheduler.admission import Admitter
 from graftwork.scheduler.config import SchedulerConfig
 from graftwork.scheduler.gate import Gate
 from graftwork.scheduler.pages import PagePool
 from graftwork.scheduler.plan import Admission, Chunk, StepPlan, StepResult
-from graftwork.scheduler.prerequisite import Prerequisite
 from graftwork.scheduler.request import Request
-from graftwork.scheduler.reserve import OutputReserve
-from graftwork.scheduler.room import Room
-from graftwork.transport.messages import Ending, Progress, RequestSpec, queue_is_full
+from graftwork.transport.messages import Ending, Progress, RequestSpec
 
 
 @dataclass
@@ -39,19 +37,12 @@ class Scheduler:
         self._pool = pool
         self._sliding = pool.sliding
         self._policy = policy
-        self._reserve = OutputReserve(config.conservativeness, pool.page_size)
         self.gate = Gate()
-        self._held: dict[str, Request] = {}
-        """Requests that wait for something else than room, unknown to the policy."""
-        self.prerequisites: list[Prerequisite] = []
-        """A request that isn't held passes each in turn."""
-        self._preparing: dict[str, Request] = {}
-        self._waiting: dict[str, Request] = {}
         self._running: dict[str, Request] = {}
-        self._free_rows = list(reversed(range(config.max_running_requests)))
+        self._admitter = Admitter(config, pool, policy, self._running.values())
+        self.prerequisites = self._admitter.prerequisites
+        """A new request passes each in turn."""
         self._steps: deque[_Step] = deque()
-        self._blocked: Request | None = None
-        """The best waiting request, if the last plan had no room for it."""
         self._progress: list[Progress] = []
         self._arrivals = count()
         self._num_steps = 0
@@ -59,7 +50,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self._preparing or self._waiting or self._running or self._steps)
+        return not (self._running or self._steps) and self._admitter.idle
 
     @property
     def at_rest(self) -> bool:
@@ -71,28 +62,26 @@ class Scheduler:
         """For each planned step, oldest first, the requests that have a chunk in it."""
         return [step.reading for step in self._steps]
 
-    def add(self, spec: RequestSpec, *, held: bool = False) -> None:
-        """A request that is `held` stays out of every plan until `unhold`."""
+    def add(self, spec: RequestSpec) -> None:
         request = Request(spec, next(self._arrivals), self._config.priority_sign)
-        if refusal := self.gate.refusal or self._queue_refusal():
+        if refusal := self.gate.refusal or self._admitter.refusal(bool(self.gate.stops)):
             self._progress.append(request.report(Ending("overloaded", refusal)))
-        elif held:
-            self._held[request.id] = request
         else:
-            self._prepare(request)
+            self._admitter.prepare(request)
 
-    def unhold(self, request_id: str) -> None:
-        if request := self._held.pop(request_id, None):
-            self._prepare(request)
+    def take_prepared(self) -> None:
+        """Ask the prerequisites which requests they have let go. Each plan does so too."""
+        for request, ending in self._admitter.take_prepared():
+            self._end(request, ending)
 
     def abort(self, request_id: str) -> None:
-        for requests in (self._running, self._waiting, self._preparing, self._held):
+        for requests in (self._running, self._admitter.waiting, self._admitter.held):
             if request := requests.get(request_id):
                 self._end(request, Ending("abort", "The request was aborted."))
 
     def abort_all(self) -> None:
-        for request_id in [*self._running, *self._waiting, *self._preparing, *self._held]:
-            self.abort(request_id)
+        for request in [*self._running.values(), *self._admitter.queued]:
+            self.abort(request.id)
 
     def retract_all(self) -> None:
         """Only when every planned step has been committed."""
@@ -115,7 +104,7 @@ class Scheduler:
         return progress
 
     def state(self) -> dict[str, int]:
-        queued = [*self._waiting.values(), *self._preparing.values(), *self._held.values()]
+        queued = self._admitter.queued
         num_used_pages = self._pool.count_used()
         return {
             "num_running_reqs": len(self._running),
@@ -133,8 +122,8 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run before a commit or an arrival."""
-        if self._preparing:
-            self._take_prepared()
+        if self._admitter.held:
+            self.take_prepared()
         if self.gate.stops or not self._preempt():
             return None
         step = _Step(self._num_steps, self._config.prompt_budget)
@@ -159,7 +148,7 @@ class Scheduler:
             step.plan.sliding_pages = self._sliding.take_edits()
         granted = [chunk.num_tokens for chunk in step.plan.chunks]
         self._policy.served(step.decoding + step.reading, [1] * len(step.decoding) + granted)
-        self._reserve.decay()
+        self._admitter.reserve.decay()
         self._num_steps += 1
         self._steps.append(step)
         return step.plan
@@ -208,55 +197,15 @@ class Scheduler:
         self.retract_all()
         self._pool.clear_cache()
 
-    def _prepare(self, request: Request, first: int = 0) -> None:
-        if all(prerequisite.prepare(request.spec) for prerequisite in self.prerequisites[first:]):
-            self._enqueue(request)
-        else:
-            self._preparing[request.id] = request
-
-    def _take_prepared(self) -> None:
-        for index, prerequisite in enumerate(self.prerequisites):
-            for request_id, ending in prerequisite.take_prepared():
-                if ending:
-                    self._end(self._preparing[request_id], ending)
-                else:
-                    self._prepare(self._preparing.pop(request_id), index + 1)
-
-    def _queue_refusal(self) -> str | None:
-        limit = self._config.max_queued_requests
-        if limit is None:
-            return None
-        # Requests that the next plans will start are not queuing.
-        starting = 0 if self._blocked or self.gate.stops else len(self._free_rows)
-        is_full = len(self._waiting) + len(self._preparing) + len(self._held) >= starting + limit
-        return queue_is_full(limit) if is_full else None
-
     def _preempt(self) -> bool:
         """Make room for an urgent request. False asks for the planned steps to commit first."""
-        urgent = self._blocked
-        victims = self._victims_for(urgent) if urgent and not urgent.ended else []
+        victims = self._admitter.victims()
         if victims and self._steps:
             return False
-        self._blocked = None
+        self._admitter.blocked = None
         for victim in victims:
             self._retract(victim)
         return True
-
-    def _victims_for(self, urgent: Request) -> list[Request]:
-        """The requests that it far outranks and must displace, or none if they are too few."""
-        if not self._config.priority_sign:
-            return []
-        threshold = self._config.preemption_threshold
-        outranked = [r for r in self._running.values() if urgent.rank > r.rank + threshold]
-        if not outranked:
-            return []
-        outranked = list(self._in_retraction_order(outranked))
-        room = Room(self._pool, self._reserve, self._running.values())
-        shortfalls = room.shortfalls(urgent, self._pool.cached_prefix(urgent), outranked)
-        for num_victims, shortfall in enumerate(shortfalls):
-            if shortfall <= 0 and (num_victims or self._free_rows):
-                return outranked[:num_victims]
-        return outranked if len(outranked) == len(self._running) else []
 
     def _grow(self, step: _Step) -> bool:
         """Give a page to each request that has filled its last, retracting others if need be.
@@ -273,8 +222,9 @@ class Scheduler:
         if len(growing) > self._pool.num_available or (sliding and self._lacks_sliding_pages()):
             if self._steps:
                 return False
-            self._reserve.reset()
-            for victim in self._in_retraction_order(list(self._running.values())):
+            self._admitter.reserve.reset()
+            victims = self._policy.victims(list(self._running.values()))
+            for victim in cast(Iterable[Request], victims):
                 self._retract(victim)
                 growing = [request for request in growing if request is not victim]
                 if len(growing) <= self._pool.num_available and not self._lacks_sliding_pages():
@@ -293,38 +243,15 @@ class Scheduler:
         return len(sliding.growing(self._running.values())) > sliding.num_available
 
     def _admit(self, step: _Step, outranking: Request | None = None) -> None:
-        has_room = self._free_rows and step.budget > 0
-        # With priorities, even a full step must find out who is blocked.
-        if not (self._waiting and (has_room or self._config.priority_sign)):
+        if not self._admitter.waiting:
             return
-        room = Room(self._pool, self._reserve, self._running.values())
-        admitted = []
-        for request in cast(Iterable[Request], self._policy.candidates()):
-            if outranking and request.rank <= outranking.rank:
-                break
-            prefix = self._pool.cached_prefix(request)
-            if not (self._free_rows and room.fits(request, prefix)):
-                self._blocked = request
-                break
-            owed = len(request.token_ids) - len(prefix) * self._pool.page_size
-            if step.reading and (1 if self._config.chunked else owed) > step.budget:
-                break
-            self._start(step, request, prefix)
-            room.add(request)
-            admitted.append(request)
-            if step.budget <= 0:
-                break
-        for request in admitted:
-            self._policy.remove(request)
-
-    def _start(self, step: _Step, request: Request, prefix: Sequence[int]) -> None:
-        self._running[request.id] = self._waiting.pop(request.id)
-        request.row = self._free_rows.pop()
-        self._pool.attach(request, prefix)
-        if not request.num_retractions:
-            request.cached_tokens = request.num_computed
-        step.plan.admissions.append(_admission(request))
-        self._grant_chunk(step, request)
+        for request, prefix in self._admitter.admit(step, outranking):
+            self._running[request.id] = request
+            self._pool.attach(request, prefix)
+            if not request.num_retractions:
+                request.cached_tokens = request.num_computed
+            step.plan.admissions.append(_admission(request))
+            self._grant_chunk(step, request)
 
     def _grant_chunk(self, step: _Step, request: Request) -> None:
         owed = granted = request.num_owed
@@ -375,14 +302,9 @@ class Scheduler:
         """The one way out for every request."""
         request.ended = True
         self._progress.append(request.report(ending))
-        for prerequisite in self.prerequisites:
-            prerequisite.forget(request.spec)
-        if self._held.pop(request.id, None) or self._preparing.pop(request.id, None):
+        self._admitter.forget(request)
+        if not self._running.pop(request.id, None):
             return
-        if self._waiting.pop(request.id, None):
-            self._policy.remove(request)
-            return
-        del self._running[request.id]
         for step in self._steps:
             if step.number == request.last_step:
                 step.to_release.append(request)
@@ -394,19 +316,12 @@ class Scheduler:
         self._release(request)
         request.num_retractions += 1
         self._num_retractions += 1
-        self._enqueue(request)
+        self._admitter.enqueue(request)
 
     def _release(self, request: Request) -> None:
         self._pool.release(request)
-        self._free_rows.append(request.row)
+        self._admitter.free_rows.append(request.row)
         request.fed_by_device = False
-
-    def _enqueue(self, request: Request) -> None:
-        self._waiting[request.id] = request
-        self._policy.add(request)
-
-    def _in_retraction_order(self, requests: list[Request]) -> Iterable[Request]:
-        return cast(Iterable[Request], self._policy.victims(requests))
 
 
 def _admission(request: Request) -> Admission:

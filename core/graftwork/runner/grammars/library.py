@@ -81,6 +81,10 @@ class GrammarLibrary:
                     f"constrained_json_whitespace_pattern can't be used. {error}"
                 ) from None
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._compiles)
+
     def prepare(self, spec: RequestSpec) -> bool:
         if spec.guide is None:
             return True
