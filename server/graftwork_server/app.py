@@ -47,7 +47,7 @@ def _as_caller(app: ASGIApp) -> ASGIApp:
     """Shows the headers to the engine's middleware and observers, whichever route calls it."""
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
-        with Caller(headers=Headers(raw=scope.get("headers", []))).calling():
+        with Caller(headers=Headers(raw=scope.get("headers", [])), is_remote=True).calling():
             await app(scope, receive, send)
 
     return call

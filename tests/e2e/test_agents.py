@@ -354,11 +354,11 @@ def test_messages_fail_in_anthropics_words(agent, claude):
     fields = {"model": "m", "max_tokens": 5}
     with pytest.raises(anthropic.AuthenticationError):
         claude.with_options(api_key="wrong").messages.create(messages=[QUESTION], **fields)
-    image = {"role": "user", "content": [{"type": "image", "source": {}}]}
+    document = {"role": "user", "content": [{"type": "document", "source": {}}]}
     with pytest.raises(
-        anthropic.BadRequestError, match=r"content\[0\] is of type 'image'"
+        anthropic.BadRequestError, match=r"content\[0\] is of type 'document'"
     ) as error:
-        claude.messages.create(messages=[image], **fields)
+        claude.messages.create(messages=[document], **fields)
     assert error.value.body["error"]["type"] == "invalid_request_error"
 
 

@@ -273,7 +273,7 @@ def test_invalid_parameters_get_a_short_message(engine, params, message):
         ({"rid": "a\nb"}, "printable"),
         ({"metadata": {"f": print}}, "JSON data"),
         ({"metadata": {"f": "\ud83d"}}, "JSON data"),
-        ({"image_data": "cat.png"}, "image_data is not supported"),
+        ({"image_data": "cat.png"}, "Images are not supported.*LlamaForCausalLM"),
         ({"lora_path": "adapter"}, "lora_path is not supported"),
         ({"custom_logit_processor": "{}"}, "enable_custom_logit_processor"),
     ],

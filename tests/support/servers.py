@@ -13,6 +13,7 @@ import openai
 import psutil
 
 from graftwork import Engine
+from graftwork_server.api import RoutesContext
 from graftwork_server.app import create_app
 from graftwork_server.listener import Listener
 from graftwork_server.options import ServerOptions
@@ -93,13 +94,14 @@ class Caller:
 
 
 @contextlib.contextmanager
-def serve_here(model, middleware=None, server_options=None, **options):
+def serve_here(model, middleware=None, server_options=None, routes=(), **options):
     """The same app on a thread of this process, which starts in a fraction of the time."""
     engine = Engine(model_path=model, device="cpu", in_process=True, **options)
     with engine, Listener("127.0.0.1", 0) as listener:
         service = Service(ServerOptions(**server_options or {}))
         service.attach(engine)
-        app = create_app(service)
+        built = {kind.__name__: kind(RoutesContext(service=service)) for kind in routes}
+        app = create_app(service, built or None)
         if middleware:
             app.middleware("http")(middleware)
         listener.start(app, "error")

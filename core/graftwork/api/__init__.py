@@ -33,8 +33,17 @@ from graftwork.api.loading import (
     StoredTensor,
     WeightRequest,
 )
+from graftwork.api.media import ImageEncoder, MediaContext, MediaProcessor, PreparedImage
 from graftwork.api.middleware import Caller, IncomingRequest, Middleware, MiddlewareContext
-from graftwork.api.models import Attend, Batch, Conversion, Model, ModelContext, WholePrompts
+from graftwork.api.models import (
+    Attend,
+    Batch,
+    Conversion,
+    ImageEmbeddings,
+    Model,
+    ModelContext,
+    WholePrompts,
+)
 from graftwork.api.observers import LoopFigures, Observer, ObserverContext, RequestRecord
 from graftwork.api.options import option
 from graftwork.api.packed import Packed, Packing
@@ -106,6 +115,8 @@ __all__ = [
     "GrammarContext",
     "GrammarKind",
     "GrammarProvider",
+    "ImageEmbeddings",
+    "ImageEncoder",
     "IncomingRequest",
     "KVLayout",
     "KernelContext",
@@ -120,6 +131,8 @@ __all__ = [
     "LoopFigures",
     "Matcher",
     "Matrix",
+    "MediaContext",
+    "MediaProcessor",
     "Middleware",
     "MiddlewareContext",
     "Model",
@@ -145,6 +158,7 @@ __all__ = [
     "PoolingMode",
     "PrefixCache",
     "PrefixMatch",
+    "PreparedImage",
     "Provider",
     "Quantization",
     "QuantizationContext",

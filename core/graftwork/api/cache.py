@@ -21,7 +21,10 @@ class CacheKey:
     """All that decides the contents of a run of pages."""
 
     token_ids: "array[int]"
-    """Whole pages of int32 ids from position 0. The cache may keep it."""
+    """Whole pages of int32 ids from position 0. The cache may keep it.
+
+    A negative id starts an image, and stands for its content hash in this engine alone.
+    """
     namespace: str = ""
     """Keys in different namespaces share nothing."""
 

@@ -62,6 +62,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_media_processors(self) -> Iterable[Provider]:
+        """`MediaProcessor` classes, chosen by the architecture or named by `media_processor`."""
+        return ()
+
+    @hookspec
     def graftwork_tokenizers(self) -> Iterable[Provider]:
         """`Tokenizer` classes, named by `tokenizer_backend`."""
         return ()

@@ -62,6 +62,8 @@ class ModelConfig:
     """Lists the checkpoint's tensors, and may download them. Empty if there are none to read."""
     pooling: Callable[[], PoolingConfig] = field(default=PoolingConfig, compare=False)
     """Reads the checkpoint's settings for `encode`. Called only if it is loaded for that."""
+    read_settings: Callable[[str], Mapping[str, Any]] = field(default=lambda _: {}, compare=False)
+    """Reads another of the checkpoint's JSON files by name. One that is absent is empty."""
 
     @property
     def classifies(self) -> bool:

@@ -19,6 +19,8 @@ class Caller:
     """By lower-case name. They may hold keys, so never log them whole."""
     is_probe: bool = False
     """A health check or a warm-up, which middleware and observers don't see."""
+    is_remote: bool = False
+    """It has come over the network, so this machine's files are not its own."""
 
     @staticmethod
     def current() -> "Caller":

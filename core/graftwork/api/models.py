@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from graftwork.api.attention import AttentionSpec, LayerKV
     from graftwork.api.kernels import Kernels
     from graftwork.api.loading import ModelConfig
+    from graftwork.api.media import ImageEncoder
     from graftwork.api.quantization import Quantization
 
 
@@ -47,6 +48,8 @@ class ModelContext(Context):
     is_embedding: bool = False
     """The final hidden states are pooled, and `logits` is never called."""
     quantization: Quantization | None = None
+    takes_images: bool = True
+    """If false, a model with a vision tower leaves it out, and skips its weights."""
     weights: dict[str, Tensor] = field(default_factory=dict)
     """Filled in by the layers: the tensor or view into which each checkpoint name is copied."""
     attention_layers: list[AttentionSpec] = field(default_factory=list)
@@ -83,6 +86,19 @@ class WholePrompts(Protocol):
         """Attention in each prompt, from `[tokens, 3, heads, dim]` to `[tokens, heads, dim]`."""
 
 
+@dataclass(frozen=True)
+class ImageEmbeddings:
+    """What replaces the embeddings of those tokens of a step that are part of an image."""
+
+    values: Tensor
+    """`[tokens, width]`. The rows of other tokens may hold anything."""
+    mask: Tensor
+    """bool `[tokens, 1]`."""
+
+    def over(self, embeddings: Tensor) -> Tensor:
+        return self.values.where(self.mask, embeddings)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """One step's tokens, of all its requests end to end, perhaps followed by padding."""
@@ -96,6 +112,10 @@ class Batch:
     """Indexed like `ModelContext.attention_layers`."""
     attend: Attend
     whole_prompts: WholePrompts | None = None
+    images: ImageEmbeddings | None = None
+    """For a model with an `image_encoder`, in every step that reads a prompt."""
+    coordinates: Tensor | None = None
+    """int64 `[tokens, axes]`, if the `image_encoder` has axes. Each is at most the position."""
 
 
 class Model(ABC):
@@ -109,6 +129,8 @@ class Model(ABC):
     """False lifts those two rules, and every step then runs unrecorded."""
     hidden_size: int
     """The width of what `forward` returns. A model with `POOLING` sets it."""
+    image_encoder: ImageEncoder | None = None
+    """Set by a model that takes images. A `MediaProcessor` must handle its architecture."""
 
     def __init__(self, context: ModelContext) -> None:
         self.context = context

@@ -22,6 +22,8 @@ class Chat:
     tools: Sequence[Mapping[str, Any]] | None = None
     continue_final_message: bool = False
     """Have the model carry on from a final assistant message instead of starting a new one."""
+    has_images: bool = False
+    """Parts that are `{"type": "image"}` become the model's placeholder, and aren't refused."""
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -9,14 +9,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from graftwork.api import RequestError
-from graftwork.frontend.checks import convert, plain, portable, refuse_unsupported
+from graftwork.frontend.checks import convert, is_blank, plain, portable, refuse_unsupported
 
 MAX_LOGPROBS = 1024
 MAX_PROCESSORS = 16
 MAX_CUSTOM_PROCESSOR_LENGTH = 2**21
 
 _UNSUPPORTED = (
-    "image_data",
     "audio_data",
     "video_data",
     "lora_path",
@@ -84,6 +83,8 @@ class Arguments:
             raise RequestError("The batch is empty. Give at least one prompt.")
         if self.is_text and not all(isinstance(prompt, str) for prompt in self.prompts):
             raise RequestError("prompt must be a string or a list of them. Pass ids as input_ids.")
+        self.images = self._split_images(given["image_data"])
+        """Each prompt's, or nothing if there are none at all."""
 
     @property
     def is_light(self) -> bool:
@@ -109,11 +110,31 @@ class Arguments:
         rows = zip(*lists.values(), strict=True)
         return (_prompt_options(shared | dict(zip(lists, row, strict=True))) for row in rows)
 
+    def _split_images(self, data: Any) -> list[list[Any]]:
+        count = len(self.prompts)
+        if not (everything := image_list(data)):
+            return []
+        if not (self.is_batch and isinstance(data, list | tuple)):
+            return [everything] * count
+        if len(data) != count:
+            raise RequestError(
+                f"image_data has {len(data)} items for {count} prompts. "
+                "Give one image for all, or for each prompt an image, a list or None."
+            )
+        return [image_list(item) for item in data]
+
+
+def image_list(data: Any) -> list[Any]:
+    """The images in `data`, in order. Clients fill unused places with nulls and empty values."""
+    items = data if isinstance(data, list | tuple) else [data]
+    rows = (item if isinstance(item, list | tuple) else [item] for item in items)
+    return [image for row in rows for image in row if not is_blank(image)]
+
 
 def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """The parameters of a call that has fewer than `generate`, as `Arguments` takes them."""
     names = (*CallOptions.__struct_fields__, *PromptOptions.__struct_fields__, *_UNSUPPORTED)
-    return dict.fromkeys((*names, *_RANKS, "prompt", "input_ids")) | dict(given)
+    return dict.fromkeys((*names, *_RANKS, "prompt", "input_ids", "image_data")) | dict(given)
 
 
 def _given_for(record: type[Struct], given: Mapping[str, Any]) -> dict[str, Any]:

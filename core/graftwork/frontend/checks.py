@@ -84,9 +84,9 @@ def refuse_unsupported(values: Mapping[str, Any]) -> None:
     """Refuse whichever of these is in use. Clients fill unused ones with nulls and empty lists."""
     for name, value in values.items():
         items = value if isinstance(value, list | tuple) else [value]
-        if not all(item is None or _is_blank(item) for item in items):
+        if not all(map(is_blank, items)):
             raise RequestError(f"{name} is not supported by this engine. Leave it out.")
 
 
-def _is_blank(value: Any) -> bool:
-    return isinstance(value, bool | str | list | tuple) and not value
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, bool | str | list | tuple) and not value)

@@ -28,6 +28,7 @@ class ModelInfo:
     """What the checkpoint recommends for chat. `generate` does not apply it."""
     is_embedding: bool = False
     """Whether it encodes, and so doesn't generate."""
+    takes_images: bool = False
     labels: tuple[str, ...] = ()
     """A classifier's, in the order of its logits."""
 
@@ -43,6 +44,7 @@ def describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:
         max_request_tokens=ready.limits.max_request_tokens,
         sampling_defaults=usable_defaults(ready.sampling_defaults),
         is_embedding=ready.limits.pooling is not None,
+        takes_images=ready.takes_images,
         labels=ready.limits.pooling.config.labels if ready.limits.pooling else (),
     )
 

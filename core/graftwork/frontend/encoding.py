@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from graftwork.api import Encoded, EngineError, RequestError
 from graftwork.frontend.arguments import Arguments, PromptOptions, with_defaults
-from graftwork.frontend.checks import check_ids, convert, plain
+from graftwork.frontend.checks import check_ids, convert, plain, refuse_unsupported
 from graftwork.frontend.decoding import Decoder, Piece
 from graftwork.frontend.intake import Intake, blame, in_portions
 from graftwork.frontend.jobs import Result, Sample
@@ -49,6 +49,7 @@ class Encoding:
                 "This model is loaded to generate text. For embeddings, start the engine with "
                 "is_embedding (--is-embedding); to classify or rerank, load a model made for that."
             )
+        refuse_unsupported({"image_data": given.get("image_data")})
         self._intake, self._info, self._config = intake, info, info.config
         self._given: Mapping[str, Any] = with_defaults(given)
         self._queries: list[str] | None = None

@@ -12,12 +12,12 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import msgspec
 
-from graftwork.api import ConfigurationError, EngineError, RequestError, Tokenizer
+from graftwork.api import ConfigurationError, EngineError, PreparedImage, RequestError, Tokenizer
 from graftwork.api.observers import Observer
 from graftwork.frontend.args import ServerArgs, engine_options
-from graftwork.frontend.arguments import Arguments
+from graftwork.frontend.arguments import Arguments, image_list
 from graftwork.frontend.buckets import describe_bucket, staged_bucket
-from graftwork.frontend.checks import convert
+from graftwork.frontend.checks import check_ids, convert
 from graftwork.frontend.client import Client
 from graftwork.frontend.description import ModelInfo, describe_model, describe_server
 from graftwork.frontend.encoding import Encoding, Task
@@ -219,8 +219,17 @@ class Engine:
         arguments = Arguments(given)
         job = self._intake.open(arguments)
         chunks = AsyncStream(job, self._client, self)
-        await self._async_submit(job, self._intake.portions(arguments), arguments.is_light)
+        await self._async_submit(job, self._intake.portions(arguments), arguments)
         return await (chunks.vetted() if stream else async_collect(chunks))
+
+    async def async_prepare_images(
+        self, input_ids: Sequence[int], image_data: Any
+    ) -> tuple[list[int], list[PreparedImage]]:
+        """One prompt as the model will read it, and its images. `generate` takes both."""
+        prompt = check_ids("The prompt", input_ids, self._model_info.vocab_size)
+        images = self._intake.images
+        placed = await images.to_thread(images.expand, prompt, image_list(image_data))
+        return prompt.tolist(), [each.image for each in placed]
 
     def score(
         self,
@@ -514,13 +523,14 @@ class Engine:
         self.shutdown()
 
     async def _async_submit(
-        self, job: Job, portions: Iterator[list[Sample]], is_light: bool
+        self, job: Job, portions: Iterator[list[Sample]], arguments: Arguments
     ) -> None:
-        if is_light:
+        if arguments.is_light and not arguments.images:
             self._client.submit(job, portions)
             return
+        to_thread = self._intake.images.to_thread if arguments.images else asyncio.to_thread
         try:
-            await asyncio.to_thread(self._client.submit, job, portions)
+            await to_thread(self._client.submit, job, portions)
         except asyncio.CancelledError:
             self._client.cancel(job)
             raise
@@ -540,7 +550,7 @@ class Engine:
             await asyncio.to_thread(call.pass_through, self._middleware)
         job = Job(is_batch=call.arguments.is_batch, streamed=False, incremental=False)
         chunks, is_light = AsyncStream(job, self._client, self), call.arguments.is_light
-        await self._async_submit(job, call.portions(), is_light)
+        await self._async_submit(job, call.portions(), call.arguments)
         results = await async_collect(chunks)
         return call.read(results) if is_light else await asyncio.to_thread(call.read, results)
 

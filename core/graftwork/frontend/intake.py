@@ -17,12 +17,14 @@ from graftwork.frontend.arguments import MAX_LOGPROBS, Arguments, CallOptions, P
 from graftwork.frontend.checks import check_ids
 from graftwork.frontend.decoding import Decoder, HiddenTable, LogprobTable, OutputText
 from graftwork.frontend.grammars import GrammarMenu
+from graftwork.frontend.images import CallImages, Images
 from graftwork.frontend.jobs import Job, Sample
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.processors import ProcessorMenu
 from graftwork.frontend.sampling import SamplingParams, parse_params, sample_seed, sampling_spec
 from graftwork.registry.settings import FrontendOptions
 from graftwork.transport.messages import (
+    ImageSpec,
     Limits,
     LogprobSpec,
     ProcessorSpec,
@@ -65,6 +67,7 @@ class Intake:
     preferred_params: Mapping[str, Any]
     processors: ProcessorMenu
     grammars: GrammarMenu
+    images: Images
     has_priorities: bool
     seeds: random.Random
 
@@ -89,14 +92,15 @@ class Intake:
             raise RequestError("priority needs an engine with enable_priority_scheduling.")
 
     def _samples(self, arguments: Arguments) -> Iterator[Sample]:
-        call = arguments.call
+        call, images = arguments.call, CallImages(self.images)
         settings: Iterable[_Settings] = self._all_settings(arguments)
         if arguments.is_text:
             settings = list(settings)  # Nothing is tokenized for a call that these will refuse.
         for place, (ids, its) in enumerate(zip(self._tokenize(arguments), settings, strict=True)):
             with blame(place, arguments):
                 prompt = check_ids("The prompt", ids, self.limits.vocab_size)
-                template = self._template(prompt, its, call)
+                placed = images.place(prompt, arguments.images[place] if arguments.images else ())
+                template = self._template(prompt, placed, its, call)
                 template = self.grammars.guided(template, its.grammar, its.params, prompt)
                 n, group = its.params.n, its.options.rid
                 for j in range(n):
@@ -148,7 +152,9 @@ class Intake:
         special = arguments.call.add_special_tokens
         return self.tokenizer.encode(arguments.prompts, add_special_tokens=special)
 
-    def _template(self, prompt: "array[int]", its: _Settings, call: CallOptions) -> RequestSpec:
+    def _template(
+        self, prompt: "array[int]", images: tuple[ImageSpec, ...], its: _Settings, call: CallOptions
+    ) -> RequestSpec:
         """What the samples of one prompt share. May shorten `prompt`."""
         params, options = its.params, its.options
         if call.stream:
@@ -165,6 +171,7 @@ class Intake:
             ),
             logprobs=_logprob_spec(its, len(prompt)),
             processors=its.processors,
+            images=images,
             return_hidden_states=options.return_hidden_states,
             report_interval=report_interval,
             priority=options.priority,

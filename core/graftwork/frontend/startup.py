@@ -15,6 +15,7 @@ from graftwork.api.middleware import Middleware, MiddlewareContext
 from graftwork.api.observers import Observer, ObserverContext
 from graftwork.frontend.grammars import GrammarMenu
 from graftwork.frontend.hosts import Host, ProcessHost, ThreadHost
+from graftwork.frontend.images import Images
 from graftwork.frontend.intake import Intake
 from graftwork.frontend.observers import Observers
 from graftwork.frontend.parsers import Parsers
@@ -81,6 +82,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         eos_token_ids = frozenset(id_ for id_ in eos if 0 <= id_ < ready.limits.vocab_size)
         grammars = GrammarMenu(setup, tokenizer, parsers, eos_token_ids)
         on_demand |= {("grammar", grammars.backend.name)} if grammars.backend else set()
+        images = Images(setup, ready, tokenizer)
         if host.seat == OWNER:
             if not ready.limits.pooling:
                 _call(host, grammars.vocabulary(ready.limits.vocab_size))
@@ -95,6 +97,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
             preferred_params=preferred_params,
             processors=processors,
             grammars=grammars,
+            images=images,
             has_priorities=setup.get(SchedulingOptions).enable_priority_scheduling,
             seeds=random.Random(_seed(model, host)),
         )

@@ -155,7 +155,8 @@ class LogitsHead:
 class Rotary:
     """Rotary embedding from float32 `frequencies`, one for each rotated pair.
 
-    `scale` multiplies the cosines and sines. Share one instance between layers.
+    `scale` multiplies the cosines and sines. Share one instance between layers. Kernels read
+    `table` at each call, as a model may replace it for a step.
     """
 
     def __init__(self, context: ModelContext, frequencies: Tensor, scale: float = 1.0) -> None:

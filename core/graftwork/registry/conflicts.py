@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from graftwork.registry.settings import RolloutOptions, SchedulingOptions
+from graftwork.registry.settings import ModelOptions, RolloutOptions, SchedulingOptions
 from graftwork.registry.setup import Setup
 
 
@@ -14,5 +14,7 @@ def find_conflicts(setup: Setup) -> Iterator[str]:
         yield "schedule_low_priority_values_first needs enable_priority_scheduling."
     if scheduling.prefill_only_one_req and scheduling.prefill_max_requests not in (None, 1):
         yield "prefill_only_one_req and prefill_max_requests disagree. Give only one."
+    if setup.get(ModelOptions).enable_multimodal and setup.get(ModelOptions).disable_multimodal:
+        yield "enable_multimodal and disable_multimodal disagree. Give only one."
     if rollouts.enable_weights_cpu_backup and not rollouts.enable_memory_saver:
         yield "enable_weights_cpu_backup needs enable_memory_saver."

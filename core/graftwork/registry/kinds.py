@@ -24,6 +24,7 @@ KINDS = {
         Kind("loader", "graftwork_loaders", "load_format", "loader"),
         Kind("model", "graftwork_models", "model_impl", "model"),
         Kind("quantization", "graftwork_quantizations", "quantization", "quantization"),
+        Kind("media", "graftwork_media_processors", "media_processor", "media processor"),
         Kind("tokenizer", "graftwork_tokenizers", "tokenizer_backend", "tokenizer"),
         Kind("detokenizer", "graftwork_detokenizers", "detokenizer_backend", "detokenizer"),
         Kind("grammar", "graftwork_grammar_backends", "grammar_backend", "grammar backend"),

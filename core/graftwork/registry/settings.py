@@ -18,6 +18,10 @@ class ModelOptions:
     is_embedding: bool = option(
         False, "Encode instead of generating. Encoders and classifiers always do."
     )
+    enable_multimodal: bool | None = option(
+        None, "Take images. Default: on if the model can. Off, its vision tower isn't loaded."
+    )
+    disable_multimodal: bool = option(False, "The same as enable_multimodal=False.")
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = option(
         "auto", "The type of weights and activations. The platform decides what auto means."
     )
@@ -138,6 +142,7 @@ class ProviderOptions:
     quantization: str | None = option(
         None, "How to pack plain weights as they load. A quantized checkpoint needs no such flag."
     )
+    media_processor: str | None = option(None, "What reads and prepares images.")
     tokenizer_backend: str | None = option(None, "The tokenizer.")
     detokenizer_backend: str | None = option(None, "The detokenizer.")
     grammar_backend: str | None = option(None, "What enforces grammars; `none` refuses them.")

@@ -110,6 +110,8 @@ class Assembly:
             dtype=dtype,
             kernels=self._kernels(platform, dtype),
             is_embedding=pooling is not None,
+            takes_images=self._model.enable_multimodal is not False
+            and not self._model.disable_multimodal,
         )
         if chosen := choose_quantization(self._setup, entry, config):
             self.resolved["quantization"] = chosen.name

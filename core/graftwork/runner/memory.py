@@ -69,6 +69,7 @@ class Memory:
         # Recordings hold addresses, and what is freed comes back at others.
         self._runner.replayer.stop()
         self._recorded = False
+        self._forget_images()
         if frees_weights:
             self.weights.free()
             self._unwritten |= self._tensors.keys() - self._backup.keys()
@@ -102,6 +103,7 @@ class Memory:
         """Replace these weights. If that breaks off, nothing is served until they are written."""
         names = set(names)
         self._unwritten |= names
+        self._forget_images()
         try:
             for name, tensor in tensors:
                 self._tensors[name].copy_(tensor)
@@ -109,6 +111,10 @@ class Memory:
             self._unwritten -= names
         finally:
             self._guard()
+
+    def _forget_images(self) -> None:
+        if self._runner.images:
+            self._runner.images.forget()
 
     def _tags(self, command: ReleaseMemory | ResumeMemory) -> frozenset[MemoryTag]:
         if not self._options.enable_memory_saver:

@@ -9,6 +9,7 @@ from torch import Tensor
 from graftwork.api import Batch, Download, Model, Platform, WholePrompts
 from graftwork.runner.attention import AttentionRouter
 from graftwork.runner.hidden import HiddenDownload, HiddenStates
+from graftwork.runner.images import ImageStage
 from graftwork.runner.inputs import StepInputs
 from graftwork.runner.logprobs import ROWS_AT_ONCE, Scores
 from graftwork.runner.pooling import PooledDownload, Pooler
@@ -45,6 +46,7 @@ class Runner:
     replayer: Replayer
     hidden_states: HiddenStates
     pooler: Pooler | None = None
+    images: ImageStage | None = None
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         num_tokens = len(plan.rows) + sum(chunk.num_tokens for chunk in plan.chunks)
@@ -53,6 +55,8 @@ class Runner:
         size = padded or num_tokens
         self.tables.update(plan)
         self.inputs.write(plan, size)
+        if self.images:
+            self.images.write(plan, size)
         self.sampling.prepare(plan)
         variant = self.attention.prepare(plan, size)
         forward = partial(self._forward if plan.chunks else self._decode, size)
@@ -84,6 +88,7 @@ class Runner:
 
     def _forward(self, size: int, whole_prompts: WholePrompts | None = None) -> Tensor:
         token_ids, positions, slots = self.inputs.read(size)
+        images, coordinates = self.images.read(size) if self.images else (None, None)
         return self.model.forward(
             Batch(
                 token_ids=token_ids,
@@ -92,6 +97,8 @@ class Runner:
                 kv=self.attention.kv,
                 attend=self.attention.attend,
                 whole_prompts=whole_prompts,
+                images=images,
+                coordinates=coordinates,
             )
         )
 

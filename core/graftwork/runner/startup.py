@@ -34,6 +34,7 @@ from graftwork.runner.grammars.library import GrammarLibrary
 from graftwork.runner.grammars.masks import Masks
 from graftwork.runner.groups import TrainerGroups
 from graftwork.runner.hidden import HiddenStates
+from graftwork.runner.images import ImageStage
 from graftwork.runner.inputs import StepInputs
 from graftwork.runner.loop import StepLoop
 from graftwork.runner.memory import Memory
@@ -162,6 +163,7 @@ def _start(
             ),
             architecture=config.architecture,
             model_type=str(config.values.get("model_type") or "") or None,
+            takes_images=runner.images is not None,
             eos_token_ids=config.eos_token_ids,
             sampling_defaults=dict(config.sampling_defaults),
             resolved=resolved,
@@ -276,6 +278,17 @@ def _build_runner(
     pooler = (
         Pooler(platform, model, sizes.max_requests) if isinstance(model, PoolingModel) else None
     )
+    encoder = model.image_encoder
+    images = ImageStage(platform, encoder, layout.dtype, sizes) if encoder else None
     return Runner(
-        platform, model, tables, inputs, attention, sampling, replayer, hidden_states, pooler
+        platform,
+        model,
+        tables,
+        inputs,
+        attention,
+        sampling,
+        replayer,
+        hidden_states,
+        pooler,
+        images,
     )

@@ -4,6 +4,7 @@ They all take over row 0 and fill it with the padding page, so they write no rea
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from tqdm import tqdm
@@ -36,7 +37,8 @@ class Warmup:
         chunks[0].score_ids = [0] * min(ROWS_AT_ONCE, chunks[0].num_tokens)
         plan = self._plan(self.max_requests - len(chunks), chunks=chunks, mode=-1)
         plan.admissions[0].logprobs = LogprobSpec(num_top=1)
-        self._run(plan)
+        with self.runner.images.at_most_memory() if self.runner.images else nullcontext():
+            self._run(plan)
 
     def record(self, show_progress: bool) -> None:
         if not (recorder := self.runner.platform.recorder) or not self.runner.model.recordable:

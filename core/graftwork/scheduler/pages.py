@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from graftwork.api import CacheKey, PrefixCache
+from graftwork.scheduler.images import ImageIds
 from graftwork.scheduler.request import Request
 from graftwork.scheduler.sliding import SlidingPool
 
@@ -32,6 +33,7 @@ class PagePool:
         self._users = [0] * (num_pages + 1)
         self._indexed = bytearray(num_pages + 1)
         self._cache = build_cache(lambda page: self._users[page] > 0)
+        self._image_ids = ImageIds(self.clear_cache)
 
     @property
     def num_free(self) -> int:
@@ -129,6 +131,11 @@ class PagePool:
     def _key(self, request: Request, num_tokens: int) -> CacheKey:
         num_tokens = min(num_tokens, len(request.token_ids))
         whole_pages = request.token_ids[: num_tokens - num_tokens % self.page_size]
+        if request.spec.images and not request.image_ids:
+            request.image_ids = {i.start: self._image_ids.of(i.digest) for i in request.spec.images}
+        for position, image_id in request.image_ids.items():
+            if position < len(whole_pages):
+                whole_pages[position] = image_id
         return CacheKey(whole_pages, request.spec.cache_namespace)
 
     def _insert(self, key: CacheKey, pages: list[int]) -> None:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from graftwork.transport.messages import (
     Ending,
+    ImageSpec,
     LogprobSpec,
     PoolingSpec,
     ProcessorSpec,
@@ -28,6 +29,7 @@ class Admission(Struct, array_like=True):
     guided_id: str = ""
     """The request's id, if it has a `GuideSpec`."""
     pooling: PoolingSpec | None = None
+    images: tuple[ImageSpec, ...] = ()
 
 
 class Chunk(Struct, array_like=True):

@@ -34,6 +34,8 @@ class Request:
         self._shuns_cache = spec.pooling is not None and not spec.pooling.uses_cache
         self.stale = self._shuns_cache
         """Its KV may not enter the cache: some is from earlier weights, or none could be used."""
+        self.image_ids: dict[int, int] = {}
+        """What its cache key holds in the place of each image's first token, by position."""
         self.last_step = -1
         self.ended = False
 

@@ -337,6 +337,7 @@ def _admission(request: Request) -> Admission:
         spec.token_ids if spec.processors else b"",
         spec.id if spec.guide else "",
         spec.pooling,
+        spec.images,
     )
 
 

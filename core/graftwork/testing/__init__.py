@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from graftwork.testing.kernels import KernelContract
     from graftwork.testing.kv_writes import KVWriteContract
     from graftwork.testing.loading import LoaderContract
+    from graftwork.testing.media import MediaContract
     from graftwork.testing.middleware import MiddlewareContract
     from graftwork.testing.models import ModelContract
     from graftwork.testing.observers import ObserverContract
@@ -39,6 +40,7 @@ __all__ = [
     "KernelContract",
     "LoaderContract",
     "LogitProcessorContract",
+    "MediaContract",
     "MiddlewareContract",
     "ModelContract",
     "ObserverContract",
@@ -60,6 +62,7 @@ _MODULES = {
     "KernelContract": "kernels",
     "LoaderContract": "loading",
     "LogitProcessorContract": "processors",
+    "MediaContract": "media",
     "MiddlewareContract": "middleware",
     "ModelContract": "models",
     "ObserverContract": "observers",

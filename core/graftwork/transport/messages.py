@@ -75,6 +75,24 @@ class PoolingSpec(Struct, frozen=True, kw_only=True):
     """Whether the vector can be had without computing a prefix again."""
 
 
+class Frame:
+    """Many bytes, which a link carries beside its message: once, and without copying them."""
+
+    def __init__(self, data: memoryview) -> None:
+        self.data = data
+
+
+class ImageSpec(Struct, frozen=True, kw_only=True):
+    start: int
+    """The position of its first token."""
+    positions: bytes
+    """As native int32: those of the tokens that take its embeddings."""
+    digest: bytes
+    """The SHA-256 of its tokens, its shape and its pixels."""
+    shape: tuple[int, ...]
+    pixels: Frame
+
+
 class RequestSpec(Struct, frozen=True, kw_only=True):
     """A checked request: its ids are in range and it fits `Limits.max_request_tokens`."""
 
@@ -88,6 +106,7 @@ class RequestSpec(Struct, frozen=True, kw_only=True):
     processors: ProcessorSpec | None = None
     guide: GuideSpec | None = None
     pooling: PoolingSpec | None = None
+    images: tuple[ImageSpec, ...] = ()
     return_hidden_states: bool = False
     report_interval: int = 1
     """Tokens between two `Progress` reports. Zero reports only at the end."""
@@ -226,6 +245,7 @@ class Ready(Struct, tag=True, kw_only=True):
     limits: Limits
     architecture: str
     model_type: str | None = None
+    takes_images: bool = False
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, int | float]  # With `float` alone, top_k would arrive as one.
     resolved: dict[str, Any]

@@ -5,13 +5,14 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import zmq
 
-from graftwork.transport.messages import FromLoop, ToLoop
+from graftwork.transport.messages import Frame, FromLoop, ToLoop
 
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
@@ -27,7 +28,12 @@ class SocketLink(Generic[Sent, Received]):
     """`receive` and `close` belong to one thread at a time."""
 
     def __init__(self, *, inbox: Path, outbox: Path, received: Any, linger_ms: int) -> None:
-        self._decoder: msgspec.msgpack.Decoder[Received] = msgspec.msgpack.Decoder(received)
+        frames: list[Frame] = []
+        self._frames = frames
+        """Those of the message that is being decoded, which holds their indices."""
+        self._decoder: msgspec.msgpack.Decoder[Received] = msgspec.msgpack.Decoder(
+            received, dec_hook=lambda _, index: frames[index]
+        )
         self._sending = threading.Lock()
         self._context = zmq.Context()
         self._inbox = self._context.socket(zmq.PULL)
@@ -39,21 +45,35 @@ class SocketLink(Generic[Sent, Received]):
         self._outbox.connect(f"ipc://{outbox}")
 
     def send(self, message: Sent) -> None:
-        payload = msgspec.msgpack.encode(message)
+        frames: dict[Frame, int] = {}
+        payload = msgspec.msgpack.encode(message, enc_hook=partial(_index_among, frames))
         with self._sending:
-            self._outbox.send(payload)
+            if frames:
+                self._outbox.send_multipart([payload, *(f.data for f in frames)], copy=False)
+            else:
+                self._outbox.send(payload)
 
     def receive(self, timeout: float | None) -> list[Received]:
         if timeout != 0:
             self._inbox.poll(_milliseconds(timeout))
         messages = []
         while self._inbox.getsockopt(zmq.EVENTS):
-            messages.append(self._decoder.decode(self._inbox.recv()))
+            payload = self._inbox.recv()
+            while self._inbox.getsockopt(zmq.RCVMORE):
+                self._frames.append(Frame(self._inbox.recv(copy=False).buffer))
+            messages.append(self._decoder.decode(payload))
+            self._frames.clear()
         return messages
 
     def close(self) -> None:
         with self._sending:
             self._context.destroy()
+
+
+def _index_among(frames: dict[Frame, int], value: object) -> int:
+    if not isinstance(value, Frame):
+        raise TypeError(f"A link can't carry a {type(value).__name__}.")
+    return frames.setdefault(value, len(frames))
 
 
 def wait_for_any(links: Iterable[SocketLink[Any, Any]], timeout: float | None) -> bool:

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -14,6 +14,7 @@ from graftwork.api import Chat, RequestError
 from graftwork_server.bodies import unsupported
 from graftwork_server.errors import FieldError, SchemaError
 from graftwork_server.openai.common import OpenAIBody, tokenizer_of
+from graftwork_server.openai.images import split_images
 from graftwork_server.openai.parsing import ChatUpdate, ParsingPlan, ReplyParser, special_ids_in
 from graftwork_server.openai.tools import plan_tool_use
 from graftwork_server.service import Service
@@ -81,6 +82,7 @@ class ChatRequest:
     prompt_ids: list[int]
     constraint: Mapping[str, Any]
     plan: ParsingPlan
+    images: Sequence[Any]
 
     async def generate(self, service: Service) -> Any:
         """Gives what `Engine.async_generate` does."""
@@ -92,6 +94,7 @@ class ChatRequest:
             keywords["sampling_params"]["skip_special_tokens"] = False
         return await engine.async_generate(
             input_ids=self.prompt_ids,
+            image_data=self.images,
             **keywords,
             return_logprob=bool(body.logprobs),
             top_logprobs_num=body.top_logprobs,
@@ -100,7 +103,12 @@ class ChatRequest:
 
 
 async def prepare(service: Service, body: ChatBody) -> ChatRequest:
-    return await asyncio.to_thread(_prepare, service.engine, body)
+    request = await asyncio.to_thread(_prepare, service.engine, body)
+    if not request.images:
+        return request
+    # Ahead of `generate`, since the routes need the prompt's true length.
+    ids, images = await service.engine.async_prepare_images(request.prompt_ids, request.images)
+    return replace(request, prompt_ids=ids, images=images)
 
 
 def _prepare(engine: Engine, body: ChatBody) -> ChatRequest:
@@ -122,7 +130,12 @@ def _prepare(engine: Engine, body: ChatBody) -> ChatRequest:
     elif tool_use and "structural_tag" not in constraint:
         logger.warning("A request's %s leaves no room to call its tools.", next(iter(constraint)))
         tool_use = None
-    prompt_ids = tokenizer.encode_chat(body.chat())
+    messages, images = split_images(body.messages)
+    if images and not engine.model_info.takes_images:
+        architecture = engine.model_info.architecture
+        raise FieldError("messages", f"hold an image, but this {architecture} takes only text.")
+    chat = replace(body.chat(), messages=messages, has_images=bool(images))
+    prompt_ids = tokenizer.encode_chat(chat)
     keeps_all = body.skip_special_tokens is False
     plan = ParsingPlan(
         tokenizer=tokenizer,
@@ -134,7 +147,7 @@ def _prepare(engine: Engine, body: ChatBody) -> ChatRequest:
         marker_ids=() if keeps_all else special_ids_in(tokenizer, parsers.reasoning, tool_use),
         keeps_stop=bool(body.no_stop_trim),
     )
-    return ChatRequest(body, prompt_ids, constraint, plan)
+    return ChatRequest(body, prompt_ids, constraint, plan, images)
 
 
 class ChatAnswer:

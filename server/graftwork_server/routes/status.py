@@ -43,7 +43,7 @@ async def model_info(request: Request) -> Response:
             "model_type": engine.model_info.model_type,
             "architectures": [engine.model_info.architecture],
             "is_generation": not engine.model_info.is_embedding,
-            "has_image_understanding": False,
+            "has_image_understanding": engine.model_info.takes_images,
             "has_audio_understanding": False,
         }
     )

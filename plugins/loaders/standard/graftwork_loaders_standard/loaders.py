@@ -39,6 +39,7 @@ class _CheckpointLoader(Loader):
             source=self.context.source,
             stored_tensors=self._stored_tensors,
             pooling=cache(partial(read_pooling, self.files, config)),
+            read_settings=lambda n: read_json(self.files.fetch(n)) if self.files.has(n) else {},
         )
 
     def _stored_tensors(self) -> Mapping[str, StoredTensor]:

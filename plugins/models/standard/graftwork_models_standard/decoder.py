@@ -87,6 +87,8 @@ class Decoder(Model, Generic[Config]):
 
     def forward(self, batch: Batch) -> Tensor:
         hidden = self.embed(batch.token_ids)
+        if batch.images:
+            hidden = batch.images.over(hidden)
         for attention, feed_forward in self.layers:
             hidden = feed_forward(attention(hidden, batch))
         return self.norm(hidden)

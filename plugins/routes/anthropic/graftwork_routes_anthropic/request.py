@@ -112,7 +112,7 @@ class MessagesBody(Struct, kw_only=True):
             elif text := _system_text(message.content, where):
                 # Many templates refuse a late system message, and moving it up would change the
                 # start of the prompt, which is cached.
-                turns.append({"role": "user", "content": text})
+                turns.append({"role": "user", "content": [_part(_Text(text))]})
         opening = "\n\n".join(filter(None, system))
         return [{"role": "system", "content": opening}] * bool(opening) + _merge_users(turns)
 
@@ -132,6 +132,18 @@ class MessagesBody(Struct, kw_only=True):
 
 class _Text(Struct, tag="text"):
     text: str
+
+
+class _Base64(Struct, tag="base64"):
+    data: str
+
+
+class _Url(Struct, tag="url"):
+    url: str
+
+
+class _Image(Struct, tag="image"):
+    source: _Base64 | _Url
 
 
 class _Thinking(Struct, tag="thinking"):
@@ -175,13 +187,26 @@ def _system_text(content: Content, where: str) -> str:
 
 
 def _user(content: Content, where: str) -> Iterator[Json]:
-    for block in _blocks(content, where, _Text, _ToolResult):
-        if isinstance(block, _Text):
-            yield {"role": "user", "content": block.text}
+    for block in _blocks(content, where, _Text, _Image, _ToolResult):
+        if not isinstance(block, _ToolResult):
+            yield {"role": "user", "content": [_part(block)]}
             continue
-        parts = _blocks(block.content or "", f"{where}: a tool_result's content", _Text)
-        text = "Error: " * bool(block.is_error) + "\n".join(part.text for part in parts)
-        yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
+        blocks = list(
+            _blocks(block.content or "", f"{where}: a tool_result's content", _Text, _Image)
+        )
+        if block.is_error:
+            first = blocks.pop(0).text if isinstance(blocks[0], _Text) else ""
+            blocks.insert(0, _Text(f"Error: {first}"))
+        parts = [_part(each) for each in blocks]
+        yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": parts}
+
+
+def _part(block: _Text | _Image) -> Json:
+    if isinstance(block, _Text):
+        return {"type": "text", "text": block.text}
+    source = block.source
+    url = source.url if isinstance(source, _Url) else f"data:;base64,{source.data}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _assistant(content: Content, where: str) -> Json:
@@ -204,7 +229,7 @@ def _merge_users(turns: list[Json]) -> list[Json]:
     merged: list[Json] = []
     for is_user, run in groupby(turns, lambda turn: turn["role"] == "user"):
         if is_user:
-            merged.append({"role": "user", "content": "\n".join(turn["content"] for turn in run)})
+            merged.append({"role": "user", "content": [p for turn in run for p in turn["content"]]})
         else:
             merged += run
     return merged

@@ -176,9 +176,9 @@ class _Conversation:
     def add(self, item: _Item, where: str) -> None:
         match item:
             case _Output():
-                text = _text(item.output, where)
+                output = _content(item.output, where)
                 self._turns.append(
-                    {"role": "tool", "tool_call_id": item.call_id, "content": [text]}
+                    {"role": "tool", "tool_call_id": item.call_id, "content": [output]}
                 )
             case _Call():
                 function = {"name": item.name, "arguments": item.arguments}
@@ -194,12 +194,12 @@ class _Conversation:
                     # the start of the prompt, which is cached.
                     is_early = not self._turns or self._turns[-1]["role"] == "system"
                     role = "system" if is_early else "user"
-                self._turn(role)["content"].append(_text(item.content, where))
+                self._turn(role)["content"].append(_content(item.content, where))
 
     def messages(self) -> list[Json]:
         texts = "content", "reasoning_content"
         return [
-            turn | {field: "\n\n".join(turn[field]) for field in texts if field in turn}
+            turn | {field: _join(turn[field]) for field in texts if field in turn}
             for turn in self._turns
         ]
 
@@ -209,6 +209,28 @@ class _Conversation:
         return self._turns[-1]
 
 
+def _content(content: Content, where: str) -> Content:
+    """A text or, if there are images, the parts of a chat message."""
+    if isinstance(content, str) or all(part.get("type") != "input_image" for part in content):
+        return _text(content, where)
+    return [_part(part, where) for part in content]
+
+
+def _part(part: Json, where: str) -> Json:
+    if part.get("type") != "input_image":
+        return {"type": "text", "text": _text([part], where)}
+    if not (url := part.get("image_url")):
+        raise FieldError(where, "has an input_image without an image_url. No files are kept here.")
+    return {"type": "image_url", "image_url": url}
+
+
+def _join(contents: list[Content]) -> Content:
+    if all(isinstance(content, str) for content in contents):
+        return "\n\n".join(map(str, contents))
+    lists = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents)
+    return [part for parts in lists for part in parts]
+
+
 def _text(content: Content, where: str) -> str:
     if isinstance(content, str):
         return content
@@ -216,5 +238,7 @@ def _text(content: Content, where: str) -> str:
     for part, text in zip(content, texts, strict=True):
         if not isinstance(text, str):
             kind = str(part.get("type"))[:40]
-            raise FieldError(where, f"has a part of type {kind!r} without text. Send only text.")
+            raise FieldError(
+                where, f"has a part of type {kind!r} without text. Send text or images."
+            )
     return "\n".join(map(str, texts))

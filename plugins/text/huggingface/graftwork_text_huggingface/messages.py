@@ -8,10 +8,21 @@ import msgspec
 
 from graftwork.api import RequestError
 
+_IMAGE = {"type": "image"}
 
-def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Copies with text for content, mappings for tool arguments, and no null field."""
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+def normalize_messages(
+    messages: Sequence[Mapping[str, Any]], has_images: bool = False
+) -> list[dict[str, Any]]:
+    """Copies with mappings for tool arguments, no null field, and text for content but images."""
+    return [_message(m, f"messages[{index}]", has_images) for index, m in enumerate(messages)]
+
+
+def with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a normalized message, with a list of parts for content."""
+    if isinstance(text := message["content"], str):
+        return message | {"content": [{"type": "text", "text": text}]}
+    return message
 
 
 def with_text_arguments(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -27,12 +38,12 @@ def with_text_arguments(messages: Sequence[dict[str, Any]]) -> list[dict[str, An
     ]
 
 
-def _message(message: Any, where: str) -> dict[str, Any]:
+def _message(message: Any, where: str, has_images: bool) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{where} must be an object with a role.")
     # Templates ask whether a field is there, not whether it is null.
     result = {name: value for name, value in message.items() if value is not None}
-    result["content"] = _content(result.get("content", ""), f"{where}.content")
+    result["content"] = _content(result.get("content", ""), f"{where}.content", has_images)
     if calls := result.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{where}.tool_calls must be a list.")
@@ -40,11 +51,16 @@ def _message(message: Any, where: str) -> dict[str, Any]:
     return result
 
 
-def _content(content: Any, where: str) -> str:
+def _content(content: Any, where: str, has_images: bool) -> str | list[dict[str, str]]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string, a list of parts or null.")
+    if has_images and _IMAGE in content:
+        return [
+            part if part == _IMAGE else {"type": "text", "text": _part(part, f"{where}[{index}]")}
+            for index, part in enumerate(content)
+        ]
     return "\n".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
@@ -52,7 +68,8 @@ def _part(part: Any, where: str) -> str:
     if not isinstance(part, Mapping) or not isinstance(part.get("type"), str):
         raise RequestError(f"{where} must be an object with a type.")
     if part["type"] != "text":
-        raise RequestError(f"{where} is of type {part['type'][:40]!r}. This model takes only text.")
+        kinds = "only text, and images if the model takes them"
+        raise RequestError(f"{where} is of type {part['type'][:40]!r}. A chat can hold {kinds}.")
     text = part.get("text")
     if not isinstance(text, str):
         raise RequestError(f"{where}.text must be a string.")

@@ -1,6 +1,7 @@
 """Finds and loads the transformers tokenizer."""
 
-from contextlib import nullcontext
+import json
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ def load_pretrained(source: Source, *, slow: bool) -> Any:
                 tokenizer = AutoTokenizer.from_pretrained(
                     str(path), trust_remote_code=source.trust_remote_code, **hub
                 )
+            _adopt_image_template(tokenizer, str(path), hub)
     except Exception as error:
         if problem := find_unreadable(local):
             raise ConfigurationError(problem) from error
@@ -44,6 +46,17 @@ def load_pretrained(source: Source, *, slow: bool) -> Any:
             "only a fast tokenizer. Use tokenizer_mode=auto."
         )
     return tokenizer
+
+
+def _adopt_image_template(tokenizer: Any, path: str, hub: dict[str, Any]) -> None:
+    """Older checkpoints keep the template that places images in their processor's file alone."""
+    has_placeholder = any(
+        "image" in str(token) for token in tokenizer.added_tokens_decoder.values()
+    )
+    if has_placeholder and "image" not in str(tokenizer.chat_template):
+        with suppress(OSError):
+            if file := cached_file(path, "chat_template.json", **hub):
+                tokenizer.chat_template = json.loads(Path(file).read_bytes())["chat_template"]
 
 
 def _load_sentencepiece(path: str, hub: dict[str, Any]) -> Any:

@@ -3,14 +3,15 @@
 import inspect
 import json
 from collections.abc import Mapping
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from graftwork.api import Chat, ConfigurationError, RequestError
-from graftwork_text_huggingface.messages import normalize_messages, with_text_arguments
+from graftwork_text_huggingface.messages import normalize_messages, with_parts, with_text_arguments
 
 _CHATML = (
     "{% for message in messages %}"
@@ -19,6 +20,7 @@ _CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _MAX_ERROR_LENGTH = 200
+_PROBE = "Is this shown?"
 
 
 class ChatTemplate:
@@ -46,13 +48,17 @@ class ChatTemplate:
                 f"A request can't set {', '.join(sorted(reserved))} as a chat template variable."
             )
         template = self._template_for(chat)
-        messages = normalize_messages(chat.messages)
+        messages = normalize_messages(chat.messages, chat.has_images)
         if "developer" not in template:
             # OpenAI's newer name for it. Some templates drop a role that they don't know.
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         opening = ""
         if chat.continue_final_message and messages and messages[-1]["role"] == "assistant":
             opening = messages.pop()["content"]
+            if not isinstance(opening, str):
+                raise RequestError("A message with an image can't be continued. Add a user's turn.")
+        if self._needs_parts:
+            messages = list(map(with_parts, messages))
         if not messages:
             raise RequestError("messages must hold at least one message to answer.")
         try:
@@ -66,6 +72,15 @@ class ChatTemplate:
         except Exception as error:
             reason = str(error)[:_MAX_ERROR_LENGTH].encode(errors="replace").decode()
             raise RequestError(f"The chat template can't render this chat: {reason}") from error
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates for images read only lists of parts, and drop a plain text unseen."""
+        template, message = self._templates.get("default", ""), {"role": "user", "content": _PROBE}
+        with suppress(Exception):  # It is free to refuse these chats.
+            if "image" in template and _PROBE not in self._apply(template, [message]):
+                return _PROBE in self._apply(template, [with_parts(message)])
+        return False
 
     def _apply(self, template: str, messages: list[dict[str, Any]], /, **variables: Any) -> str:
         text: str = self._tokenizer.apply_chat_template(

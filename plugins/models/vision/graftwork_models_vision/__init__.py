@@ -1,0 +1,48 @@
+"""Models that take images, and the processors that prepare images for them."""
+
+from collections.abc import Iterator
+
+from graftwork.api import Provider, hookimpl
+from graftwork_models_vision.options import ImageOptions
+
+
+def _is_idefics3(architecture: str) -> bool:
+    return architecture in ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
+
+
+def _is_qwen(architecture: str) -> bool:
+    return architecture == "Qwen2_5_VLForConditionalGeneration"
+
+
+@hookimpl
+def graftwork_models() -> Iterator[Provider]:
+    yield Provider(
+        "idefics3",
+        "graftwork_models_vision.idefics3:Idefics3",
+        summary="SmolVLM and Idefics3, with images",
+        handles=_is_idefics3,
+    )
+    yield Provider(
+        "qwen2_5_vl",
+        "graftwork_models_vision.qwen:Qwen25VL",
+        summary="Qwen2.5-VL, with images",
+        handles=_is_qwen,
+    )
+
+
+@hookimpl
+def graftwork_media_processors() -> Iterator[Provider]:
+    yield Provider(
+        "idefics3",
+        "graftwork_models_vision.processors:TileProcessor",
+        summary="Square tiles and an overview, for SmolVLM and Idefics3",
+        options=ImageOptions,
+        handles=_is_idefics3,
+    )
+    yield Provider(
+        "qwen2_5_vl",
+        "graftwork_models_vision.processors:PatchProcessor",
+        summary="Whole patches at about the image's own size, for Qwen2.5-VL",
+        options=ImageOptions,
+        handles=_is_qwen,
+    )
