@@ -7,7 +7,7 @@ from graftwork.testing import Contract
 from graftwork.testing.models import ModelContract
 from graftwork_models_standard.architectures import Qwen2
 from tests.support.reference import Reference
-from tests.support.variants import ALL, FAMILIES, FAMILY_OPTIONS
+from tests.support.variants import ALL, FAMILIES, FAMILY_OPTIONS, HYBRIDS
 
 
 def variants_of(model_type):
@@ -45,7 +45,8 @@ class TestQwen3(AgainstTransformers):
 
 
 @pytest.mark.parametrize(
-    "name", [*FAMILIES, *(pytest.param(name, marks=pytest.mark.full) for name in FAMILY_OPTIONS)]
+    "name",
+    [*FAMILIES, *HYBRIDS, *(pytest.param(name, marks=pytest.mark.full) for name in FAMILY_OPTIONS)],
 )
 class TestOtherFamilies(AgainstTransformers):
     @pytest.fixture(autouse=True)

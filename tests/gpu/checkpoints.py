@@ -36,6 +36,12 @@ LATENT = shape(
     v_head_dim=128, first_k_dense_replace=1, moe_intermediate_size=192, n_routed_experts=6,
     num_experts_per_tok=6, n_group=1, topk_group=1, routed_scaling_factor=1.0,
 )  # fmt: skip
+DELTA = shape(
+    512, 768, 4, 2, 256, linear_num_key_heads=2, linear_num_value_heads=4,
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+)  # fmt: skip
+SHARED = {"num_experts": 8, "num_experts_per_tok": 7, "moe_intermediate_size": 192}
+HYBRIDS = {"qwen3_next": DELTA | SHARED, "qwen3_5_text": DELTA}
 FAMILIES = {
     "gemma2": GEMMA | {"attn_logit_softcapping": 4.0},
     "gemma3_text": GEMMA
@@ -57,6 +63,7 @@ FAMILIES = {
     "gpt_oss": shape(576, 576, 16, 2, 64, sliding_window=WINDOW, **EXPERTS),
     "deepseek_v2": LATENT | {"q_lora_rank": None},
     "deepseek_v3": LATENT | {"q_lora_rank": 192},
+    **HYBRIDS,
 }
 
 
@@ -79,8 +86,11 @@ def write_sized(path, name, device="cuda"):
 def _spread(name, key, parameter):
     """A mean and a deviation. Sharp attention makes single keys matter in a long context."""
     sharpness = 2 if name in SIZED else 1
+    if key.endswith("A_log"):
+        return -3, 1  # A long memory, so that a wrong state still shows many tokens later.
     if parameter.dim() == 1 or key.endswith("bias"):
-        is_scale = key.endswith("weight") and not name.startswith("gemma")  # Gemma adds the one.
+        adds_one = name.startswith("gemma") or (name in HYBRIDS and "linear_attn" not in key)
+        is_scale = key.endswith("weight") and not adds_one
         return is_scale * (sharpness if "q_norm" in key else 1), 0.2
     if key.endswith(("gate.weight", "router.weight")) and "deepseek" not in name:
         return 0, 2.5 * parameter.shape[-1] ** -0.5

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from graftwork import Engine
-from tests.gpu.checkpoints import FAMILIES, SIZED, VOCAB_SIZE
+from tests.gpu.checkpoints import FAMILIES, HYBRIDS, SIZED, VOCAB_SIZE
 from tests.support.determinism import DeterminismSuite
 from tests.support.parity import assert_no_page_lost, check_greedy
 from tests.support.reference import Reference
@@ -73,7 +73,7 @@ def test_matches_transformers(sized, reference, name):
         assert not info["disable_overlap_schedule"]
         check(engine, reference(name), forest())
         [again] = check(engine, reference(name), [max(forest(), key=len)])
-        assert again["cached_tokens"] > 1000
+        assert again["cached_tokens"] == 0 if name in HYBRIDS else again["cached_tokens"] > 1000
         check(engine, reference(name), [draw(random.Random(1), 1300)], logprob_start_len=0)
 
 
@@ -122,6 +122,13 @@ def test_retraction(sized, reference):
     with open_engine(sized("llama"), max_total_tokens=1024, schedule_conservativeness=0) as engine:
         metas = check(engine, reference("llama"), [draw(rng, 90) for _ in range(12)], 100)
     assert sum(meta["num_retractions"] for meta in metas)
+
+
+def test_recurrent_state_in_recorded_mixed_steps_and_reused_rows(sized, reference):
+    rng, name = random.Random(0), "qwen3_5_text"
+    prompts = [draw(rng, length) for length in (2, 199, 1, 90, 33, 150, 64, 3, 101, 17)]
+    with open_engine(sized(name), chunked_prefill_size=100, max_running_requests=4) as engine:
+        check(engine, reference(name), prompts, 12, logprob_start_len=0)
 
 
 def test_a_small_mistake_is_noticed(sized, reference):

@@ -56,6 +56,8 @@ def randomize(model, seed):
             if name.endswith(("norm.weight", "ln_1.weight", "ln_2.weight", "ln_f.weight"))
             else 0.0
         )
+        if name.endswith("A_log"):
+            mean = -3.5  # A long memory, so that a wrong state still shows many tokens later.
         parameter.data.normal_(mean, 0.2, generator=generator)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):

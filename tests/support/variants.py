@@ -117,6 +117,24 @@ FAMILY_OPTIONS = {
     "deepseek_v3-halves": {**DEEPSEEK, "rope_interleave": False, "norm_topk_prob": False},
 }
 
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 12,
+}
+SHARED_EXPERT = {**QWEN_EXPERTS, "shared_expert_intermediate_size": 40}
+MROPE = rope("default", partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True)
+HYBRIDS = {
+    "qwen3_next": {**DELTA, **SHARED_EXPERT, "mlp_only_layers": [1], "norm_topk_prob": False},
+    "qwen3_5_text": {**DELTA, **MROPE, "tie_word_embeddings": True, "attention_bias": True},
+    "qwen3_5_moe_text": {**DELTA, **SHARED_EXPERT, **MROPE, "linear_conv_kernel_dim": 3},
+}
+"""With recurrent layers, and so without prefix reuse."""
+
 ALL = MAIN | {
     "llama-biases": {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01},
     "llama-wide-heads": {"head_dim": 24, "num_key_value_heads": 1, "tie_word_embeddings": True},
@@ -131,7 +149,7 @@ ALL = MAIN | {
     "qwen2-window-unused": {"sliding_window": WINDOW, "max_window_layers": 0},
     "qwen3-layer-types": {**QWEN_WINDOW, **SLIDING_FIRST, "head_dim": 16, "attention_bias": True},
 }
-ALL |= FAMILIES | FAMILY_OPTIONS
+ALL |= FAMILIES | FAMILY_OPTIONS | HYBRIDS
 
 
 def write_variant(path, name):

@@ -79,6 +79,17 @@ def run_experts():
         kernels.experts(empty(tokens, 2048), *chosen, experts)
 
 
+def run_recurrent():
+    kernels = build("kernels", api.KernelContext(platform=PLATFORM, dtype=DTYPE))
+    slots, bounds = empty(2, dtype=torch.int32), empty(3, dtype=torch.int32)
+    decay, state = empty(2, 32, dtype=torch.float32), empty(3, 32, 128, 128, dtype=torch.float32)
+    chunks = api.Sequences(slots=slots, bounds=bounds, lengths=[1, 99])
+    for tokens, sequences in [(2, api.Sequences(slots=slots)), (100, chunks)]:
+        x = kernels.causal_conv(empty(tokens, 8192), empty(8192, 4), empty(3, 3, 8192), sequences)
+        kernels.gated_delta(x, empty(tokens, 64), decay, state, sequences)
+        kernels.linear(empty(tokens, 2048), empty(1, 2048), None)  # A shared expert's gate.
+
+
 def run_blocks(deterministic, token_counts=(1, 9, 100, 4000), kv_dtype=DTYPE):
     kernels = build(
         "kernels", api.KernelContext(platform=PLATFORM, dtype=DTYPE, deterministic=deterministic)
@@ -163,6 +174,7 @@ def main(name):
         run_attention("prefill", deterministic=False, queries=900, spec=spec)
         run_attention("decode", deterministic=False, spec=spec)
     run_experts()
+    run_recurrent()
     run_sampler()
     if name == "sm_86":
         with pytest.raises(api.ConfigurationError, match="Use fp8_e5m2"):

@@ -42,3 +42,9 @@ def test_sliding_layers_write_to_their_own_pool(variant):
     options = {"page_size": 4, "swa_full_tokens_ratio": 0.04, "chunked_prefill_size": 24}
     with open_engine(variant("qwen2"), "cpu", **chosen, **options) as (engine, _):
         check_greedy(engine, Reference(variant("qwen2")), branching_prompts()[:1], 5)
+
+
+def test_recurrent_layers_match_transformers(variant):
+    path, options = variant("qwen3_next"), {"kernel_backend": "triton", "chunked_prefill_size": 40}
+    with open_engine(path, "cpu", **options) as (engine, _):
+        check_greedy(engine, Reference(path), branching_prompts()[:2], 3)

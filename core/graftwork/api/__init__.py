@@ -68,6 +68,7 @@ from graftwork.api.processors import (
 )
 from graftwork.api.providers import API_VERSION, Capability, Context, PlatformProvider, Provider
 from graftwork.api.quantization import Matrix, Quantization, QuantizationContext, Recipe
+from graftwork.api.recurrence import Recur, RecurrentSpec, Sequences
 from graftwork.api.sampling import Sampler, SamplerContext, SamplingBatch, SamplingTables
 from graftwork.api.scheduling import PolicyContext, RequestView, SchedulingPolicy
 from graftwork.api.text import (
@@ -165,6 +166,8 @@ __all__ = [
     "ReasoningParser",
     "Recipe",
     "Recorder",
+    "Recur",
+    "RecurrentSpec",
     "RequestError",
     "RequestRecord",
     "RequestView",
@@ -174,6 +177,7 @@ __all__ = [
     "SamplingBatch",
     "SamplingTables",
     "SchedulingPolicy",
+    "Sequences",
     "SharedPrefix",
     "Source",
     "StoredTensor",

@@ -59,9 +59,9 @@ class Recorder(ABC):
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         """Return a function that repeats the device work of `step` on the same buffers.
 
-        `step` has just been run, and is safe to run again. Each replay returns the same result
-        object with new contents, valid until any recording is next replayed. A recorder that
-        can't record `step` returns it unchanged.
+        `step` has just been run. Recording must not do its work again, since that may advance a
+        state. Each replay returns the same result object with new contents, valid until any
+        recording is next replayed. A recorder that can't record `step` returns it unchanged.
         """
 
     @abstractmethod

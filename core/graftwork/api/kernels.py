@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from graftwork.api.attention import LayerKV
     from graftwork.api.hardware import Platform
     from graftwork.api.packed import Packed
+    from graftwork.api.recurrence import Sequences
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,3 +149,27 @@ class Kernels:
         What is past the range of the pool's type saturates. Not used for a latent pool.
         """
         self.fallback.write_kv(keys, values, kv, slots)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, sequences: Sequences) -> Tensor:
+        """SiLU of each channel's convolution, for `[tokens, channels]` and `[channels, taps]`.
+
+        The last tap weighs the token itself. `state` is `[slots, taps - 1, channels]`: the inputs
+        before each sequence, oldest first. It is updated in place.
+        """
+        return self.fallback.causal_conv(x, weight, state, sequences)
+
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, decay: Tensor, state: Tensor, sequences: Sequences
+    ) -> Tensor:
+        """The gated delta rule. Updates `state`, `[slots, heads, key_dim, value_dim]`, in place.
+
+        A row of `qkv` holds the queries, keys and values. A run of heads may share a query and a
+        key, which are first divided by `sqrt(sum of squares + 1e-6)`. A row of `gates` holds each
+        head's `b`, then each one's `a`. `decay` is float32 `[2, heads]`. For each token:
+
+            S *= exp(-exp(decay[0]) * softplus(a + decay[1]))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+
+        Returns `q @ S / sqrt(key_dim)` as `[tokens, heads * value_dim]`.
+        """
+        return self.fallback.gated_delta(qkv, gates, decay, state, sequences)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from graftwork.api.loading import ModelConfig
     from graftwork.api.media import ImageEncoder
     from graftwork.api.quantization import Quantization
+    from graftwork.api.recurrence import Recur, RecurrentSpec
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class ModelContext(Context):
     """Filled in by the layers: the tensor or view into which each checkpoint name is copied."""
     attention_layers: list[AttentionSpec] = field(default_factory=list)
     """Filled in by the layers: one entry for each that needs KV."""
+    recurrent_layers: list[RecurrentSpec] = field(default_factory=list)
+    """Filled in by the layers: one entry for each that calls `Batch.recur`."""
     conversions: dict[str, Conversion] = field(default_factory=dict)
     """Filled in by the layers: the checkpoint names that take more than a copy.
 
@@ -116,6 +119,7 @@ class Batch:
     """For a model with an `image_encoder`, in every step that reads a prompt."""
     coordinates: Tensor | None = None
     """int64 `[tokens, axes]`, if the `image_encoder` has axes. Each is at most the position."""
+    recur: Recur | None = None
 
 
 class Model(ABC):
@@ -134,6 +138,11 @@ class Model(ABC):
 
     def __init__(self, context: ModelContext) -> None:
         self.context = context
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether it has state that only moves on: no prefix is reused, and no token taken back."""
+        return bool(self.context.recurrent_layers)
 
     def weight_name(self, stored_name: str) -> str | None:
         """A stored tensor's key in the context's `weights` or `conversions`. None skips it."""

@@ -90,6 +90,16 @@ class MemoryOptions:
     disable_hybrid_swa_memory: bool = option(
         False, "Keep one pool for all layers, so that sliding ones free no page early."
     )
+    max_mamba_cache_size: int | None = option(
+        None, "How many requests hold recurrent state, and so run, at once.", minimum=1
+    )
+    mamba_full_memory_ratio: float | None = option(
+        None,
+        "The most memory for recurrent state, as a multiple of that for KV, unless a number of "
+        "requests is given. Default: 0.9.",
+        minimum=0.001,
+        maximum=1000,
+    )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Chooses and builds the providers that run in the step loop."""
 
+import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -38,6 +39,8 @@ from graftwork.runner.pooling import PoolingModel
 from graftwork.runner.quantization import choose_quantization, require_packed, with_quantization
 from graftwork.runner.sizing import MAIN, SLIDING, Sizes
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
+
+logger = logging.getLogger("graftwork")
 
 _DTYPES = {
     "half": "float16",
@@ -186,11 +189,21 @@ class Assembly:
             )
         return entry
 
+    def cache_entry(self, model: Model) -> Entry:
+        if not model.recurrent:
+            return self._setup.choose("cache")
+        named, none = self._setup.named("cache"), self._setup.lookup("cache", "none")
+        why = f"{model.context.config.architecture} has recurrent layers, so no prefix is reused."
+        if named not in (None, none):
+            raise ConfigurationError(f"The {named} can't be used: {why} Leave cache_backend unset.")
+        logger.info("%s", why)
+        return none
+
     def scheduler(
-        self, config: SchedulerConfig, num_pages: Sequence[int], sizes: Sizes
+        self, config: SchedulerConfig, cache: Entry, num_pages: Sequence[int], sizes: Sizes
     ) -> Scheduler:
         page_size = sizes.page_size
-        cache, policy = self._setup.choose("cache"), self.policy_entry(bool(config.priority_sign))
+        policy = self.policy_entry(bool(config.priority_sign))
         self.resolved |= {"cache_backend": cache.name, "schedule_policy": policy.name}
         pool = PagePool(
             num_pages[MAIN],

@@ -49,7 +49,8 @@ class Memory:
         self._runner = runner = warmup.runner
         self._tensors = runner.model.context.weights
         self.weights = _Region(self._tensors.values())
-        self._kv = _Region(t for kv in runner.attention.kv for t in (kv.keys, kv.values))
+        pools = [t for kv in runner.attention.kv for t in (kv.keys, kv.values)]
+        self._kv = _Region(pools + (runner.states.pools if runner.states else []))
         self._recorded = True
         self._backup: dict[str, Tensor] = {}
         self._unwritten: set[str] = set()

@@ -13,6 +13,7 @@ from graftwork.runner.images import ImageStage
 from graftwork.runner.inputs import StepInputs
 from graftwork.runner.logprobs import ROWS_AT_ONCE, Scores
 from graftwork.runner.pooling import PooledDownload, Pooler
+from graftwork.runner.recurrence import RecurrentStates
 from graftwork.runner.replay import Replayer, bucket
 from graftwork.runner.rows import RowTables
 from graftwork.runner.sampling import Draw, SamplingStage
@@ -47,6 +48,7 @@ class Runner:
     hidden_states: HiddenStates
     pooler: Pooler | None = None
     images: ImageStage | None = None
+    states: RecurrentStates | None = None
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         num_tokens = len(plan.rows) + sum(chunk.num_tokens for chunk in plan.chunks)
@@ -59,6 +61,8 @@ class Runner:
             self.images.write(plan, size)
         self.sampling.prepare(plan)
         variant = self.attention.prepare(plan, size)
+        if self.states:
+            self.states.prepare(plan, size)
         forward = partial(self._forward if plan.chunks else self._decode, size)
         if self.pooler and (whole_prompts := self.pooler.prepare(plan)):
             forward = partial(self._forward, size, whole_prompts)
@@ -99,6 +103,7 @@ class Runner:
                 whole_prompts=whole_prompts,
                 images=images,
                 coordinates=coordinates,
+                recur=self.states.recur if self.states else None,
             )
         )
 

@@ -17,6 +17,7 @@ _DEFAULT_RATIO = 0.5
 _RATIO_IF_ALL_SLIDE = 1 / 8
 # More than every row can hold at once would serve only the cache, and costs bookkeeping.
 _MOST_FILLS = 4
+_STATE_RATIO = 0.9
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,24 @@ def sliding_window(
     if options.swa_full_tokens_ratio is not None:
         logger.warning("swa_full_tokens_ratio has no effect, as no layer frees its old pages.")
     return None
+
+
+def recurrent_rows(
+    options: MemoryOptions, most: int, asked: bool, budget: int, slot_bytes: int
+) -> int:
+    """How many requests may hold state: `most`, or fewer if the user `asked` for no number."""
+    if not (asked or options.max_mamba_cache_size):
+        ratio = options.mamba_full_memory_ratio or _STATE_RATIO
+        most = max(1, min(most, int(budget * ratio / (1 + ratio)) // slot_bytes - 1))
+    elif options.mamba_full_memory_ratio:
+        logger.warning("mamba_full_memory_ratio has no effect, as a number of requests is given.")
+    if (needed := (most + 1) * slot_bytes) >= budget:
+        raise ConfigurationError(
+            f"Recurrent state for {most} running requests takes {needed / 2**20:.0f} MiB, and "
+            f"{max(budget, 0) / 2**20:.0f} MiB is left for it and KV. Lower max_running_requests "
+            "or max_mamba_cache_size, or raise mem_fraction_static."
+        )
+    return most
 
 
 def pool_pages(

@@ -40,11 +40,19 @@ from graftwork.runner.loop import StepLoop
 from graftwork.runner.memory import Memory
 from graftwork.runner.pooling import Pooler, PoolingModel
 from graftwork.runner.processors import Processors
+from graftwork.runner.recurrence import RecurrentStates
 from graftwork.runner.replay import Replayer
 from graftwork.runner.rows import RowTables
 from graftwork.runner.runner import Runner
 from graftwork.runner.sampling import SamplingStage
-from graftwork.runner.sizing import MAIN, Sizes, choose_page_size, pool_pages, sliding_window
+from graftwork.runner.sizing import (
+    MAIN,
+    Sizes,
+    choose_page_size,
+    pool_pages,
+    recurrent_rows,
+    sliding_window,
+)
 from graftwork.runner.stages import Stages, StageTimer
 from graftwork.runner.tracing import Tracer
 from graftwork.runner.updates import Updates
@@ -107,6 +115,8 @@ def _start(
     loader = assembly.loader()
     config = loader.config()
     model = assembly.model(platform, config)
+    cache = assembly.cache_entry(model)
+    scheduling = _bound_by_states(scheduling, memory, model)
     pooling = model.info if isinstance(model, PoolingModel) else None
     if pooling and pooling.bidirectional:
         scheduling = replace(scheduling, chunked=False)
@@ -124,10 +134,19 @@ def _start(
 
     warmup = Warmup(runner, sizes.max_requests, sizes.max_prompt_tokens, length)
     page_bytes = runner.attention.page_bytes
-    num_pages = pool_pages(memory, sizes, platform.kv_budget(warmup.rehearse), page_bytes)
+    budget, state_bytes = platform.kv_budget(warmup.rehearse), 0
+    if states := runner.states:
+        asked = bool(setup.get(SchedulingOptions).max_running_requests)
+        rows = recurrent_rows(memory, sizes.max_requests, asked, budget, states.slot_bytes)
+        states.allocate(rows)
+        state_bytes, warmup.max_requests = (rows + 1) * states.slot_bytes, rows
+        sizes = replace(sizes, max_requests=rows)
+        scheduling = replace(scheduling, max_running_requests=rows)
+        logger.info("Recurrent state for %d requests takes %.2f GiB.", rows, state_bytes / _GIB)
+    num_pages = pool_pages(memory, sizes, budget - state_bytes, page_bytes)
     runner.attention.allocate(num_pages)
     warmup.record(show_progress)
-    scheduler = assembly.scheduler(scheduling, num_pages, sizes)
+    scheduler = assembly.scheduler(scheduling, cache, num_pages, sizes)
     stages = Stages(scheduler.plan, runner.launch, runner.sample, runner.collect, scheduler.commit)
     control = _build_control(setup, scheduler, warmup, stages, cleanup)
     scheduler.prerequisites.append(grammars)
@@ -140,6 +159,7 @@ def _start(
         "weight": sum(weight.nbytes for weight in model.context.weights.values()) / _GIB,
         "kvcache": sum(map(mul, num_pages, page_bytes)) / _GIB,
         "token_capacity": pool_tokens,
+        **({"recurrent_state": state_bytes / _GIB} if state_bytes else {}),
     }
     logger.info(
         "Weights take %(weight).2f GiB, and %(token_capacity)d tokens of KV %(kvcache).2f GiB.",
@@ -236,6 +256,18 @@ def _scheduler_config(setup: Setup, platform: Platform) -> SchedulerConfig:
     )
 
 
+def _bound_by_states(
+    config: SchedulerConfig, options: MemoryOptions, model: Model
+) -> SchedulerConfig:
+    limit = options.max_mamba_cache_size
+    if model.recurrent and limit:
+        return replace(config, max_running_requests=min(config.max_running_requests, limit))
+    if not model.recurrent and (limit or options.mamba_full_memory_ratio):
+        name = "max_mamba_cache_size" if limit else "mamba_full_memory_ratio"
+        logger.warning("%s has no effect, as no layer is recurrent.", name)
+    return config
+
+
 def _build_runner(
     assembly: Assembly, platform: Platform, model: Model, sizes: Sizes, grammars: GrammarLibrary
 ) -> Runner:
@@ -280,6 +312,7 @@ def _build_runner(
     )
     encoder = model.image_encoder
     images = ImageStage(platform, encoder, layout.dtype, sizes) if encoder else None
+    states = RecurrentStates(platform, model.context, replayer, sizes) if model.recurrent else None
     return Runner(
         platform,
         model,
@@ -291,4 +324,5 @@ def _build_runner(
         hidden_states,
         pooler,
         images,
+        states,
     )

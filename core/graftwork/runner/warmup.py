@@ -1,6 +1,7 @@
 """Made-up steps that run while no request does: to measure memory, compile and record.
 
-They all take over row 0 and fill it with the padding page, so they write no real KV.
+They all take over row 0 and fill it with the padding page, so they write no real KV. The row's
+recurrent state is spoilt, and reset for its next request.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Attention and experts as their contracts define them, written for clarity alone."""
+"""Attention, experts and recurrences as their contracts define them, written for clarity alone."""
 
 import math
 
@@ -64,6 +64,26 @@ def plain_experts(x: Tensor, weights: Tensor, experts: Experts) -> Tensor:
     if experts.down_bias is not None:
         results += experts.down_bias
     return torch.einsum("te,teh->th", weights, results)
+
+
+def plain_conv(x: Tensor, weight: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """One token's result, and the state after it."""
+    window = torch.cat([state, x[None]])
+    total = (window * weight.T).sum(0)
+    return total * total.sigmoid(), window[1:]
+
+
+def plain_delta(qkv: Tensor, gates: Tensor, decay: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """One token's result, and the state after it."""
+    heads, key_dim, value_dim = state.shape
+    qk = qkv[: -heads * value_dim].view(2, -1, key_dim)
+    qk = qk / (qk.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+    q, k = qk.repeat_interleave(heads // qk.shape[1], dim=1)
+    v, (b, a) = qkv[-heads * value_dim :].view(heads, -1), gates.view(2, heads)
+    state = state * (-decay[0].exp() * (a + decay[1]).exp().log1p()).exp()[:, None, None]
+    error = v - torch.einsum("hk,hkv->hv", k, state)
+    state = state + torch.einsum("h,hk,hv->hkv", b.sigmoid(), k, error)
+    return torch.einsum("hk,hkv->hv", q, state).flatten() / math.sqrt(key_dim), state
 
 
 def _among_best(x: Tensor, count: int) -> Tensor:

@@ -130,6 +130,12 @@ class PlatformContract(TensorContract):
             [value] * 4 for value in (3, 2, 5, 5)
         ]
 
+    def test_recording_does_no_work(self, platform: Platform, recorder: Recorder) -> None:
+        count = platform.upload(np.zeros(4, dtype=np.float32))
+        count.add_(1)
+        replay = recorder.record(lambda: count.add_(1))
+        assert platform.download(replay()).wait().tolist() == [2] * 4
+
     def test_interruptions_run_anew_in_each_replay(
         self, platform: Platform, recorder: Recorder
     ) -> None:

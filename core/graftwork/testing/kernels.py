@@ -21,6 +21,7 @@ from graftwork.api import (
     ModelContext,
 )
 from graftwork.api.kernels import Experts, Routing
+from graftwork.testing import recurrent
 from graftwork.testing.formulas import plain_experts, plain_gate, plain_route
 from graftwork.testing.tensors import TensorContract, Tensors
 
@@ -391,13 +392,16 @@ CASES: list[Callable[[Bench], Case]] = [
 ]
 
 
-@pytest.mark.parametrize("make_case", CASES)
+each_case = pytest.mark.parametrize("make_case", CASES)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 class KernelContract(TensorContract):
     """Ops that the provider lacks go to the platform's preferred providers, as in an engine."""
 
     kind = "kernels"
 
+    @each_case
     def test_matches_the_reference(
         self, tensors: Tensors, shape: str, make_case: Callable[[Bench], Case]
     ) -> None:
@@ -405,6 +409,7 @@ class KernelContract(TensorContract):
         for count in TOKEN_COUNTS:
             tensors.assert_close(case.run(*(x[:count] for x in case.inputs)), case.expected[:count])
 
+    @each_case
     def test_deterministic_result_ignores_the_batch(
         self, tensors: Tensors, shape: str, make_case: Callable[[Bench], Case]
     ) -> None:
@@ -416,6 +421,12 @@ class KernelContract(TensorContract):
             chosen = tensors.shuffled(len(together))[:count]
             result = case.run(*(x[chosen] for x in case.inputs))
             assert torch.equal(result, together[chosen]), f"A batch of {count} differs."
+
+    @pytest.mark.parametrize("check", [recurrent.check_causal_conv, recurrent.check_gated_delta])
+    def test_recurrent_ops_go_on_from_their_state(
+        self, tensors: Tensors, shape: str, check: Callable[..., None]
+    ) -> None:
+        check(self._bench(tensors, shape).kernels, tensors, recurrent.SHAPES[shape])
 
     def _bench(self, tensors: Tensors, shape: str, *, deterministic: bool = False) -> Bench:
         context = KernelContext(

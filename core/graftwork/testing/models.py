@@ -22,6 +22,7 @@ from graftwork.api import (
     Model,
     ModelContext,
     Platform,
+    Sequences,
     Source,
     WeightRequest,
 )
@@ -161,6 +162,13 @@ class _Bench:
             for length in _LENGTHS
         ]
         self._kv = [self._layer(spec) for spec in context.attention_layers]
+        self._states = [
+            [
+                torch.empty(len(_LENGTHS), *shape, dtype=dtype, device=context.device)
+                for shape, dtype in spec.states
+            ]
+            for spec in context.recurrent_layers
+        ]
 
     def step(self, spans: Sequence[Span], padding: int = 0) -> list[Tensor]:
         """The logits at each span's positions."""
@@ -178,6 +186,7 @@ class _Bench:
             slots=[slots] * len(self._kv),
             kv=self._kv,
             attend=partial(self._attend, spans),
+            recur=partial(self._recur, spans),
         )
         hidden = self._model.forward(batch)
         assert len(hidden) == len(token_ids)
@@ -205,4 +214,25 @@ class _Bench:
             own = slice(offset, offset := offset + end - start)
             keys, values = kv.keys[request + 1, :end], kv.values[request + 1, :end]
             out[own] = plain_attention(spec, queries[own], keys, values, sinks)
+        return out
+
+    def _recur(
+        self, spans: Sequence[Span], layer: int, advance: Callable[..., Tensor], *inputs: Tensor
+    ) -> Tensor:
+        spec, states = self._context.recurrent_layers[layer], self._states[layer]
+        assert tuple(x.shape[1] for x in inputs) == spec.input_widths
+        out = inputs[0].new_full((len(inputs[0]), spec.output_width), torch.nan)
+        integers = partial(torch.tensor, dtype=torch.int32, device=out.device)
+        offset = 0
+        for request, start, end in spans:
+            for state in () if start else states:
+                state[request] = 0
+            slots, count = integers([request]), end - start
+            sequences = Sequences(slots=slots, bounds=integers([0, count]), lengths=[count])
+            own = slice(offset, offset := offset + count)
+            out[own] = advance(
+                sequences if count > 1 else Sequences(slots=slots),
+                states,
+                *(x[own] for x in inputs),
+            )
         return out

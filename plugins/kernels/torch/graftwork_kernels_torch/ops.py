@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graftwork.api import Experts, Kernels, LayerKV, Packed, Routing
+from graftwork.api import Experts, Kernels, LayerKV, Packed, Routing, Sequences
 from graftwork.layers import store_in_pool
+from graftwork_kernels_torch import recurrent
 
 # So many weights are unpacked at a time, which keeps them in a processor's cache.
 _UNPACKED_AT_ONCE = 2**20
@@ -79,6 +80,14 @@ class TorchKernels(Kernels):
         index = slots.long()
         store_in_pool(kv.keys, index, keys)
         store_in_pool(kv.values, index, values)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, sequences: Sequences) -> Tensor:
+        return recurrent.causal_conv(x, weight, state, sequences)
+
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, decay: Tensor, state: Tensor, sequences: Sequences
+    ) -> Tensor:
+        return recurrent.gated_delta(qkv, gates, decay, state, sequences)
 
     def _expert(self, x: Tensor, experts: Experts, index: int) -> Tensor:
         gate_up_bias, down_bias = (

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from graftwork.api import Batch, Experts, KernelContext, Kernels, Packed, Routing
+from graftwork.api import Batch, Experts, KernelContext, Kernels, Packed, Routing, Sequences
 from graftwork.layers import (
     AttentionInput,
     GatedProjection,
@@ -15,6 +15,8 @@ from graftwork.layers import (
     RMSNorm,
 )
 from graftwork_kernels_triton import matvec, rowwise
+from graftwork_kernels_triton.convolution import causal_conv
+from graftwork_kernels_triton.delta import gated_delta
 from graftwork_kernels_triton.device import describe
 from graftwork_kernels_triton.experts import add_by_expert, add_by_token
 from graftwork_kernels_triton.heads import finish_heads
@@ -61,6 +63,14 @@ class TritonKernels(Kernels):
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
         return self._add_experts(x, ids, weights, experts, x.new_zeros(x.shape))
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, sequences: Sequences) -> Tensor:
+        return causal_conv(self._gpu, x, weight, state, sequences)
+
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, decay: Tensor, state: Tensor, sequences: Sequences
+    ) -> Tensor:
+        return gated_delta(self._gpu, qkv, gates, decay, state, sequences)
 
     def _mixture_of_experts(self, block: MixtureOfExperts, hidden: Tensor) -> Tensor:
         x, router = self.rms_norm(hidden, block.norm.weight, block.norm.eps), block.router

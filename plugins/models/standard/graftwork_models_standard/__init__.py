@@ -1,8 +1,20 @@
 """The model architectures that are built from `graftwork.layers`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from graftwork.api import Capability, Provider, hookimpl
+from graftwork.api import Capability, Provider, hookimpl, option
+
+
+@dataclass(frozen=True)
+class RecurrentOptions:
+    """Qwen3-Next and Qwen3.5."""
+
+    mamba_ssm_dtype: Literal["float32", "bfloat16", "float16"] = option(
+        "float32", "The type in which a recurrent layer's state is kept between steps."
+    )
+
 
 _USUAL = (Capability.POOLING, Capability.QUANTIZATION)
 
@@ -33,10 +45,20 @@ def graftwork_models() -> Iterator[Provider]:
     yield _provider("gpt_oss", "gpt_oss:GptOss", "gpt-oss")
     yield _provider("deepseek_v2", "deepseek:DeepseekV2", "DeepSeek V2", deterministic=False)
     yield _provider("deepseek_v3", "deepseek:DeepseekV3", "DeepSeek V3 and R1", deterministic=False)
+    yield _hybrid("qwen3_next", "Qwen3Next", "Qwen3-Next")
+    yield _hybrid("qwen3_5", "Qwen3_5", "The dense Qwen3.5 models, for text alone")
+    yield _hybrid("qwen3_5_moe", "Qwen3_5Moe", "Qwen3.5 with experts, for text alone")
     yield _encoder("bert", "BERT, to embed, classify or rerank", "Bert")
     yield _encoder(
         "roberta", "RoBERTa and XLM-RoBERTa, to embed, classify or rerank", "Roberta", "XLMRoberta"
     )
+
+
+def _hybrid(name: str, family: str, summary: str) -> Provider:
+    heads = ("ForConditionalGeneration", "TextModel", "TextForSequenceClassification")
+    also = tuple(family + head for head in heads)
+    provider = _provider(name, f"qwen3_next:{family}", summary, also=also, deterministic=False)
+    return replace(provider, options=RecurrentOptions)
 
 
 def _encoder(name: str, summary: str, *families: str) -> Provider:

@@ -34,6 +34,13 @@ def parse(values: Mapping[str, Any], into: type[T], where: str = "config") -> T:
         ) from None
 
 
+def text_values(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The keys of a multimodal checkpoint's language model. Those at the top level win."""
+    if isinstance(text := values.get("text_config"), dict):
+        return text | {key: value for key, value in values.items() if value is not None}
+    return values
+
+
 class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
     """Defaults, here and in subclasses, are those that transformers gives to an omitted key."""
 

@@ -18,6 +18,7 @@ from graftwork_models_standard.config import (
     activation_named,
     interleaved_layers,
     parse,
+    text_values,
     windows_by_type,
 )
 from graftwork_models_standard.decoder import Decoder, Extras, FeedForward, SelfAttention
@@ -134,9 +135,7 @@ class Gemma3(Gemma[Gemma3Config]):
     renames = {"model.language_model.": "model.", "language_model.": ""}
 
     def __init__(self, context: ModelContext) -> None:
-        values = context.config.values
-        if isinstance(text := values.get("text_config"), dict):
-            values = text | {key: value for key, value in values.items() if value is not None}
+        values = text_values(context.config.values)
         super().__init__(context, parse(values, Gemma3Config), head_norms=True)
 
     def weight_name(self, stored_name: str) -> str | None:

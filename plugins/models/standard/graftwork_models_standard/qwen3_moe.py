@@ -1,7 +1,7 @@
 """Qwen3 with a mixture of experts in some or all of its layers."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 from torch import Tensor
@@ -47,16 +47,17 @@ class Qwen3MoeConfig(DecoderConfig, kw_only=True, frozen=True):
         return [self.sliding_window if self.use_sliding_window else None] * self.num_hidden_layers
 
 
-class Qwen3Moe(Decoder[Qwen3MoeConfig]):
-    def __init__(self, context: ModelContext) -> None:
-        config = parse(context.config.values, Qwen3MoeConfig)
-        bias = config.attention_bias
-        super().__init__(context, config, Extras(qkv_bias=bias, output_bias=bias, head_norms=True))
+Config = TypeVar("Config", bound=Qwen3MoeConfig)
 
+
+class QwenWithExperts(Decoder[Config]):
     def feed_forward(self, index: int, layer: str) -> Callable[[Tensor], Tensor]:
-        context, config = self.context, self.config
-        if config.is_dense(index):
+        if self.config.is_dense(index):
             return super().feed_forward(index, layer)
+        return self.routed_experts(layer).run
+
+    def routed_experts(self, layer: str) -> MixtureOfExperts:
+        context, config = self.context, self.config
         shape = config.experts, config.hidden_size, config.moe_intermediate_size
         return MixtureOfExperts(
             context,
@@ -66,4 +67,11 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
             ),
             routing=Routing(top_k=config.num_experts_per_tok, renormalize=config.norm_topk_prob),
             experts=stack_experts(context, f"{layer}.mlp.experts", *shape, config.activation),
-        ).run
+        )
+
+
+class Qwen3Moe(QwenWithExperts[Qwen3MoeConfig]):
+    def __init__(self, context: ModelContext) -> None:
+        config = parse(context.config.values, Qwen3MoeConfig)
+        bias = config.attention_bias
+        super().__init__(context, config, Extras(qkv_bias=bias, output_bias=bias, head_norms=True))
