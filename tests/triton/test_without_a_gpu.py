@@ -17,6 +17,7 @@ pytest.importorskip("triton")
 QUICK = (
     "matches_the_reference and odd or 9x3x64 and (shared_pages or boundaries or phases_agree)"
     " or (extremes or broken or ignores_batch_row or masks) and 12289"
+    " or recurrent_ops and narrow"
     " or e4m3 and (saturates or 9x3x64 and decode)"
 )
 
