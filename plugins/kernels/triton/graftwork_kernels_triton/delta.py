@@ -9,7 +9,8 @@ from graftwork.api import Sequences
 from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, power_of_two
 
 _COLUMNS = 32
-_CHUNK_LEVELS = 5
+# Chunks of 16 tokens. With 32, heads of 128 no longer fit in the registers.
+_CHUNK_LEVELS = 4
 
 
 @triton.jit
