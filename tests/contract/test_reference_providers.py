@@ -2,7 +2,7 @@
 
 import pytest
 
-from graftwork.testing import attention, hardware, kernels, kv_writes, sampling
+from graftwork.testing import attention, hardware, kernels, kv_writes, packed_kernels, sampling
 from tests.support.deferred import Deferred
 
 
@@ -33,6 +33,10 @@ class TestTorchKernelsInFloat16(TestTorchKernels):
 class TestTorchKVWrites(kv_writes.KVWriteContract):
     provider = "torch"
     dtype = "float16"
+
+
+class TestTorchPackedKernels(packed_kernels.PackedKernelContract):
+    provider = "torch"
 
 
 class TestTorchAttention(attention.AttentionContract):

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from graftwork.testing import attention, hardware, kernels, kv_writes, sampling
+from graftwork.testing import attention, hardware, kernels, kv_writes, packed_kernels, sampling
 
 
 class OnCuda:
@@ -32,6 +32,10 @@ class TestKernels(OnCuda, kernels.KernelContract):
 
 
 class TestKVWrites(OnCuda, kv_writes.KVWriteContract):
+    provider = "triton"
+
+
+class TestPackedKernels(OnCuda, packed_kernels.PackedKernelContract):
     provider = "triton"
 
 

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from graftwork import api, layers
 from graftwork.api.kernels import Experts, Routing
 from graftwork.registry import Setup
+from graftwork.testing.packed_kernels import PACKINGS
 
 # Each with the shared memory that a program may use.
 TARGETS = {
@@ -70,9 +71,27 @@ def pool(spec=SPEC, dtype=DTYPE):
     return api.LayerKV(keys, keys, empty(spec.num_heads) if spec.sinks else None)
 
 
-def run_experts():
+def packed(packing, *shape):
+    packing = replace(packing, group=packing.group or shape[-1])
+    codes = empty(*shape[:-1], shape[-1] * packing.bits // 8, dtype=torch.uint8)
+    scales = empty(*shape[:-1], shape[-1] // packing.group, dtype=packing.scale_dtype)
+    table = empty(16, dtype=torch.float32)
+    return api.Packed(packing, codes, scales, scales if packing.offsets else None, values=table)
+
+
+def run_packed():
     kernels = build("kernels", api.KernelContext(platform=PLATFORM, dtype=DTYPE))
-    experts = Experts(gate_up=empty(128, 1536, 2048), down=empty(128, 2048, 768))
+    for name, (packing, *_) in PACKINGS.items():
+        packing = replace(packing, rounds_inputs=name.endswith("rounding"))
+        weight = packed(packing, HIDDEN, 3072)
+        for tokens in (1, 9, 200, 4000):
+            kernels.packed_linear(empty(tokens, 3072), weight, None, empty(tokens, HIDDEN))
+    e2m1 = PACKINGS["e2m1"][0]
+    run_experts(Experts(gate_up=packed(e2m1, 128, 1536, 2048), down=packed(e2m1, 128, 2048, 768)))
+
+
+def run_experts(experts):
+    kernels = build("kernels", api.KernelContext(platform=PLATFORM, dtype=DTYPE))
     grouped = Routing(scoring="sigmoid", num_groups=8, group_best=2, top_groups=4, top_k=8)
     for tokens, routing in [(1, Routing(top_k=8)), (64, grouped), (4096, grouped)]:
         chosen = kernels.route(empty(tokens, 128, dtype=torch.float32), routing)
@@ -173,8 +192,9 @@ def main(name):
     for spec in (SPEC, *SPECIAL):
         run_attention("prefill", deterministic=False, queries=900, spec=spec)
         run_attention("decode", deterministic=False, spec=spec)
-    run_experts()
     run_recurrent()
+    run_experts(Experts(gate_up=empty(128, 1536, 2048), down=empty(128, 2048, 768)))
+    run_packed()
     run_sampler()
     if name == "sm_86":
         with pytest.raises(api.ConfigurationError, match="Use fp8_e5m2"):

@@ -5,7 +5,7 @@ Its bfloat16 arithmetic is wrong, so that type is left to `tests/gpu`.
 
 import pytest
 
-from graftwork.testing import attention, kernels, kv_writes, sampling
+from graftwork.testing import attention, kernels, kv_writes, packed_kernels, sampling
 from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 
@@ -17,6 +17,10 @@ class TestKernels(kernels.KernelContract):
 
 
 class TestKVWrites(kv_writes.KVWriteContract):
+    provider = "triton"
+
+
+class TestPackedKernels(packed_kernels.PackedKernelContract):
     provider = "triton"
 
 

@@ -19,6 +19,7 @@ QUICK = (
     " or (extremes or broken or ignores_batch_row or masks) and 12289"
     " or recurrent_ops and narrow"
     " or e4m3 and (saturates or 9x3x64 and decode)"
+    " or int4-small and (linear or experts)"
 )
 
 

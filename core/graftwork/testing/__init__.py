@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from graftwork.testing.middleware import MiddlewareContract
     from graftwork.testing.models import ModelContract
     from graftwork.testing.observers import ObserverContract
+    from graftwork.testing.packed_kernels import PackedKernelContract
     from graftwork.testing.parsers import ReasoningParserContract, ToolParserContract
     from graftwork.testing.processors import LogitProcessorContract
     from graftwork.testing.sampling import SamplerContract
@@ -44,6 +45,7 @@ __all__ = [
     "MiddlewareContract",
     "ModelContract",
     "ObserverContract",
+    "PackedKernelContract",
     "PlatformContract",
     "PolicyContract",
     "ReasoningParserContract",
@@ -66,6 +68,7 @@ _MODULES = {
     "MiddlewareContract": "middleware",
     "ModelContract": "models",
     "ObserverContract": "observers",
+    "PackedKernelContract": "packed_kernels",
     "PlatformContract": "hardware",
     "PolicyContract": "scheduling",
     "ReasoningParserContract": "parsers",

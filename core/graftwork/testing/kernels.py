@@ -429,13 +429,21 @@ class KernelContract(TensorContract):
         check(self._bench(tensors, shape).kernels, tensors, recurrent.SHAPES[shape])
 
     def _bench(self, tensors: Tensors, shape: str, *, deterministic: bool = False) -> Bench:
-        context = KernelContext(
-            platform=tensors.platform, dtype=tensors.dtype, deterministic=deterministic
-        )
-        for entry in reversed(self.engine_setup.preferred(self.kind)):
-            if entry.name != self.entry.name:
-                context = replace(context, fallback=self.engine_setup.build(entry, context))
-        return Bench(self.build(context), tensors, SHAPES[shape])
+        kernels = build_kernels(self, tensors, deterministic=deterministic)
+        return Bench(kernels, tensors, SHAPES[shape])
+
+
+def build_kernels(
+    suite: TensorContract, tensors: Tensors, *, deterministic: bool = False
+) -> Kernels:
+    context = KernelContext(
+        platform=tensors.platform, dtype=tensors.dtype, deterministic=deterministic
+    )
+    for entry in reversed(suite.engine_setup.preferred(suite.kind)):
+        if entry.name != suite.entry.name:
+            context = replace(context, fallback=suite.engine_setup.build(entry, context))
+    kernels: Kernels = suite.build(context)
+    return kernels
 
 
 def _refuse_to_attend(layer: int, queries: Tensor, sinks: Tensor | None = None) -> NoReturn:

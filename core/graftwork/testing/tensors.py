@@ -40,11 +40,11 @@ class Tensors:
         host = torch.from_numpy(download.wait())
         return host.double() if floating else host
 
-    def assert_close(self, actual: Tensor, expected: Tensor) -> None:
+    def assert_close(self, actual: Tensor, expected: Tensor, slack: float = 0.0) -> None:
         """Compare host tensors. Rounding errors grow with a token's typical value."""
         assert actual.shape == expected.shape
         typical = expected.flatten(1).square().mean(dim=1, keepdim=True).sqrt()
-        allowed = TOLERANCES[self.dtype] * (typical + expected.flatten(1).abs())
+        allowed = (TOLERANCES[self.dtype] + slack) * (typical + expected.flatten(1).abs())
         errors = (actual - expected).flatten(1).abs()
         wrong = (~(errors <= allowed)).any(dim=1).nonzero().flatten().tolist()
         assert not wrong, f"Rows {wrong} of {len(expected)} are off by up to {errors.max():.3g}."

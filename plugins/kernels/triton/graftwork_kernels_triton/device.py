@@ -23,6 +23,7 @@ class Gpu:
     shared_memory: int
     """Bytes that one program may use."""
     chains: bool
+    multiplies_fp8: bool = False
 
     @cached_property
     def launch(self) -> dict[str, bool]:
@@ -42,6 +43,7 @@ def describe(device: torch.device) -> Gpu:
         processors=facts["multiprocessor_count"],
         shared_memory=facts["max_shared_mem"],
         chains=target.backend == "cuda" and target.arch >= 90,
+        multiplies_fp8=target.backend == "cuda" and target.arch >= 89,
     )
 
 

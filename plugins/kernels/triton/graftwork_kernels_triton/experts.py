@@ -3,17 +3,19 @@
 A choice is an index into the flattened `[tokens, top_k]` ids.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from graftwork.api import Experts
+from graftwork.api import Experts, Packed
 from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, power_of_two
 from graftwork_kernels_triton.matmul import multiply, tile_rows
 from graftwork_kernels_triton.matvec import choose_strip, project
 from graftwork_kernels_triton.routing import sort_choices
 from graftwork_kernels_triton.rowwise import activate
-from graftwork_kernels_triton.tiling import choose_expert_tile
+from graftwork_kernels_triton.tiling import choose_expert_tile, choose_packed_tile
+from graftwork_kernels_triton.unpacking import Layout, operands
 
 
 @triton.jit
@@ -33,6 +35,7 @@ def _gate_up_matvec_kernel(
     x: tl.tensor,
     ids: tl.tensor,
     weight: tl.tensor,
+    layout: Layout,
     bias: tl.tensor,
     inner: tl.tensor,
     stride: tl.tensor,
@@ -50,7 +53,7 @@ def _gate_up_matvec_kernel(
     await_inputs(CHAINED)
     rows = tl.load(ids + choice) * (2 * INNER) + tile_rows(strip, INNER, ROWS, GATED=True)
     own = x + choice // TOP_K * stride
-    result = project(own, weight, bias, None, 0.0, rows, HIDDEN, COLUMNS, CHAINED=False)
+    result = project(own, weight, layout, bias, None, 0.0, rows, HIDDEN, COLUMNS, CHAINED=False)
     gates, ups = result.reshape(ROWS // 2, 2).split()
     targets = strip * (ROWS // 2) + tl.arange(0, ROWS // 2)
     gated = _gate(gates, ups, alpha, limit, ACTIVATION)
@@ -63,6 +66,7 @@ def _down_matvec_kernel(
     ids: tl.tensor,
     shares: tl.tensor,
     weight: tl.tensor,
+    layout: Layout,
     bias: tl.tensor,
     out: tl.tensor,
     HIDDEN: tl.constexpr,
@@ -77,7 +81,7 @@ def _down_matvec_kernel(
     choices = token * TOP_K + tl.minimum(seats, TOP_K - 1)
     await_inputs(CHAINED)
     rows, inputs = tl.load(ids + choices) * HIDDEN + target, inner + choices[:, None] * INNER
-    results = project(inputs, weight, bias, None, 0.0, rows, INNER, COLUMNS, CHAINED=False)
+    results = project(inputs, weight, layout, bias, None, 0.0, rows, INNER, COLUMNS, CHAINED=False)
     total = tl.sum(tl.where(seats < TOP_K, results * tl.load(shares + choices), 0.0))
     cell = out + token * HIDDEN + target
     tl.store(cell, tl.load(cell).to(tl.float32) + total)
@@ -88,16 +92,20 @@ def add_by_token(
 ) -> None:
     """Each choice reads its expert's weights for itself."""
     (tokens, top_k), (_, hidden, width) = ids.shape, experts.down.shape
-    inner, strip = x.new_empty(ids.numel(), width), choose_strip(hidden, gated=True)
+    inner, strip = x.new_empty(ids.numel(), width), choose_strip(experts.gate_up, gated=True)
     _gate_up_matvec_kernel[ceil_div(2 * width, strip.rows), ids.numel()](
-        x, ids, experts.gate_up, experts.gate_up_bias, inner, x.stride(0),
+        x, ids, *operands(experts.gate_up, torch.int32), experts.gate_up_bias, inner, x.stride(0),
         float(experts.alpha), float(experts.limit), hidden, width, top_k, experts.activation,
         strip.rows, strip.columns, num_warps=strip.warps, **gpu.launch,
     )  # fmt: skip
     seats = power_of_two(top_k)
+    columns, warps = min(power_of_two(width), 8192 // seats), 8
+    if isinstance(experts.down, Packed):
+        strip = choose_strip(experts.down)
+        columns, warps = strip.columns, strip.warps
     _down_matvec_kernel[hidden, tokens](
-        inner, ids, shares, experts.down, experts.down_bias, out, hidden, width, top_k,
-        seats, min(power_of_two(width), 8192 // seats), num_warps=8, **gpu.launch,
+        inner, ids, shares, *operands(experts.down, torch.int32), experts.down_bias, out,
+        hidden, width, top_k, seats, columns, num_warps=warps, **gpu.launch,
     )  # fmt: skip
 
 
@@ -107,6 +115,7 @@ def _grouped_kernel(
     order: tl.tensor,
     counts: tl.tensor,
     weight: tl.tensor,
+    layout: Layout,
     bias: tl.tensor,
     out: tl.tensor,
     stride: tl.tensor,
@@ -140,7 +149,7 @@ def _grouped_kernel(
     choices = tl.load(order + tl.sum(tl.where(before, sizes, 0)) + places, real, 0).to(tl.int64)
     rows = expert * outputs * (ROWS // TARGETS) + tile_rows(row_tile, outputs, ROWS, GATED)
     starts = x + choices // CHOICES_PER_INPUT * stride
-    sums = multiply(starts, real, weight, bias, rows, inputs, DEPTH, WHOLE)
+    sums = multiply(starts, real, weight, layout, bias, rows, inputs, DEPTH, WHOLE)
     if GATED:
         gates, ups = sums.reshape(TOKENS, TARGETS, 2).split()
         result = _gate(gates, ups, alpha, limit, ACTIVATION)
@@ -172,21 +181,32 @@ def _combine_kernel(
 
 
 def add_by_expert(
-    gpu: Gpu, x: Tensor, ids: Tensor, shares: Tensor, experts: Experts, out: Tensor
+    gpu: Gpu,
+    x: Tensor,
+    ids: Tensor,
+    shares: Tensor,
+    experts: Experts,
+    out: Tensor,
+    deterministic: bool,
 ) -> None:
     """Each expert's weights are read once for a tile of the tokens that chose it."""
     (tokens, top_k), (count, hidden, width) = ids.shape, experts.down.shape
     choices = ids.numel()
     order, counts = sort_choices(gpu, ids, count)
-    tile = choose_expert_tile(gpu, choices // count, x.itemsize)
-    most_tiles = min(choices // tile.tokens + count, choices)
     for weight, bias, outputs, repeats, activation in (
         (experts.gate_up, experts.gate_up_bias, width, top_k, experts.activation),
         (experts.down, experts.down_bias, hidden, 1, None),
     ):
         (_, rows, inputs), projected = weight.shape, x.new_empty(choices, outputs)
+        if isinstance(weight, Packed):
+            # Some experts get far more than their share.
+            tile = choose_packed_tile(gpu, 2 * choices // count, rows, x.itemsize, deterministic)
+        else:
+            tile = choose_expert_tile(gpu, choices // count, x.itemsize)
+        most_tiles = min(choices // tile.tokens + count, choices)
         _grouped_kernel[ceil_div(rows, tile.rows), most_tiles](
-            x, order, counts, weight, bias, projected, x.stride(0), outputs, inputs,
+            x, order, counts, *operands(weight, torch.uint8), bias, projected,
+            x.stride(0), outputs, inputs,
             float(experts.alpha), float(experts.limit), count, power_of_two(count), repeats,
             activation, tile.tokens, tile.rows, tile.depth, inputs % tile.depth == 0,
             num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,

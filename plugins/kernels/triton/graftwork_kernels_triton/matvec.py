@@ -7,16 +7,18 @@ input exists. So memory stays busy while earlier kernels finish.
 from dataclasses import dataclass
 from functools import cache
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from graftwork.api import Batch
+from graftwork.api import Batch, Packed
 from graftwork.layers import AttentionInput, RMSNorm
 from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, power_of_two
 from graftwork_kernels_triton.heads import load_angles, pair_elements, store_heads
 from graftwork_kernels_triton.matmul import tile_rows
 from graftwork_kernels_triton.rowwise import activate
+from graftwork_kernels_triton.unpacking import Layout, dot_rows, operands
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,22 @@ class Strip:
     warps: int
 
 
+def choose_strip(weight: Tensor | Packed, gated: bool = False) -> Strip:
+    if isinstance(weight, Packed):
+        return _packed_strip(weight.shape[-1], weight.packing.bits)
+    return _plain_strip(weight.shape[-1], gated)
+
+
 @cache
-def choose_strip(inputs: int, gated: bool = False) -> Strip:
+def _packed_strip(inputs: int, bits: int) -> Strip:
+    """A thread takes 16 bytes of every row."""
+    per_warp = 32 * 128 // bits
+    warps = min(power_of_two(ceil_div(inputs, per_warp)), 8)
+    return Strip(8, warps * per_warp, warps)
+
+
+@cache
+def _plain_strip(inputs: int, gated: bool) -> Strip:
     """Whole rows where they fit, so that a program has nothing left to fetch once it may start."""
     width = power_of_two(inputs)
     if width <= 1024:
@@ -41,18 +57,15 @@ def choose_strip(inputs: int, gated: bool = False) -> Strip:
 
 
 @triton.jit
-def project(
+def _dot_plain_rows(
     x: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
     norm: tl.tensor,
-    eps: tl.tensor,
     rows: tl.tensor,
     INPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHAINED: tl.constexpr,
-) -> tl.tensor:
-    """The float32 outputs `rows` for the token at `x`, which is first normalized if asked."""
+) -> tl.tuple:
     columns = tl.arange(0, COLUMNS)[None, :]
     starts = weight + rows.to(tl.int64)[:, None] * INPUTS
     squares = tl.zeros((1, COLUMNS), tl.float32)
@@ -69,6 +82,27 @@ def project(
             squares += values * values
             values *= scale.to(tl.float32)
         sums += strip.to(tl.float32) * values
+    return sums, squares
+
+
+@triton.jit
+def project(
+    x: tl.tensor,
+    weight: tl.tensor,
+    layout: Layout,
+    bias: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> tl.tensor:
+    """The float32 outputs `rows` for the token at `x`, which is first normalized if asked."""
+    if weight.dtype.element_ty.is_floating():  # Triton can't compare a tuple with None.
+        sums, squares = _dot_plain_rows(x, weight, norm, rows, INPUTS, COLUMNS, CHAINED)
+    else:
+        sums, squares = dot_rows(x, weight, layout, norm, rows, INPUTS, COLUMNS, CHAINED)
     result = tl.sum(sums, 1)
     if norm is not None:
         result *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
@@ -81,6 +115,7 @@ def project(
 def _matvec_kernel(
     x: tl.tensor,
     weight: tl.tensor,
+    layout: Layout,
     bias: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
@@ -100,7 +135,8 @@ def _matvec_kernel(
     TARGETS: tl.constexpr = ROWS if ACTIVATION is None else ROWS // 2
     targets = strip * TARGETS + tl.arange(0, TARGETS)
     rows = tile_rows(strip, outputs, ROWS, GATED=ACTIVATION is not None)
-    result = project(x + token * stride, weight, bias, norm, eps, rows, INPUTS, COLUMNS, CHAINED)
+    own = x + token * stride
+    result = project(own, weight, layout, bias, norm, eps, rows, INPUTS, COLUMNS, CHAINED)
     if ACTIVATION is not None:
         gates, ups = result.reshape(ROWS // 2, 2).split()
         result = activate(gates, ACTIVATION) * ups
@@ -113,27 +149,29 @@ def _matvec_kernel(
 def matvec(
     gpu: Gpu,
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Packed,
     bias: Tensor | None,
     out: Tensor,
-    *,
-    norm: RMSNorm | None = None,
-    activation: str | None = None,
-    accumulate: bool = False,
-) -> None:
+    norm: RMSNorm | None,
+    activation: str | None,
+    accumulate: bool,
+) -> Tensor:
     """Project into the contiguous `out`, through a gate if there is an `activation`."""
-    tokens, strip = x.shape[0], choose_strip(weight.shape[1], gated=bool(activation))
+    tokens, strip = x.shape[0], choose_strip(weight, gated=bool(activation))
     _matvec_kernel[(tokens * ceil_div(weight.shape[0], strip.rows),)](
-        x, weight, bias, norm.weight if norm else None, norm.eps if norm else 0.0,
+        x, *operands(weight, torch.int32), bias,
+        norm.weight if norm else None, norm.eps if norm else 0.0,
         out, x.stride(0), tokens, out.shape[1], weight.shape[1], activation, accumulate,
         strip.rows, strip.columns, num_warps=strip.warps, **gpu.launch,
     )  # fmt: skip
+    return out
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _qkv_kernel(
     x: tl.tensor,
     weight: tl.tensor,
+    layout: Layout,
     bias: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
@@ -165,7 +203,8 @@ def _qkv_kernel(
     rows = heads * HEAD_DIM + elements
     slot = tl.load(slots + token)
     cos, sin = load_angles(table, tl.load(positions + token), pairs, ROTATED)
-    plain = project(x + token * stride, weight, bias, norm, eps, rows, INPUTS, COLUMNS, CHAINED)
+    own = x + token * stride
+    plain = project(own, weight, layout, bias, norm, eps, rows, INPUTS, COLUMNS, CHAINED)
     a, b = plain.reshape(ROWS // 2, 2).split()
     turned = plain * cos + tl.join(-b, a).reshape(ROWS) * sin
     store_heads(
@@ -178,11 +217,11 @@ def attention_input(gpu: Gpu, block: AttentionInput, hidden: Tensor, batch: Batc
     """All of a block that has no per-head norms, in one kernel."""
     spec, kv, table = block.spec, batch.kv[block.layer], block.rotary.table
     slots = batch.slots[block.layer]
-    tokens, weight = hidden.shape[0], block.qkv.plain_weight
-    strip = choose_strip(weight.shape[1])
+    tokens, weight = hidden.shape[0], block.qkv.weight
+    strip = choose_strip(weight)
     queries = hidden.new_empty(tokens, spec.num_heads, spec.head_dim)
     _qkv_kernel[(tokens * ceil_div(weight.shape[0], strip.rows),)](
-        hidden, weight, block.qkv.bias, block.norm.weight, block.norm.eps,
+        hidden, *operands(weight, torch.int32), block.qkv.bias, block.norm.weight, block.norm.eps,
         table, batch.positions, slots, queries, kv.keys, kv.values, hidden.stride(0), tokens,
         weight.shape[1], spec.num_heads, spec.num_kv_heads, spec.head_dim, table.shape[1] // 2,
         strip.rows, strip.columns, num_warps=strip.warps, **gpu.launch,

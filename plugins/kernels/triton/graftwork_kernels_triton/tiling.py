@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from graftwork_kernels_triton.device import Gpu, ceil_div
+from graftwork_kernels_triton.device import Gpu, ceil_div, power_of_two
 from graftwork_kernels_triton.matmul import Tile
 
 # Finest first. All have at least 64 tokens, so that all use the same matrix instruction.
@@ -27,16 +27,36 @@ def choose_tile(
     shallow_gate = gated and inputs <= 1024 and tokens >= 1024
     if not (deterministic or memory_bound or shallow_gate):
         return None
-    one_wave = (
-        tile
-        for tile in _ONE_WAVE
-        if ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows) <= gpu.processors
-    )
-    return _fit(gpu, next(one_wave, _FEW_TOKENS if tokens <= 64 else _MANY_TOKENS), itemsize)
+    wide = _FEW_TOKENS if tokens <= 64 else _MANY_TOKENS
+    return _fit(gpu, _one_wave(gpu, tokens, rows) or wide, itemsize)
+
+
+@lru_cache(maxsize=4096)
+def choose_rounded_tile(gpu: Gpu, tokens: int, rows: int, grouped: bool) -> Tile:
+    """For 8-bit inputs. Scales by group need a depth of one group, and twice the registers."""
+    many = _ONE_WAVE[-1] if grouped else _MANY_TOKENS
+    tile = _fit(gpu, _one_wave(gpu, tokens, rows) or (_FEW_TOKENS if tokens <= 64 else many), 1)
+    return replace(tile, depth=128) if grouped else tile
+
+
+@lru_cache(maxsize=4096)
+def choose_packed_tile(
+    gpu: Gpu, tokens: int, rows: int, itemsize: int, deterministic: bool
+) -> Tile:
+    """Each tile of tokens unpacks the weights again, so one tile takes as many as it can."""
+    height = 64 if deterministic else min(max(power_of_two(tokens), 16), 128)
+    return _fit(gpu, Tile(tokens=height, rows=64, depth=128, warps=4, stages=4), itemsize)
 
 
 def choose_expert_tile(gpu: Gpu, tokens_each: int, itemsize: int) -> Tile:
     return _fit(gpu, _FEW_TOKENS if tokens_each <= 96 else _MANY_TOKENS, itemsize)
+
+
+def _one_wave(gpu: Gpu, tokens: int, rows: int) -> Tile | None:
+    for tile in _ONE_WAVE:
+        if ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows) <= gpu.processors:
+            return tile
+    return None
 
 
 def _fit(gpu: Gpu, tile: Tile, itemsize: int) -> Tile:
