@@ -82,24 +82,29 @@ def _multiply_alike(
 
 
 @triton.jit
-def _multiply_unpacking(
+def multiply_unpacking(
     starts: tl.tensor,
     real: tl.tensor,
     codes: tl.tensor,
     layout: Layout,
     rows: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
     inputs: tl.tensor,
     DEPTH: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> tl.tensor:
-    """The weights go on the left, the only side that Hopper's matrix units read from registers."""
+    """Sums over the inputs from `first` to `end`.
+
+    The weights go on the left, the only side that Hopper's matrix units read from registers.
+    """
     columns = tl.arange(0, DEPTH)[None, :]
     sums = tl.zeros((rows.shape[0], starts.shape[0]), tl.float32)
-    for offset in range(0, inputs, DEPTH):
+    for offset in range(first, end, DEPTH):
         inside = real if WHOLE else real & (columns < inputs - offset)
         x = tl.load(starts + offset + columns, inside, 0.0)
-        tile = load_tile(codes, layout, rows, offset, inputs, DEPTH, WHOLE)
-        sums = tl.dot(tile.to(x.dtype), x.trans(), sums, input_precision="ieee")
+        tile = load_tile(codes, layout, rows, offset, inputs, DEPTH, WHOLE, x.dtype)
+        sums = tl.dot(tile, x.trans(), sums, input_precision="ieee")
     return sums.trans()
 
 
@@ -119,7 +124,9 @@ def multiply(
 ) -> tl.tensor:
     """The float32 outputs `rows` for the tokens at `starts`, a column of pointers."""
     if weight.dtype.element_ty.is_uint8():
-        sums = _multiply_unpacking(starts, real, weight, layout, rows, inputs, DEPTH, WHOLE)
+        sums = multiply_unpacking(
+            starts, real, weight, layout, rows, 0, inputs, inputs, DEPTH, WHOLE
+        )
     else:
         sums = _multiply_alike(starts, real, weight, layout, rows, inputs, DEPTH, WHOLE, GROUPED)
     if input_scales is not None:

@@ -40,7 +40,9 @@ def choose_strip(weight: Tensor | Packed, gated: bool = False) -> Strip:
 def _packed_strip(inputs: int, bits: int) -> Strip:
     """A thread takes 16 bytes of every row."""
     per_warp = 32 * 128 // bits
-    warps = min(power_of_two(ceil_div(inputs, per_warp)), 8)
+    warps = min(power_of_two(ceil_div(inputs, per_warp)), 4 if bits == 4 else 8)
+    if bits == 4 and inputs > warps * per_warp:
+        warps = 2  # A long row is unrolled, and larger programs run out of registers.
     return Strip(8, warps * per_warp, warps)
 
 

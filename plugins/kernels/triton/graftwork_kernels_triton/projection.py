@@ -11,12 +11,18 @@ from graftwork_kernels_triton import rowwise
 from graftwork_kernels_triton.device import Gpu
 from graftwork_kernels_triton.matmul import matmul
 from graftwork_kernels_triton.matvec import matvec
-from graftwork_kernels_triton.tiling import choose_packed_tile, choose_rounded_tile, choose_tile
+from graftwork_kernels_triton.split_matmul import split_matmul
+from graftwork_kernels_triton.tiling import (
+    choose_packed_tile,
+    choose_rounded_tile,
+    choose_splits,
+    choose_tile,
+)
 from graftwork_kernels_triton.unpacking import unpack
 
 _MATVEC_BYTES = 28 * 2**20
 # From here on, unpacking once for the library's product beats unpacking for every tile of tokens.
-_UNPACK_TOKENS = 512
+_UNPACK_TOKENS = 257
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,13 @@ class Projector:
             is_head = out is not None and out.dtype != dtype
             if tokens < _UNPACK_TOKENS or self.deterministic or is_head:
                 tile = choose_packed_tile(gpu, tokens, rows, x.itemsize, self.deterministic)
-                return matmul(gpu, tile, x, weight, bias, target(), activation, accumulate)
+                rest = x, weight, bias, target(), activation, accumulate
+                splits = 1 if self.deterministic else choose_splits(gpu, tile, tokens, rows)
+                return (
+                    split_matmul(gpu, tile, splits, *rest)
+                    if splits > 1
+                    else matmul(gpu, tile, *rest)
+                )
             weight = unpack(gpu, weight, dtype)
         if ours := choose_tile(gpu, tokens, rows, inputs, x.itemsize, gated, self.deterministic):
             return matmul(gpu, ours, x, weight, bias, target(), activation, accumulate)

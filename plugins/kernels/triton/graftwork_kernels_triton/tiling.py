@@ -48,6 +48,13 @@ def choose_packed_tile(
     return _fit(gpu, Tile(tokens=height, rows=64, depth=128, warps=4, stages=4), itemsize)
 
 
+def choose_splits(gpu: Gpu, tile: Tile, tokens: int, rows: int) -> int:
+    """As many as give each processor the programs that it can hold at once."""
+    programs = ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows)
+    resident = max(min(256 // tile.tokens, 6), 2)
+    return max(min(resident * gpu.processors // programs, 8), 1)
+
+
 def choose_expert_tile(gpu: Gpu, tokens_each: int, itemsize: int) -> Tile:
     return _fit(gpu, _FEW_TOKENS if tokens_each <= 96 else _MANY_TOKENS, itemsize)
 

@@ -174,6 +174,19 @@ def _values(codes: tl.tensor, layout: Layout) -> tl.tensor:
 
 
 @triton.jit
+def _bfloat16_values(codes: tl.tensor, layout: Layout) -> tl.tensor:
+    """From int32s that hold two four-bit codes, which are treated together in one register."""
+    spread = codes * 0x1001
+    if layout.codes == "int4":
+        pairs = spread & 0x000F000F
+    else:
+        pairs = ((spread & 0x00070007) << 6) | ((spread & 0x00080008) << 12)
+    bits = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    values = bits.to(tl.bfloat16, bitcast=True)  # int4 over 2**133, or e2m1 over 2**126
+    return (values * 2.0**127 - 0.125) * 64.0 if layout.codes == "int4" else values * 2.0**126
+
+
+@triton.jit
 def load_tile(
     codes: tl.tensor,
     layout: Layout,
@@ -182,8 +195,9 @@ def load_tile(
     inputs: tl.tensor,
     DEPTH: tl.constexpr,
     WHOLE: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """The float32 weights of `rows`, in `DEPTH` columns from `offset`. Zero past the last."""
+    """The weights of `rows`, in `DEPTH` columns from `offset`. Zero past the last."""
     ROWS: tl.constexpr = rows.shape[0]
     PER_BYTE: tl.constexpr = 8 // layout.bits
     SPAN: tl.constexpr = min(layout.span, DEPTH)
@@ -191,18 +205,20 @@ def load_tile(
     columns = tl.arange(0, DEPTH // PER_BYTE)[None, :]
     row_bytes = tl.multiple_of(inputs // PER_BYTE, 16)
     cells = codes + row * row_bytes + (offset // PER_BYTE + columns)
-    tile = tl.load(cells, WHOLE or columns < row_bytes - offset // PER_BYTE, 0).to(tl.int32)
-    if PER_BYTE == 2:
+    tile = tl.load(cells, (columns < row_bytes - offset // PER_BYTE) | WHOLE, 0).to(tl.int32)
+    if DTYPE.is_bf16() and (layout.codes == "int4" or layout.codes == "e2m1"):
+        values = _bfloat16_values(tile, layout)
+    elif PER_BYTE == 2:
         values = tl.interleave(_values(tile & 15, layout), _values(tile >> 4, layout))
     else:
         values = _values(tile, layout)
     firsts = offset + tl.arange(0, DEPTH // SPAN)[None, :] * SPAN
     groups = row * (inputs // layout.group) + firsts // layout.group
-    scales, offsets = _load_scales(layout, groups, WHOLE or firsts < inputs)
-    values = values.reshape(ROWS, DEPTH // SPAN, SPAN) * scales.to(tl.float32)[:, :, None]
+    scales, offsets = _load_scales(layout, groups, (firsts < inputs) | WHOLE)
+    values = values.reshape(ROWS, DEPTH // SPAN, SPAN) * scales.to(values.dtype)[:, :, None]
     if layout.has_offsets:
-        values += offsets.to(tl.float32)[:, :, None]
-    return values.reshape(ROWS, DEPTH)
+        values += offsets.to(values.dtype)[:, :, None]
+    return values.reshape(ROWS, DEPTH).to(DTYPE)
 
 
 @triton.jit
@@ -218,7 +234,7 @@ def _unpack_kernel(
 ) -> None:
     rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), outputs - 1)
     offset = tl.program_id(1) * DEPTH
-    tile = load_tile(codes, layout, rows, offset, inputs, DEPTH, WHOLE=False)
+    tile = load_tile(codes, layout, rows, offset, inputs, DEPTH, False, out.dtype.element_ty)
     columns = offset + tl.arange(0, DEPTH)[None, :]
     await_inputs(CHAINED)
     tl.store(out + rows.to(tl.int64)[:, None] * inputs + columns, tile, columns < inputs)
