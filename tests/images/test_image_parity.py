@@ -99,6 +99,11 @@ def test_without_its_tower_a_model_serves_text(start, reference):
             engine.generate("<image>", image_data=picture(0))
 
 
+def test_with_a_quantized_language_model(start, reference):
+    with start(quantization="w8a8_int8") as (engine, _):
+        reference.check(engine, mixed_prompts()[:1], tolerance=0.3)
+
+
 def test_the_sizes_can_be_overridden(start, family):
     smaller = {"max_pixels": 256} if family == "qwen2_5_vl" else {"do_image_splitting": False}
     with start(json_model_override_args={"image_processor": smaller}) as (engine, _):

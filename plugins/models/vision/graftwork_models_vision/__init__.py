@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from graftwork.api import Provider, hookimpl
+from graftwork.api import Capability, Provider, hookimpl
 from graftwork_models_vision.options import ImageOptions
 
 
@@ -20,12 +20,14 @@ def graftwork_models() -> Iterator[Provider]:
         "idefics3",
         "graftwork_models_vision.idefics3:Idefics3",
         summary="SmolVLM and Idefics3, with images",
+        capabilities={Capability.QUANTIZATION},
         handles=_is_idefics3,
     )
     yield Provider(
         "qwen2_5_vl",
         "graftwork_models_vision.qwen:Qwen25VL",
         summary="Qwen2.5-VL, with images",
+        capabilities={Capability.QUANTIZATION},
         handles=_is_qwen,
     )
 
