@@ -12,6 +12,7 @@ from graftwork.cli.names import as_flag
 from graftwork.registry import Entry, Registry, catalog, sglang
 from graftwork.registry.options import Option, declared_options
 from graftwork.registry.settings import CORE_OPTIONS
+from graftwork.registry.setup import options_owners
 from graftwork_server.options import ServerOptions
 
 PAGE = Path(__file__).parent.parent / "docs" / "options.md"
@@ -29,7 +30,7 @@ package is installed."""
 def render() -> str:
     entries = [e for e in Registry() if e.package in catalog.PACKAGES and e.provider.options]
     commands = [entry for entry in entries if entry.kind.name == "command"]
-    plugins = {e.provider.options: e.package for e in entries if e not in commands}
+    plugins = options_owners(entry for entry in entries if entry not in commands)
     served = (*CORE_OPTIONS, *plugins, LineOptions, ServerOptions)
 
     blocks = [INTRODUCTION, "## The engine"]
@@ -37,9 +38,8 @@ def render() -> str:
         blocks += [f"### {summary_of(cls)}", _table(declared_options(cls))]
     blocks.append("## Plugins")
     for options_class, package in plugins.items():
-        if options_class:
-            title = f"### {summary_of(options_class) or 'Options'} (`{package}`)"
-            blocks += [title, _table(declared_options(options_class))]
+        title = f"### {summary_of(options_class) or 'Options'} (`{package}`)"
+        blocks += [title, _table(declared_options(options_class))]
     blocks += ["## Commands", "Those that take the engine's options also take these:"]
     blocks.append(_table(declared_options(LineOptions)))
     for entry in commands:

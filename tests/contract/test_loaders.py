@@ -34,6 +34,30 @@ class TestShardedSafetensors(LoaderContract):
         return write_config(directory, config)
 
 
+class TestLayered(TestShardedSafetensors):
+    provider = "layered"
+
+    def test_yields_in_the_order_of_the_names(self, checkpoint, tensors):
+        assert list(self.load(checkpoint)) == sorted(tensors)
+
+
+class TestRemote(TestLayered):
+    provider = "remote"
+
+    def loader(self, path, **fields):
+        return super().loader(f"file://{path}", **fields)
+
+
+class TestShardedState(LoaderContract):
+    provider = "sharded_state"
+
+    def save(self, directory, config, tensors):
+        save_file(tensors, directory / "part")
+        manifest = {"version": 1, "ranks": [["part"]], "model_impl": "example"}
+        (directory / "sharded_state.json").write_text(json.dumps(manifest))
+        return write_config(directory, config)
+
+
 class TestPt(LoaderContract):
     provider = "pt"
 

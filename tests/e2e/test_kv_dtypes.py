@@ -11,6 +11,7 @@ from graftwork.api import ConfigurationError, Provider, hookimpl
 from graftwork.cli import main
 from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import NarrowKVReference, Reference
+from tests.support.vision import VisionReference, mixed_prompts, write_vision_model
 
 TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2, "bf16": torch.bfloat16}
 
@@ -44,6 +45,13 @@ def test_values_past_the_range_saturate(tiny_llama, tmp_path):
     save_file(weights, path / "model.safetensors", {"format": "pt"})
     with open_engine(str(path), "cpu", kv_cache_dtype="fp8_e5m2") as (engine, _):
         check_greedy(engine, NarrowKVReference(path, torch.float8_e5m2), branching_prompts()[:1], 4)
+
+
+@pytest.mark.full
+def test_images_keep_the_models_type(tmp_path):
+    path = write_vision_model(tmp_path, "idefics3")
+    with open_engine(path, "cpu", kv_cache_dtype="bf16", skip_tokenizer_init=False) as (engine, _):
+        VisionReference(path).check(engine, mixed_prompts(), new_tokens=1, tolerance=0.1)
 
 
 def test_the_pool_shrinks_with_its_type(tiny_llama):

@@ -40,6 +40,7 @@ class Counters:
     padded_steps: int = 0
     """This and the next are counted by the `fixed` attention backend."""
     shared_spans: int = 0
+    host_bytes: int = 0
     hidden_syncs: list[str] = field(default_factory=list)
     """The ops that waited for the device behind the platform's back, once it was sized."""
 
@@ -64,7 +65,7 @@ class Deferred:
         yield PlatformProvider(
             "deferred",
             functools.partial(DeferredPlatform, counters=self.counters),
-            capabilities={Capability.OVERLAP, Capability.MIXED_BATCHES},
+            capabilities={Capability.OVERLAP, Capability.MIXED_BATCHES, Capability.HOST_MEMORY},
             prefers={
                 "attention": ["torch_native"],
                 "decode_attention": ["fixed", "torch_native"],
@@ -115,6 +116,10 @@ class DeferredPlatform(Platform):
         rehearse()
         self.synchronize()
         return 128 << 20
+
+    def allocate_on_host(self, size):
+        self._counters.host_bytes += size
+        return torch.frombuffer(bytearray(size), dtype=torch.uint8)
 
     def upload(self, array, into=None):
         self._refuse_while_recording("upload")

@@ -12,7 +12,7 @@ from graftwork.api.attention import (
     SharedPrefix,
 )
 from graftwork.api.cache import CacheContext, CacheKey, PrefixCache, PrefixMatch
-from graftwork.api.commands import Command, CommandContext, CommandProvider
+from graftwork.api.commands import Command, CommandContext, CommandProvider, LoadedModel
 from graftwork.api.errors import ConfigurationError, EngineError, OverloadedError, RequestError
 from graftwork.api.grammar import (
     Grammar,
@@ -29,6 +29,7 @@ from graftwork.api.loading import (
     Loader,
     LoaderContext,
     ModelConfig,
+    Prepared,
     Source,
     StoredTensor,
     WeightRequest,
@@ -82,6 +83,7 @@ from graftwork.api.text import (
     Tokenizer,
     TokenizerContext,
 )
+from graftwork.api.urls import without_credentials
 
 __all__ = [
     "API_VERSION",
@@ -123,6 +125,7 @@ __all__ = [
     "KernelContext",
     "Kernels",
     "LayerKV",
+    "LoadedModel",
     "Loader",
     "LoaderContext",
     "LogitBatch",
@@ -159,6 +162,7 @@ __all__ = [
     "PoolingMode",
     "PrefixCache",
     "PrefixMatch",
+    "Prepared",
     "PreparedImage",
     "Provider",
     "Quantization",
@@ -193,4 +197,5 @@ __all__ = [
     "WholePrompts",
     "hookimpl",
     "option",
+    "without_credentials",
 ]

@@ -2,10 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from graftwork.api.loading import Prepared
+from graftwork.api.models import ModelContext
 from graftwork.api.providers import Context, Provider
+from graftwork.api.text import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +31,17 @@ def _no_registry(kind: str, names: Sequence[str], context: Context) -> NoReturn:
     raise LookupError(f"Can't build {kind}: this context was made without a registry.")
 
 
+def _no_model() -> NoReturn:
+    raise LookupError("Can't load a model: this context was made without a registry.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel:
+    context: ModelContext
+    prepared: Prepared
+    tokenizer: Tokenizer | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class CommandContext(Context):
     engine_options: Mapping[str, Any]
@@ -36,6 +51,8 @@ class CommandContext(Context):
     `selected_by` option turns on. Returns them by name, in that order."""
     installed: Callable[[str], Collection[str]] = lambda kind: ()
     """The names of the usable providers of a kind."""
+    load_model: Callable[[], AbstractContextManager[LoadedModel]] = _no_model
+    """Loads the model that `engine_options` describe, without starting an engine."""
 
 
 class Command(ABC):

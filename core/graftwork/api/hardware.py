@@ -107,6 +107,13 @@ class Platform(ABC):
     def synchronize(self) -> None:
         """Wait for all launched work. Raises if the device can no longer be used."""
 
+    def allocate_on_host(self, size: int) -> torch.Tensor:
+        """A uint8 tensor on `device` whose bytes are in the host's memory, for `cpu_offload_gb`.
+
+        Every op takes it like any other, recorded or not. Its storage need not be resizable.
+        """
+        raise NotImplementedError(f"{type(self).__name__} can't keep weights on the host.")
+
     def trim_memory(self) -> None:  # noqa: B027
         """Hand the memory of freed tensors back, so that other processes can use it.
 

@@ -19,7 +19,9 @@ class Source:
     """Where a model's files are."""
 
     path: str
-    """As the user gave it: a directory, a file or a name on a hub."""
+    """As the user gave it: a directory, a file, a name on a hub, or a URL less its credentials."""
+    secret_url: str | None = field(default=None, repr=False)
+    """The whole URL, if it has a login or a query. Never show it."""
     revision: str | None = None
     download_dir: str | None = None
     trust_remote_code: bool = False
@@ -42,6 +44,15 @@ class StoredTensor:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """The providers that decide the form in which a model holds its weights."""
+
+    model_impl: str
+    quantization: str | None = None
+    quantization_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     architecture: str
     vocab_size: int
@@ -60,6 +71,11 @@ class ModelConfig:
     """How a quantized checkpoint describes itself. Its `quant_method` chooses the provider."""
     stored_tensors: Callable[[], Mapping[str, StoredTensor]] = field(default=dict, compare=False)
     """Lists the checkpoint's tensors, and may download them. Empty if there are none to read."""
+    prepared: Prepared | None = None
+    """Set if the loader yields `ModelContext.weights` as these made them, with nothing to convert.
+
+    `quantization` and `stored_tensors` then describe the checkpoint that they were made from.
+    """
     pooling: Callable[[], PoolingConfig] = field(default=PoolingConfig, compare=False)
     """Reads the checkpoint's settings for `encode`. Called only if it is loaded for that."""
     read_settings: Callable[[str], Mapping[str, Any]] = field(default=lambda _: {}, compare=False)

@@ -51,6 +51,8 @@ class ModelContext(Context):
     quantization: Quantization | None = None
     takes_images: bool = True
     """If false, a model with a vision tower leaves it out, and skips its weights."""
+    offload: Callable[[Sequence[int], torch.dtype], Tensor | None] | None = None
+    """Gives host memory for `empty_matrix`, while `cpu_offload_gb` lasts."""
     weights: dict[str, Tensor] = field(default_factory=dict)
     """Filled in by the layers: the tensor or view into which each checkpoint name is copied."""
     attention_layers: list[AttentionSpec] = field(default_factory=list)
@@ -62,6 +64,13 @@ class ModelContext(Context):
 
     One that is also in `weights` must have that weight's shape.
     """
+
+    def empty_matrix(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory for a large weight of a layer, which the user may want kept off the device."""
+        import torch
+
+        on_host = self.offload(shape, dtype) if self.offload else None
+        return torch.empty(*shape, dtype=dtype, device=self.device) if on_host is None else on_host
 
     def conversion(self, name: str) -> Conversion | None:
         """How the tensor of this name is loaded, or None if the model has no place for it."""

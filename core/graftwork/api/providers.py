@@ -15,6 +15,8 @@ class Capability(StrEnum):
     """Platform: launched work runs while the host goes on."""
     MIXED_BATCHES = "mixed_batches"
     """Platform: prompt chunks and decoding requests may share a step."""
+    HOST_MEMORY = "host_memory"
+    """Platform: has `allocate_on_host`."""
     RECORDABLE = "recordable"
     """Attention and samplers: the device work can be recorded once and replayed."""
     SHARED_PREFIXES = "shared_prefixes"

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from graftwork.api.errors import RequestError
+from graftwork.api.errors import ConfigurationError, RequestError
 from graftwork.api.loading import Source
 from graftwork.api.providers import Context
 
@@ -82,6 +83,12 @@ class Tokenizer(ABC):
     def vocabulary(self, size: int) -> list[bytes]:
         """`token_bytes` of every id below `size`, for grammars. Called once, at start-up."""
         return [self.token_bytes(token_id) for token_id in range(size)]
+
+    def save(self, directory: Path) -> None:
+        """Write files from which a tokenizer like this one is loaded, chat template included."""
+        raise ConfigurationError(
+            f"{type(self).__name__} can't be saved. Leave it out with skip_tokenizer_init."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,11 @@
 import logging
 import pkgutil
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from graftwork.api import Command, CommandContext, ConfigurationError, Context
+from graftwork.api import Command, CommandContext, ConfigurationError, Context, LoadedModel
 from graftwork.registry import Entry, Setup
 from graftwork.registry.options import build_options, declared_options
 from graftwork.registry.setup import options_classes
@@ -26,9 +27,15 @@ class Builder:
             engine_options=self.engine_options,
             build_enabled=self._enabled,
             installed=self._installed,
+            load_model=self._load_model,
         )
         command: Command = self._build(entry, context)
         return command
+
+    def _load_model(self) -> AbstractContextManager[LoadedModel]:
+        from graftwork.cli.model import load_model  # It imports torch.
+
+        return load_model(self.engine_options)
 
     def _installed(self, kind: str) -> list[str]:
         return [entry.name for entry in self._setup.registry.entries(kind) if not entry.problem]

@@ -17,7 +17,7 @@ from graftwork.cli.flags import FlagParser
 from graftwork.registry import Entry, Setup
 from graftwork.registry.options import Option, declared_options
 from graftwork.registry.settings import ProcessOptions
-from graftwork.registry.setup import options_classes
+from graftwork.registry.setup import options_classes, options_owners
 
 logger = logging.getLogger("graftwork")
 
@@ -138,7 +138,7 @@ def _parser_for(setup: Setup, entry: Entry) -> FlagParser:
     )
     if record.options:
         parser.add_class(record.options, entry.package, shape.positionals)
-    owners = {other.provider.options: other.package for other in setup.registry}
+    owners = options_owners(setup.registry)
     built = [e.provider.options for kind in shape.builds for e in setup.registry.entries(kind)]
     engine = [LineOptions, *options_classes(setup.registry)] if shape.engine_flags else []
     for options_class in filter(None, (*built, *engine)):

@@ -27,6 +27,7 @@ from graftwork.registry.settings import (
 from graftwork.registry.setup import options_classes
 from graftwork.runner.assembly import Assembly, named_dtype
 from graftwork.runner.directories import writable_directory
+from graftwork.runner.prepared import follow_prepared
 from graftwork.runner.quantization import choose_quantization
 from graftwork.runner.sizing import choose_page_size
 
@@ -126,6 +127,7 @@ def _check_pool_type(setup: Setup) -> None:
 
 def _check_model(setup: Setup) -> None:
     config = Assembly(setup).loader().config()
+    setup = follow_prepared(setup, config)
     choose_quantization(setup, setup.choose("model", subject=config.architecture), config)
     length = setup.get(ModelOptions).context_length
     if length and length > config.max_length:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from graftwork.api import EngineError, OverloadedError, RequestError
+from graftwork.api import EngineError, OverloadedError, RequestError, without_credentials
 from graftwork.frontend.hosts import Host
 from graftwork.frontend.jobs import Job, Sample, Waiter, wake
 from graftwork.frontend.observers import Observers
@@ -199,7 +199,7 @@ class Client:
                 self._observers.report(message.figures)
             case WeightsChanged():
                 self.weight_version = message.weight_version or self.weight_version
-                self.model_path = message.model_path or self.model_path
+                self.model_path = without_credentials(message.model_path or self.model_path)
             case Failed():
                 raise EngineError(message.message)
 
@@ -212,7 +212,7 @@ class Client:
         if isinstance(command, Update) and command.weight_version:
             self.weight_version = command.weight_version
         if isinstance(command, UpdateFromDisk):
-            self.model_path = command.model_path
+            self.model_path = without_credentials(command.model_path)
         future.set_result(reply.value)
 
     def _advance(self, progress: Progress) -> Waiter | None:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 import graftwork
+from graftwork.api import without_credentials
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.sampling import usable_defaults
 from graftwork.registry import Setup
@@ -34,9 +35,10 @@ class ModelInfo:
 
 
 def describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:
+    path = model.source().path
     return ModelInfo(
-        model_path=model.model_path,
-        served_model_name=model.served_model_name or model.model_path,
+        model_path=path,
+        served_model_name=model.served_model_name or path,
         architecture=ready.architecture,
         model_type=ready.model_type,
         vocab_size=ready.limits.vocab_size,
@@ -55,7 +57,8 @@ def describe_server(setup: Setup, ready: Ready, model: ModelInfo, parsers: Parse
     info = values | {f"{kind}_backend": name for kind, name in setup.built if "tokenizer" in kind}
     info |= {
         "plugins": [_plugin_name(plugin) for plugin in values["plugins"]],
-        "tokenizer_path": values["tokenizer_path"] or model.model_path,
+        "tokenizer_path": without_credentials(values["tokenizer_path"] or model.model_path),
+        "model_path": model.model_path,
         "served_model_name": model.served_model_name,
         "context_length": model.context_length,
         "max_total_num_tokens": ready.limits.pool_tokens,

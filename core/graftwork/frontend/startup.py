@@ -130,7 +130,7 @@ def _observer_context(
     model: ModelOptions, tokenizer: Tokenizer | None, host: Host
 ) -> ObserverContext:
     return ObserverContext(
-        served_model_name=model.served_model_name or model.model_path,
+        served_model_name=model.served_model_name or model.source().path,
         tokenizer=tokenizer,
         worker=host.seat,
         directory=host.directory,

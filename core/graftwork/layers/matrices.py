@@ -23,7 +23,9 @@ def stack_rows(context: ModelContext, matrices: Sequence[Matrix]) -> list[Weight
     for (packing, _), group in groupby(((m, recipe_for(context, m)) for m in matrices), kind):
         run, start = list(group), 0
         shape = sum(matrix.shape[0] for matrix, _ in run), matrices[0].shape[1]
-        weights.append(allocate(context, packing, shape))
+        # Only layers' weights are offloaded.
+        place = replace(context, offload=None) if matrices[0].role == "vocabulary" else context
+        weights.append(allocate(place, packing, shape))
         for matrix, recipe in run:
             declare(context, matrix, recipe, weights[-1][start : start + matrix.shape[0]])
             start += matrix.shape[0]
@@ -46,8 +48,8 @@ def packing_of(matrix: Matrix, recipe: Recipe | None) -> Packing | None:
 def allocate(context: ModelContext, packing: Packing | None, shape: Sequence[int]) -> Weight:
     (*rows, inputs), device = shape, context.device
     if not packing:
-        return torch.empty(*shape, dtype=context.dtype, device=device)
-    codes = torch.empty(*rows, inputs * packing.bits // 8, dtype=torch.uint8, device=device)
+        return context.empty_matrix(shape, context.dtype)
+    codes = context.empty_matrix([*rows, inputs * packing.bits // 8], torch.uint8)
     scales = codes.new_empty(*rows, inputs // packing.group, dtype=packing.scale_dtype)
     return Packed(
         packing,

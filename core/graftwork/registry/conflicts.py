@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from graftwork.api import Capability
 from graftwork.registry.settings import ModelOptions, RolloutOptions, SchedulingOptions
 from graftwork.registry.setup import Setup
 
@@ -18,3 +19,7 @@ def find_conflicts(setup: Setup) -> Iterator[str]:
         yield "enable_multimodal and disable_multimodal disagree. Give only one."
     if rollouts.enable_weights_cpu_backup and not rollouts.enable_memory_saver:
         yield "enable_weights_cpu_backup needs enable_memory_saver."
+    if setup.get(ModelOptions).cpu_offload_gb and (
+        Capability.HOST_MEMORY not in setup.platform.provider.capabilities
+    ):
+        yield f"The {setup.platform} can't do cpu_offload_gb. Leave it at 0."

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from graftwork.api import Source, option
+from graftwork.api import Source, option, without_credentials
 
 
 @dataclass(frozen=True)
 class ModelOptions:
     """The model."""
 
-    model_path: str = option("", "A checkpoint directory or a Hub id.", aliases=("model",))
+    model_path: str = option("", "A checkpoint directory, a Hub id or a URL.", aliases=("model",))
     revision: str | None = option(None, "The Hub branch, tag or commit.")
     download_dir: str | None = option(None, "Where Hub downloads are kept.")
     trust_remote_code: bool = option(False, "Allow code that comes with the checkpoint to run.")
@@ -31,6 +31,9 @@ class ModelOptions:
     context_length: int | None = option(
         None, "Prompt plus output must stay below this. Default: the model's limit.", minimum=2
     )
+    cpu_offload_gb: float = option(
+        0.0, "GiB of layer weights to keep in pinned host memory, not on the device.", minimum=0
+    )
     json_model_override_args: str | dict[str, Any] = option(
         "{}", "A JSON object whose keys replace those of the model's config."
     )
@@ -39,8 +42,11 @@ class ModelOptions:
     )
 
     def source(self, path: str | None = None) -> Source:
+        given = path or self.model_path
+        shown = without_credentials(given)
         return Source(
-            path=path or self.model_path,
+            path=shown,
+            secret_url=None if shown == given else given,
             revision=self.revision,
             download_dir=self.download_dir,
             trust_remote_code=self.trust_remote_code,

@@ -221,6 +221,17 @@ def options_classes(registry: Registry) -> list[type]:
     return list(dict.fromkeys([*CORE_OPTIONS, *filter(None, plugins)]))
 
 
+def options_owners(entries: Iterable[Entry]) -> dict[type, str]:
+    """The package of each options class: the one that defines it, where several use it."""
+    owners: dict[type, str] = {}
+    for entry in entries:
+        if (options := entry.provider.options) and (
+            options not in owners or options.__module__.startswith(entry.package.replace("-", "_"))
+        ):
+            owners[options] = entry.package
+    return owners
+
+
 def explain_unknown(name: str, known: Iterable[str]) -> str:
     if packages := catalog.packages_with("options", name):
         return f"The option {name} needs the package {packages[0]}."

@@ -35,7 +35,9 @@ from graftwork.registry.settings import (
 )
 from graftwork.runner.expert_kernels import WithExpertsFrom
 from graftwork.runner.loading import open_loader
+from graftwork.runner.offload import Offload
 from graftwork.runner.pooling import PoolingModel
+from graftwork.runner.prepared import follow_prepared
 from graftwork.runner.quantization import choose_quantization, require_packed, with_quantization
 from graftwork.runner.sizing import MAIN, SLIDING, Sizes
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
@@ -94,6 +96,7 @@ class Assembly:
         )
 
     def model(self, platform: Platform, config: ModelConfig) -> Model:
+        self._setup = follow_prepared(self._setup, config)
         [entry] = self._suitable([self._setup.choose("model", subject=config.architecture)])
         pooling = config.pooling() if self._is_embedding(entry, config) else None
         usual = min(config.max_length, (pooling and pooling.max_length) or config.max_length)
@@ -119,7 +122,11 @@ class Assembly:
         if chosen := choose_quantization(self._setup, entry, config):
             self.resolved["quantization"] = chosen.name
             context = with_quantization(self._setup, chosen, entry, context)
+        offload = Offload(platform, gib) if (gib := self._model.cpu_offload_gb) else None
+        context = replace(context, offload=offload.allocate) if offload else context
         model: Model = self._setup.build(entry, context)
+        if offload:
+            offload.report()
         if chosen:
             require_packed(chosen, context)
         bidirectional = Capability.BIDIRECTIONAL in entry.provider.capabilities

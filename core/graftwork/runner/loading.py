@@ -20,13 +20,13 @@ def open_loader(setup: Setup) -> tuple[str, Loader]:
     context = LoaderContext(
         source=model.source(), config_overrides=overrides, seed=model.random_seed or 0
     )
-    entries = setup.candidates("loader", subject=model.model_path)
+    entries = setup.candidates("loader", subject=context.source.path)
     for entry in entries:
         loader: Loader = setup.build(entry, context)
         if len(entries) == 1 or loader.has_weights():
             return entry.name, loader
-    loader.config()  # If this is missing too, the path is no checkpoint at all.
+    setup.build(entries[0], context).config()  # If this is missing too, it is no checkpoint at all.
     raise ConfigurationError(
-        f"{model.model_path} holds no weights in the formats "
+        f"{context.source.path} holds no weights in the formats "
         f"{', '.join(entry.name for entry in entries)}. Check the path, or set load_format."
     )

@@ -21,7 +21,8 @@ class _Region:
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for t in tensors}
-        self._sizes: list[tuple[UntypedStorage, int]] = [(s, s.nbytes()) for s in storages.values()]
+        on_device = filter(UntypedStorage.resizable, storages.values())  # Others are offloaded.
+        self._sizes = [(storage, storage.nbytes()) for storage in on_device]
         self.resident = True
 
     def free(self) -> None:

@@ -311,7 +311,7 @@ def _build_runner(
         Pooler(platform, model, sizes.max_requests) if isinstance(model, PoolingModel) else None
     )
     encoder = model.image_encoder
-    images = ImageStage(platform, encoder, layout.dtype, sizes) if encoder else None
+    images = ImageStage(platform, encoder, dtype, sizes) if encoder else None
     states = RecurrentStates(platform, model.context, replayer, sizes) if model.recurrent else None
     return Runner(
         platform,

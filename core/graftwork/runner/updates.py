@@ -15,6 +15,7 @@ from graftwork.runner.control import Handlers, Later
 from graftwork.runner.groups import TrainerGroups
 from graftwork.runner.loading import open_loader
 from graftwork.runner.memory import Memory
+from graftwork.runner.prepared import fits
 from graftwork.runner.weights import name_in_model, read_checkpoint
 from graftwork.scheduler import Scheduler
 from graftwork.transport.commands import (
@@ -76,13 +77,16 @@ class Updates:
         # The engine's own load_format is not inherited, as it is often the one for random weights.
         place = {"model_path": command.model_path, "load_format": command.load_format}
         _, loader = open_loader(Setup(self.setup.given | place | {"model": None, "revision": None}))
+        path = loader.context.source.path
         found, served = loader.config().architecture, self.model.context.config.architecture
         if found != served:
-            raise RequestError(f"{command.model_path} holds a {found}, but this is a {served}.")
+            raise RequestError(f"{path} holds a {found}, but this is a {served}.")
         if loader.config().quantization != self.model.context.config.quantization:
-            raise RequestError(f"{command.model_path} is quantized otherwise than this model.")
+            raise RequestError(f"{path} is quantized otherwise than this model.")
         if self._pooling and loader.config().pooling() != self._pooling:
-            raise RequestError(f"{command.model_path} has other pooling settings or labels.")
+            raise RequestError(f"{path} has other pooling settings or labels.")
+        if (saved := loader.config().prepared) and not fits(saved, self.setup):
+            raise RequestError(f"{path} was saved with another model_impl or quantization.")
         # Read twice, as there may be no room for a second copy.
         names = [name for name, _ in read_checkpoint(self.model, loader)]
         return self._write_later(command, names, read_checkpoint(self.model, loader))

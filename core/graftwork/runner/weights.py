@@ -1,6 +1,7 @@
 """Copies a checkpoint into a model, and accounts for every tensor."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from torch import Tensor
 from tqdm import tqdm
@@ -20,13 +21,17 @@ def load_weights(model: Model, loader: Loader, show_progress: bool) -> None:
 def read_checkpoint(model: Model, loader: Loader) -> Iterator[tuple[str, Tensor]]:
     """Its tensors under the model's names. Raises, perhaps after the last, unless they all fit."""
     context, path = model.context, loader.context.source.path
-    needed = _needed(context)
+    as_held: Collection[str] = ()
+    if loader.config().prepared:
+        context, as_held = replace(context, conversions={}), context.weights
+    needed = _needed(context, as_held)
     shapes = {name: tuple(conversion.shape) for name, conversion in needed.items()}
     request = WeightRequest(shapes=shapes, dtype=context.dtype, device=context.device)
     unwritten, left_over = set(context.weights), []
     waiting: dict[str, Tensor] = {}
     for stored_name, tensor in loader.weights(request):
-        if (name := name_in_model(model, stored_name)) is None:
+        name = stored_name if stored_name in as_held else name_in_model(model, stored_name)
+        if name is None:
             continue
         conversion = context.conversion(name)
         if not conversion or name in waiting or not unwritten.issuperset(conversion.names):
@@ -56,11 +61,11 @@ def name_in_model(model: Model, stored_name: str) -> str | None:
     return None if name is None or (quantization and quantization.skips(name)) else name
 
 
-def _needed(context: ModelContext) -> dict[str, Conversion]:
+def _needed(context: ModelContext, as_held: Collection[str]) -> dict[str, Conversion]:
     """Stored tensors that together fill every weight, by its own name if there is a choice."""
     needed: dict[str, Conversion] = {}
     filled: set[str] = set()
-    for name in dict.fromkeys([*filter(is_plain, context.weights), *context.conversions]):
+    for name in dict.fromkeys([*as_held, *filter(is_plain, context.weights), *context.conversions]):
         conversion = context.conversion(name)
         assert conversion
         if filled.isdisjoint(conversion.names) or not needed.keys().isdisjoint(conversion.together):

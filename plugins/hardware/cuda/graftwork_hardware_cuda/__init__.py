@@ -15,7 +15,7 @@ def graftwork_platforms() -> Iterator[PlatformProvider]:
         summary="An NVIDIA GPU, with CUDA graphs",
         options=GraphOptions,
         check=why_unusable,
-        capabilities={Capability.OVERLAP, Capability.MIXED_BATCHES},
+        capabilities={Capability.OVERLAP, Capability.MIXED_BATCHES, Capability.HOST_MEMORY},
         prefers={
             "attention": ["triton", "flashinfer", "torch_native"],
             "prefill_attention": ["fa3", "triton", "flashinfer", "torch_native"],

@@ -19,6 +19,7 @@ from graftwork.api import (
     PlatformDefaults,
 )
 from graftwork_hardware_cuda.graphs import GraphRecorder
+from graftwork_hardware_cuda.host_memory import allocate_mapped
 from graftwork_hardware_cuda.options import GraphOptions
 
 _GIB = 2**30
@@ -90,6 +91,9 @@ class CudaPlatform(Platform):
                 "Lower it, or leave it unset."
             )
         return wanted
+
+    def allocate_on_host(self, size: int) -> torch.Tensor:
+        return allocate_mapped(size, self.device)
 
     def upload(self, array: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
         # torch's allocator reuses pinned memory only once the copy from it has run.

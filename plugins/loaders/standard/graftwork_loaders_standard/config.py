@@ -13,7 +13,7 @@ T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(gt=0)]
 TokenId = Annotated[int, msgspec.Meta(ge=0)]
 
-_GENERATION_CONFIG = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _ROBERTA = ("roberta", "xlm-roberta")
 _GEMMA3 = ("gemma3", "gemma3_text")
@@ -80,9 +80,9 @@ def _implied(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_generation(files: Files) -> _Generation:
-    if not files.has(_GENERATION_CONFIG):
+    if not files.has(GENERATION_CONFIG):
         return _Generation()
-    path = files.fetch(_GENERATION_CONFIG)
+    path = files.fetch(GENERATION_CONFIG)
     return _check(read_json(path), _Generation, path)
 
 

@@ -3,7 +3,7 @@
 import json
 import logging
 from abc import ABC, abstractmethod
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from graftwork.api import ConfigurationError, Source
@@ -11,7 +11,7 @@ from graftwork.api import ConfigurationError, Source
 logger = logging.getLogger("graftwork")
 
 CONFIG = "config.json"
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 
 
 class Files(ABC):
@@ -49,6 +49,11 @@ def open_files(source: Source) -> Files:
         return Directory(path)
     if path.exists():
         raise ConfigurationError(f"{path} is a file. Give the directory that holds {CONFIG}.")
+    if "://" in source.path:
+        raise ConfigurationError(
+            f"{source.path} is a URL, which only the remote loader reads. Leave load_format "
+            "unset, and install graftwork-loaders-remote."
+        )
     # Only now, as the Hub's client is slow to import.
     from graftwork_loaders_standard.hub import Repository
 
@@ -73,13 +78,28 @@ def unreadable(path: Path, error: Exception) -> ConfigurationError:
     """Explain why a file could not be parsed."""
     try:
         with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
+            start = file.read(len(LFS_POINTER))
     except OSError as failure:
         return ConfigurationError(f"{path} can't be opened: {failure.strerror}.")
-    if start == _LFS_POINTER:
+    return damaged(str(path), start, error)
+
+
+def damaged(path: str, opening: bytes, error: object) -> ConfigurationError:
+    if opening == LFS_POINTER:
         return ConfigurationError(
             f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
         )
     return ConfigurationError(
         f"{path} is damaged or cut short: {error}. Repair it, or download it again."
     )
+
+
+def changed(path: str) -> ConfigurationError:
+    return ConfigurationError(f"{path} changed while it was read. Load it once it is complete.")
+
+
+def check_inside(names: list[str], listing: object) -> list[str]:
+    for name in names:
+        if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+            raise ConfigurationError(f"{listing} lists {name!r}, which is outside the checkpoint.")
+    return names

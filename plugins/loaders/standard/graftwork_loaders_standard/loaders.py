@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from graftwork.api import ConfigurationError, Loader, ModelConfig, StoredTensor, WeightRequest
 from graftwork_loaders_standard.config import read_config
-from graftwork_loaders_standard.files import Files, open_files, read_json, unreadable
+from graftwork_loaders_standard.files import Files, check_inside, open_files, read_json, unreadable
 from graftwork_loaders_standard.pooling import DENSE_SUFFIX, read_pooling
 
 if TYPE_CHECKING:
@@ -60,11 +60,15 @@ class _FileLoader(_CheckpointLoader):
         return self._name is not None
 
     def weights(self, request: WeightRequest) -> Iterator[tuple[str, torch.Tensor]]:
-        for path in self._shards():
-            yield from self.read(path)
+        yield from self.tensors()
         suffix = f"{DENSE_SUFFIX}.weight"
         for folder in [name.removesuffix(suffix) for name in request.shapes if suffix in name]:
             yield from ((f"{folder}/{name}", tensor) for name, tensor in self._read_module(folder))
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Those of all the shards."""
+        for path in self._shards():
+            yield from self.read(path)
 
     def _read_module(self, folder: str) -> Iterator[tuple[str, torch.Tensor]]:
         """A module of sentence-transformers, which is often in another format than the model."""
@@ -84,17 +88,18 @@ class _FileLoader(_CheckpointLoader):
     def _name(self) -> str | None:
         return next(filter(self.files.has, self.names), None)
 
-    def _shards(self) -> list[Path]:
+    def shard_names(self) -> list[str]:
         if self._name is None:
             raise ConfigurationError(
                 f"{self.context.source.path} has no {' or '.join(self.names)}. "
                 "Download the weights, or choose another load_format."
             )
-        path = self.files.fetch(self._name)
-        if not self._name.endswith(".index.json"):
-            return [path]
+        is_index = self._name.endswith(".index.json")
+        return _listed_shards(self.files.fetch(self._name)) if is_index else [self._name]
+
+    def _shards(self) -> list[Path]:
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            return list(pool.map(self.files.fetch, _listed_shards(path)))
+            return list(pool.map(self.files.fetch, self.shard_names()))
 
 
 class SafetensorsLoader(_FileLoader):
@@ -149,11 +154,7 @@ def _listed_shards(index: Path) -> list[str]:
         weight_map = msgspec.convert(read_json(index).get("weight_map"), dict[str, str])
     except msgspec.ValidationError:
         raise ConfigurationError(f"{index} needs a weight_map from tensors to files.") from None
-    shards = sorted(set(weight_map.values()))
-    for shard in shards:
-        if PurePath(shard).is_absolute() or ".." in PurePath(shard).parts:
-            raise ConfigurationError(f"{index} lists {shard!r}, which is outside the checkpoint.")
-    return shards
+    return check_inside(sorted(set(weight_map.values())), index)
 
 
 def _not_only_tensors(path: Path) -> ConfigurationError:

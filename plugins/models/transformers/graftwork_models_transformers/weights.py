@@ -20,6 +20,7 @@ from graftwork.api import ModelContext
 from graftwork_models_transformers.building import install, stored_tensors
 from graftwork_models_transformers.errors import UnsupportedError
 
+_IN_LAYER = re.compile(r"\.\d+\.")
 _ONCE_STORED = (r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$")
 
 
@@ -67,7 +68,10 @@ class Weights:
         }
         for region in self._regions(read, stored):
             dtype = self._dtype(region.tensors[0], context.dtype)
-            whole = torch.empty(region.shape, dtype=dtype, device=context.device)
+            if len(region.shape) > 1 and _IN_LAYER.search(region.tensors[0]):
+                whole = context.empty_matrix(region.shape, dtype)
+            else:
+                whole = torch.empty(region.shape, dtype=dtype, device=context.device)
             runs = whole.view(-1).split_with_sizes(
                 [self._blanks[n].numel() for n in region.tensors]
             )

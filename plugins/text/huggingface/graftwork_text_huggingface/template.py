@@ -42,6 +42,11 @@ class ChatTemplate:
     def source(self) -> str:
         return "\n".join(self._templates.values())
 
+    @property
+    def for_saving(self) -> str | dict[str, str] | None:
+        templates = self._templates
+        return templates["default"] if templates.keys() == {"default"} else templates or None
+
     def render(self, chat: Chat) -> str:
         if reserved := self._reserved.intersection(chat.template_variables):
             raise RequestError(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -33,6 +34,10 @@ class HuggingFaceTokenizer(Tokenizer):
         self._adds_bos = self._codec.encode(["a"], True)[0][:1] == [self._bos]
         self._template = ChatTemplate(tokenizer, options.chat_template, adds_bos=self._adds_bos)
         self.chat_template = self._template.source
+
+    def save(self, directory: Path) -> None:
+        self._tokenizer.chat_template = self._template.for_saving
+        self._tokenizer.save_pretrained(directory)
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         for text in texts:

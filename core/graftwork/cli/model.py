@@ -1,0 +1,39 @@
+"""Loads a model for a command, with no loop or KV pool around it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from graftwork.api import ConfigurationError, LoadedModel, PlatformContext, TokenizerContext
+from graftwork.frontend.args import engine_options
+from graftwork.registry import Setup
+from graftwork.registry.conflicts import find_conflicts
+from graftwork.registry.settings import FrontendOptions, ModelOptions, ProcessOptions
+from graftwork.runner.assembly import Assembly
+from graftwork.runner.loading import open_loader
+from graftwork.runner.prepared import follow_prepared, in_use
+from graftwork.runner.weights import load_weights
+
+
+@contextmanager
+def load_model(options: Mapping[str, Any]) -> Iterator[LoadedModel]:
+    setup = Setup(engine_options(None, options))
+    if conflicts := list(find_conflicts(setup)):
+        raise ConfigurationError("\n".join(conflicts))
+    _, loader = open_loader(setup)
+    config, tokenizer = loader.config(), None
+    # The weights may be meant for another machine, so this one's liking doesn't count.
+    if setup.get(ModelOptions).dtype == "auto" and config.dtype in ("float16", "bfloat16"):
+        setup = Setup({**setup.given, "dtype": config.dtype})
+    setup = follow_prepared(setup, config)
+    if not (frontend := setup.get(FrontendOptions)).skip_tokenizer_init:
+        source = setup.get(ModelOptions).source(frontend.tokenizer_path)
+        entry = setup.choose("tokenizer", subject=source.path)
+        tokenizer = setup.build(entry, TokenizerContext(source=source))
+    platform = setup.build(setup.platform, PlatformContext())
+    with platform.activate(), torch.inference_mode():
+        model = Assembly(setup).model(platform, config)
+        load_weights(model, loader, bool(setup.get(ProcessOptions).show_progress))
+        yield LoadedModel(context=model.context, prepared=in_use(setup), tokenizer=tokenizer)
