@@ -49,7 +49,7 @@ def write_sentencepiece(directory, **settings):
     return str(directory)
 
 
-def load_tokenizer(source, **options):
+def load_tokenizer(source, name="huggingface", **options):
     setup = Setup(options)
     source = source if isinstance(source, Source) else Source(path=str(source))
-    return setup.build(setup.lookup("tokenizer", "huggingface"), TokenizerContext(source=source))
+    return setup.build(setup.lookup("tokenizer", name), TokenizerContext(source=source))

@@ -51,7 +51,11 @@ class _Generation(msgspec.Struct):
 
 def read_config(files: Files, overrides: Mapping[str, Any]) -> ModelConfig:
     path = files.fetch(CONFIG)
-    values = {**read_json(path), **overrides}
+    return describe({**read_json(path), **overrides}, path, files)
+
+
+def describe(values: dict[str, Any], path: Path, files: Files) -> ModelConfig:
+    """`values` has the keys of config.json, and was read from `path`. `files` may add to it."""
     # A model of several parts keeps its language model's sizes one level down.
     text = values.get("text_config")
     flat = {**text, **values} if isinstance(text, dict) else values

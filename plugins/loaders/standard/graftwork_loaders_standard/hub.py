@@ -17,13 +17,13 @@ from graftwork_loaders_standard.files import CONFIG, Files
 
 
 class Repository(Files):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, first: str = CONFIG) -> None:
         self._id = source.path
         self._cache = Path(source.download_dir).expanduser() if source.download_dir else None
         self._revision = source.revision
         # A snapshot's folder is named after its commit. Pinning that keeps a branch that moves
         # from mixing two versions, and lets cached files be used without asking the Hub.
-        self._revision = self.fetch(CONFIG).parent.name
+        self._revision = self.fetch(first).parents[first.count("/")].name
 
     def has(self, name: str) -> bool:
         cached = try_to_load_from_cache(self._id, name, self._cache, self._revision)

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from graftwork.api import Chat, Encoded, RequestError, Tokenizer, TokenizerContext
 from graftwork_text_huggingface.codecs import REPLACEMENT, Codec, PythonCodec, RustCodec
-from graftwork_text_huggingface.pretrained import load_pretrained
 from graftwork_text_huggingface.template import ChatTemplate
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -21,7 +21,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, context: TokenizerContext) -> None:
         super().__init__(context)
         options = context.options
-        tokenizer = load_pretrained(context.source, slow=options.tokenizer_mode == "slow")
+        tokenizer = self.load()
         is_fast = isinstance(tokenizer, TokenizersBackend)
         self._tokenizer = tokenizer
         self._codec: Codec = RustCodec(tokenizer) if is_fast else PythonCodec(tokenizer)
@@ -38,6 +38,14 @@ class HuggingFaceTokenizer(Tokenizer):
     def save(self, directory: Path) -> None:
         self._tokenizer.chat_template = self._template.for_saving
         self._tokenizer.save_pretrained(directory)
+
+    def load(self) -> Any:
+        """The transformers tokenizer. A subclass may make it from other files."""
+        # Only now, as AutoTokenizer imports torch.
+        from graftwork_text_huggingface.pretrained import load_pretrained
+
+        slow = self.context.options.tokenizer_mode == "slow"
+        return load_pretrained(self.context.source, slow=slow)
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         for text in texts:
