@@ -22,7 +22,7 @@ class QuantizationContext(Context):
     device: torch.device
     dtype: torch.dtype
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """`ModelConfig.quantization`. If it is empty, the user asked to pack plain weights."""
+    """`ModelConfig.quantization`. If it is empty, the user named this provider."""
     stored: Mapping[str, StoredTensor] = field(default_factory=dict)
     """A quantized checkpoint's tensors, by the model's names. Empty if all weights come plain."""
 

@@ -40,11 +40,16 @@ def with_quantization(
     setup: Setup, entry: Entry, model: Entry, context: ModelContext
 ) -> ModelContext:
     settings = context.config.quantization
+    # Some 8-bit checkpoints say nothing of it in their config, and rely on the user to.
+    is_packed = bool(settings) or any(
+        tensor.dtype.startswith(("int8", "float8"))
+        for tensor in context.config.stored_tensors().values()
+    )
     own = QuantizationContext(
         device=context.device,
         dtype=context.dtype,
         settings=settings,
-        stored=_stored_by_model_name(setup, model, context) if settings else {},
+        stored=_stored_by_model_name(setup, model, context) if is_packed else {},
     )
     return replace(context, quantization=setup.build(entry, own))
 

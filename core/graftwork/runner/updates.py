@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graftwork.api import Model, RequestError
+from graftwork.api import ConfigurationError, Model, RequestError
 from graftwork.api.models import Conversion
 from graftwork.registry import Setup
 from graftwork.runner.control import Handlers, Later
@@ -16,7 +16,7 @@ from graftwork.runner.groups import TrainerGroups
 from graftwork.runner.loading import open_loader
 from graftwork.runner.memory import Memory
 from graftwork.runner.prepared import fits
-from graftwork.runner.weights import name_in_model, read_checkpoint
+from graftwork.runner.weights import is_plain, name_in_model, read_checkpoint
 from graftwork.scheduler import Scheduler
 from graftwork.transport.commands import (
     BeginUpdate,
@@ -144,6 +144,8 @@ class Updates:
         weight, is_float = weights[conversion.names[0]], _dtype(info).is_floating_point
         if not conversion.together and is_float != weight.is_floating_point():
             raise RequestError(f"{info.name} is {info.dtype}. Send {weight.dtype}.")
+        if not (conversion.together or is_plain(conversion.names[0])) and _dtype(info).itemsize < 2:
+            raise RequestError(f"{info.name} is {info.dtype}. Send it plain, to be packed here.")
         return conversion
 
     def _convert_later(
@@ -151,6 +153,12 @@ class Updates:
     ) -> Later:
         names = [name for conversion in places.values() for name in conversion.names]
         stored = [(how, list(map(tensor_at, indices))) for indices, how in places.items()]
+        for how, arguments in stored:
+            if how.together:  # Packed tensors may be refused, which must come before any write.
+                try:
+                    how.convert(*arguments)
+                except ConfigurationError as error:
+                    raise RequestError(str(error)) from None
         tensors = (part for how, arguments in stored for part in how.apply(*arguments))
         return self._write_later(command, names, tensors)
 

@@ -34,6 +34,8 @@ def read_checkpoint(model: Model, loader: Loader) -> Iterator[tuple[str, Tensor]
         if name is None:
             continue
         conversion = context.conversion(name)
+        if not conversion and _is_idle_bias(context, name, tensor):
+            continue
         if not conversion or name in waiting or not unwritten.issuperset(conversion.names):
             left_over.append(stored_name)
             continue
@@ -59,6 +61,11 @@ def name_in_model(model: Model, stored_name: str) -> str | None:
     """None for a tensor that goes unused."""
     name, quantization = model.weight_name(stored_name), model.context.quantization
     return None if name is None or (quantization and quantization.skips(name)) else name
+
+
+def _is_idle_bias(context: ModelContext, name: str, tensor: Tensor) -> bool:
+    """Some packers give every layer a bias, of zeros if it had none."""
+    return bool(context.config.quantization) and name.endswith(".bias") and not tensor.any()
 
 
 def _needed(context: ModelContext, as_held: Collection[str]) -> dict[str, Conversion]:

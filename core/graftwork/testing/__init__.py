@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from graftwork.testing.packed_kernels import PackedKernelContract
     from graftwork.testing.parsers import ReasoningParserContract, ToolParserContract
     from graftwork.testing.processors import LogitProcessorContract
+    from graftwork.testing.quantization import QuantizationContract
     from graftwork.testing.sampling import SamplerContract
     from graftwork.testing.scheduling import PolicyContract
     from graftwork.testing.text import DetokenizerContract, TokenizerContract
@@ -48,6 +49,7 @@ __all__ = [
     "PackedKernelContract",
     "PlatformContract",
     "PolicyContract",
+    "QuantizationContract",
     "ReasoningParserContract",
     "SamplerContract",
     "TokenizerContract",
@@ -71,6 +73,7 @@ _MODULES = {
     "PackedKernelContract": "packed_kernels",
     "PlatformContract": "hardware",
     "PolicyContract": "scheduling",
+    "QuantizationContract": "quantization",
     "ReasoningParserContract": "parsers",
     "SamplerContract": "sampling",
     "TokenizerContract": "text",

@@ -8,6 +8,7 @@ import msgspec
 
 from graftwork.api import ConfigurationError, ModelConfig
 from graftwork_loaders_standard.files import CONFIG, Files, read_json
+from graftwork_loaders_standard.quantization import read_quantization
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -70,7 +71,7 @@ def describe(values: dict[str, Any], path: Path, files: Files) -> ModelConfig:
         dtype=model.dtype or model.torch_dtype,
         sampling_defaults=_sampling_defaults(generation),
         values=values,
-        quantization=model.quantization_config or {},
+        quantization=read_quantization(files, model.quantization_config, flat),
     )
 
 

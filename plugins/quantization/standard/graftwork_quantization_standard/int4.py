@@ -1,12 +1,11 @@
 """Four-bit integers made from plain weights, with no calibration."""
 
-import math
-
-from graftwork.api import Packing
+from graftwork.api import QuantizationContext
 from graftwork_quantization_standard.base import Format
+from graftwork_quantization_standard.schemes import Scheme
 
 
 class Int4(Format):
-    def packing(self, inputs: int) -> Packing:
-        group = math.gcd(inputs, 128)
-        return Packing(codes="int4", group=group, scale_dtype=self.context.dtype, offsets=True)
+    def __init__(self, context: QuantizationContext) -> None:
+        super().__init__(context)
+        self.schemes.append(Scheme("int", 4, width=128, symmetric=False))
