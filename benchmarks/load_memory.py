@@ -18,6 +18,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import gguf
 import torch
 from aiohttp import web
 from safetensors.torch import load_file, save_file
@@ -61,6 +62,32 @@ def as_url(source: Path, target: Path) -> str:
     return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
+def as_gguf(source: Path, target: Path) -> str:
+    """Q4_0 with a Q8_0 embedding, which is then the largest part."""
+    config, file = json.loads((source / "config.json").read_text()), target / "model.gguf"
+    writer = gguf.GGUFWriter(file, "qwen3")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(config["head_dim"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
+    for name, tensor in load_file(source / "model.safetensors").items():
+        type_name = "F32" if tensor.dim() == 1 else "Q4_0" if "layers" in name else "Q8_0"
+        kind = gguf.GGMLQuantizationType[type_name]
+        data = gguf.quantize(tensor.float().numpy(), kind)
+        writer.add_tensor(names.get_name(name, [".weight"]) or name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return str(file)
+
+
 def as_state(*flags: str) -> Callable[[Path, Path], str]:
     def write(source: Path, target: Path) -> str:
         line = ["shard", str(target), "--model", str(source), "--device=cpu", *flags]
@@ -85,6 +112,8 @@ CASES = {
     "layered": Case(options={"load_format": "layered"}),
     "remote": Case(as_url),
     "sharded_state": Case(as_state()),
+    "gguf": Case(as_gguf),
+    "bitsandbytes": Case(options={"load_format": "bitsandbytes"}),
     "safetensors-to-fp8": Case(options={"quantization": "fp8"}),
     "layered-to-fp8": Case(options={"load_format": "layered", "quantization": "fp8"}),
     "safetensors-to-int4": Case(options={"quantization": "int4"}),

@@ -26,11 +26,12 @@ from graftwork.runner.loading import open_loader
 from graftwork.testing import TokenizerContract
 from graftwork_loaders_gguf import quantization
 from graftwork_loaders_gguf.blocks import LAYOUTS
-from graftwork_loaders_gguf.reader import TYPES
+from graftwork_loaders_gguf.reader import TYPES, read_file
 from tests.e2e.test_engine_hub import MAIN, Hub
 from tests.support.checkpoints import EOS_ID, write_checkpoint
 from tests.support.engines import plain_request, small_engine
 from tests.support.gguf_files import Type, byte_vocabulary, convert, write_gguf, write_rounded
+from tests.support.loading import behaviour, shard
 from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 from tests.support.tokenizers import SENTENCES, TEMPLATE, load_tokenizer, write_sentencepiece
@@ -260,6 +261,15 @@ def test_plain_weights_are_not_packed_as_gguf(tiny_llama):
         small_engine(tiny_llama, quantization="gguf", skip_tokenizer_init=True)
 
 
+def test_a_plain_file_packs_on_load_and_pools_as_it_says(write, tiny_llama):
+    file = write(keys={"llama.pooling_type": 1}, type_of=lambda name: Type.F32)
+    assert behaviour(file, quantization="fp8") == behaviour(tiny_llama, quantization="fp8")
+    with small_engine(file, is_embedding=True) as engine:
+        vector = engine.encode("ab")["embedding"]
+    states = Reference(tiny_llama).model.model(torch.tensor([[256, 97, 98]])).last_hidden_state
+    assert vector == pytest.approx((states[0].sum(0) / states[0].sum(0).norm()).tolist(), abs=1e-4)
+
+
 def test_tokenizer_path_stands_in_and_an_update_needs_the_same_types(write, tiny_llama):
     file = write(keys={"tokenizer.ggml.pre": "novel"})
     with small_engine(file, tokenizer_path=tiny_llama) as engine:
@@ -297,6 +307,16 @@ def test_sentencepiece_is_rebuilt_from_its_scores(sentencepiece):
     assert tokenizer.encode(texts) == model.encode(texts, add_bos=True)
     chat = Chat(messages=[{"role": "user", "content": "Hi"}], tools=[{"name": "fox"}])
     assert tokenizer.encode_chat(chat) == model.encode("fox")
+
+
+def test_a_sharded_state_keeps_the_weights_and_the_tokenizer(sentencepiece, tmp_path):
+    source = write_checkpoint(tmp_path / "source", tokenizer=False, vocab_size=400)
+    keys, tensors = convert(source, mixed)
+    keys |= read_file(Path(sentencepiece[1])).metadata
+    file = write_gguf(tmp_path / "model.gguf", keys, tensors)
+    state, texts = shard(file, tmp_path / "state"), [*SENTENCES, " a</s>b  c"]
+    assert behaviour(state) == behaviour(file)
+    assert load_tokenizer(state).encode(texts) == load_tokenizer(file, "gguf").encode(texts)
 
 
 class TestSentencePiece(TokenizerContract):
