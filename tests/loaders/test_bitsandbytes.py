@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 
-from graftwork.api import ConfigurationError
+from graftwork.api import ConfigurationError, Matrix
+from graftwork.testing import QuantizationContract
 from graftwork_quantization_bitsandbytes import four_bits
 from tests.support.checkpoints import edit_config, edit_weights, write_checkpoint
 from tests.support.engines import small_engine
@@ -131,3 +132,27 @@ def test_a_wrong_tensor_is_named(options, part, change, message, pack, tiny_llam
     edit_weights(packed, damage)
     with pytest.raises(ConfigurationError, match=message):
         small_engine(packed, skip_tokenizer_init=True)
+
+
+class TestOnLoad(QuantizationContract):
+    provider, error = "bitsandbytes", 0.1
+
+
+class TestTransposedStackOnLoad(TestOnLoad):
+    matrix = Matrix(name="model.layers.0.mlp.experts.down_proj", shape=(3, 41, 96), transposed=True)
+
+    def store(self, name, weight):
+        return {name: weight.mT.contiguous()}, weight
+
+
+class TestCheckpoint(QuantizationContract):
+    provider, settings = "bitsandbytes", {"quant_method": "bitsandbytes"}
+
+    @pytest.fixture(autouse=True)
+    def _library(self, bnb):
+        self.functional = bnb.functional
+
+    def store(self, name, weight):
+        codes, state = self.functional.quantize_4bit(weight, **NESTED)
+        parts = {f"{name}.{part}": tensor for part, tensor in state.as_dict(packed=True).items()}
+        return {name: codes} | parts, self.functional.dequantize_4bit(codes, state)

@@ -23,7 +23,7 @@ from graftwork.api import (
 )
 from graftwork.registry import Setup
 from graftwork.runner.loading import open_loader
-from graftwork.testing import TokenizerContract
+from graftwork.testing import QuantizationContract, TokenizerContract
 from graftwork_loaders_gguf import quantization
 from graftwork_loaders_gguf.blocks import LAYOUTS
 from graftwork_loaders_gguf.reader import TYPES, read_file
@@ -333,3 +333,18 @@ class TestByteLevel(TokenizerContract):
     @pytest.fixture
     def path(self, tmp_path):
         return write_gguf(tmp_path / "vocabulary.gguf", byte_vocabulary())
+
+
+class TestBlocks(QuantizationContract):
+    provider, settings = "gguf", {"quant_method": "gguf"}
+
+    def store(self, name, weight):
+        data = gguf.quantize(weight.numpy(), Type.Q4_1)
+        return {name: torch.from_numpy(data)}, torch.from_numpy(gguf.dequantize(data, Type.Q4_1))
+
+    def quantization(self, platform, tensors, dtype=torch.float32):
+        built = super().quantization(platform, tensors, dtype)
+        built.context.stored[self.matrix.name] = StoredTensor(
+            tensors[self.matrix.name].shape, "Q4_1"
+        )
+        return built
