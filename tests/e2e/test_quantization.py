@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from graftwork.api import ConfigurationError
 from tests.support.checkpoints import edit_config, edit_weights, write_checkpoint
 from tests.support.engines import GREEDY, PROMPT, small_engine, state
+from tests.support.loading import shard
 from tests.support.packers import (
     E4M3,
     FORMATS,
@@ -102,6 +103,22 @@ def test_a_checkpoint_needs_no_flag(quantized, name, model, platform):
 def test_the_head_the_embedding_and_routers_may_be_quantized(quantized, name):
     packed, unpacked = quantized(name, "qwen3_moe", pattern=r"(proj|gate|head|tokens)\.weight$")
     with start(packed) as engine:
+        assert_serves_packed(engine, unpacked)
+
+
+def test_a_quantized_head_is_skipped_when_embedding(quantized):
+    vectors = []
+    for path in quantized("fp8-rows", pattern=r"(proj|head)\.weight$"):
+        with start(path, is_embedding=True) as engine:
+            vectors.append(torch.tensor(engine.encode(input_ids=PROMPT)["embedding"]))
+    torch.testing.assert_close(*vectors, atol=1e-4, rtol=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gptq-reordered", "modelopt-nvfp4"])
+def test_a_packed_checkpoint_can_be_sharded(quantized, tmp_path, name):
+    packed, unpacked = quantized(name)
+    with start(shard(packed, tmp_path / "state", "--skip-tokenizer-init")) as engine:
         assert_serves_packed(engine, unpacked)
 
 

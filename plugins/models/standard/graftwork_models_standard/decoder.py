@@ -79,7 +79,8 @@ class Decoder(Model, Generic[Config]):
             name = name.replace(theirs, ours)
         if name.endswith("rotary_emb.inv_freq"):
             return None
-        if name == "lm_head.weight" and not context.conversion(name):
+        is_head = name.startswith("lm_head.") and name != "lm_head.bias"  # Plain or packed.
+        if is_head and not any(key.startswith("lm_head.") for key in context.weights):
             return None
         # A base model, saved without its head, lacks the prefix.
         prefixed = f"model.{name}"
