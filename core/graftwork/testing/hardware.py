@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from graftwork.api import Platform, PlatformContext, Recorder
+from graftwork.api import Capability, Platform, PlatformContext, Recorder
 from graftwork.testing.tensors import TensorContract, Tensors
 
 
@@ -36,6 +36,14 @@ class PlatformContract(TensorContract):
         tensor = platform.upload(array)
         assert tensor.device.type == platform.device.type
         np.testing.assert_array_equal(platform.download(tensor).wait(), array, strict=True)
+
+    def test_host_memory_serves_like_the_devices(self, platform: Platform) -> None:
+        self.skip_unless_declared(Capability.HOST_MEMORY)
+        array = np.arange(1001, dtype=np.float32)
+        tensor = platform.allocate_on_host(array.nbytes).view(torch.float32)
+        assert tensor.device.type == platform.device.type
+        platform.upload(array, into=tensor)
+        np.testing.assert_array_equal(platform.download(tensor * 2).wait(), array * 2)
 
     def test_strided_data_is_copied(self, platform: Platform) -> None:
         array = np.arange(24, dtype=np.int32).reshape(4, 6)
