@@ -12,6 +12,7 @@ from graftwork.cli import main
 from tests.support.checkpoints import write_checkpoint
 from tests.support.encoders import Checkpoint
 from tests.support.engines import small_engine
+from tests.support.gguf_files import Type, convert, write_gguf
 from tests.support.loading import behaviour, outputs, shard
 from tests.support.vision import FAMILIES, VisionReference, mixed_prompts, write_vision_model
 
@@ -26,6 +27,7 @@ def packed(tiny_llama, tmp_path_factory):
     [
         ("gemma2", {}),  # Its norms gain one as they load, and its embeddings are tied.
         ("gpt_oss", {"quantization": "fp8"}),  # Its experts are transposed and reordered.
+        pytest.param("llama", {"load_format": "bitsandbytes"}, marks=pytest.mark.full),
         pytest.param("gpt2", {"chat_template": "chatml"}, marks=pytest.mark.full),
         pytest.param("mixtral", {"model_impl": "transformers"}, marks=pytest.mark.full),
     ],
@@ -58,6 +60,11 @@ def test_a_vision_model_keeps_its_processor(tmp_path, family):
         VisionReference(source).check(engine, mixed_prompts())
     with small_engine(tmp_path / "state", disable_multimodal=True) as engine:
         assert outputs(engine)
+
+
+def test_a_gguf_file_brings_its_blocks_and_its_tokenizer(tiny_llama, tmp_path):
+    file = write_gguf(tmp_path / "model.gguf", *convert(tiny_llama, lambda name: Type.Q4_0))
+    assert behaviour(shard(file, tmp_path / "state")) == behaviour(file)
 
 
 def test_packed_weights_stay_packed_and_need_no_flag(tiny_llama, packed):
