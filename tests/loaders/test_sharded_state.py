@@ -14,6 +14,8 @@ from tests.support.encoders import Checkpoint
 from tests.support.engines import small_engine
 from tests.support.gguf_files import Type, convert, write_gguf
 from tests.support.loading import behaviour, outputs, shard
+from tests.support.packers import FORMATS, write_quantized
+from tests.support.quantized import WIDE
 from tests.support.vision import FAMILIES, VisionReference, mixed_prompts, write_vision_model
 
 
@@ -65,6 +67,22 @@ def test_a_vision_model_keeps_its_processor(tmp_path, family):
 def test_a_gguf_file_brings_its_blocks_and_its_tokenizer(tiny_llama, tmp_path):
     file = write_gguf(tmp_path / "model.gguf", *convert(tiny_llama, lambda name: Type.Q4_0))
     assert behaviour(shard(file, tmp_path / "state")) == behaviour(file)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_quantized_checkpoint_keeps_its_layout(tmp_path, name):
+    plain = write_checkpoint(tmp_path / "plain", tokenizer=False, **WIDE)
+    (tmp_path / "source").mkdir()
+    source, _ = write_quantized(plain, tmp_path / "source", name)
+    state = shard(source, tmp_path / "state", "--skip-tokenizer-init")
+    assert behaviour(state, skip_tokenizer_init=True) == behaviour(source, skip_tokenizer_init=True)
+
+
+@pytest.mark.full
+def test_a_quantizations_own_options_are_kept(tiny_llama, tmp_path):
+    state = shard(tiny_llama, tmp_path / "state", "--modelopt-quant=nvfp4")
+    assert behaviour(state) == behaviour(tiny_llama, modelopt_quant="nvfp4")
 
 
 def test_packed_weights_stay_packed_and_need_no_flag(tiny_llama, packed):
