@@ -200,7 +200,7 @@ def add_by_expert(
         (_, rows, inputs), projected = weight.shape, x.new_empty(choices, outputs)
         if isinstance(weight, Packed):
             # Some experts get far more than their share.
-            tile = choose_packed_tile(gpu, 2 * choices // count, rows, x.itemsize, deterministic)
+            tile = choose_packed_tile(gpu, 2 * choices // count, x.itemsize, deterministic)
         else:
             tile = choose_expert_tile(gpu, choices // count, x.itemsize)
         most_tiles = min(choices // tile.tokens + count, choices)

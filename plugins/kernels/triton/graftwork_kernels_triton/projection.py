@@ -21,8 +21,8 @@ from graftwork_kernels_triton.tiling import (
 from graftwork_kernels_triton.unpacking import unpack
 
 _MATVEC_BYTES = 28 * 2**20
-# From here on, unpacking once for the library's product beats unpacking for every tile of tokens.
-_UNPACK_TOKENS = 257
+# Past this, unpacking once for the library's product beats unpacking for every tile of tokens.
+_UNPACK_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ class Projector:
         if isinstance(weight, Packed):
             # Logits come in float32, and an unpacked head would be too large.
             is_head = out is not None and out.dtype != dtype
-            if tokens < _UNPACK_TOKENS or self.deterministic or is_head:
-                tile = choose_packed_tile(gpu, tokens, rows, x.itemsize, self.deterministic)
+            if tokens <= _UNPACK_TOKENS or self.deterministic or is_head:
+                tile = choose_packed_tile(gpu, tokens, x.itemsize, self.deterministic)
                 rest = x, weight, bias, target(), activation, accumulate
                 splits = 1 if self.deterministic else choose_splits(gpu, tile, tokens, rows)
                 return (

@@ -15,6 +15,13 @@ _ONE_WAVE = (
 )
 _FEW_TOKENS = Tile(tokens=64, rows=128, depth=64, warps=4, stages=4)
 _MANY_TOKENS = Tile(tokens=128, rows=256, depth=64, warps=8, stages=4)
+# By the number of tokens, each with how many of its programs share a processor.
+_UNPACKING = {
+    16: (Tile(tokens=16, rows=64, depth=256, warps=4, stages=3), 7),
+    32: (Tile(tokens=32, rows=64, depth=128, warps=4, stages=3), 7),
+    64: (Tile(tokens=64, rows=128, depth=128, warps=8, stages=3), 3),
+    128: (Tile(tokens=128, rows=128, depth=128, warps=8, stages=3), 1),
+}
 
 
 @lru_cache(maxsize=4096)
@@ -40,19 +47,16 @@ def choose_rounded_tile(gpu: Gpu, tokens: int, rows: int, grouped: bool) -> Tile
 
 
 @lru_cache(maxsize=4096)
-def choose_packed_tile(
-    gpu: Gpu, tokens: int, rows: int, itemsize: int, deterministic: bool
-) -> Tile:
+def choose_packed_tile(gpu: Gpu, tokens: int, itemsize: int, deterministic: bool) -> Tile:
     """Each tile of tokens unpacks the weights again, so one tile takes as many as it can."""
     height = 64 if deterministic else min(max(power_of_two(tokens), 16), 128)
-    return _fit(gpu, Tile(tokens=height, rows=64, depth=128, warps=4, stages=4), itemsize)
+    return _fit(gpu, _UNPACKING[height][0], itemsize)
 
 
 def choose_splits(gpu: Gpu, tile: Tile, tokens: int, rows: int) -> int:
     """As many as give each processor the programs that it can hold at once."""
     programs = ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows)
-    resident = max(min(256 // tile.tokens, 6), 2)
-    return max(min(resident * gpu.processors // programs, 8), 1)
+    return max(min(_UNPACKING[tile.tokens][1] * gpu.processors // programs, 8), 1)
 
 
 def choose_expert_tile(gpu: Gpu, tokens_each: int, itemsize: int) -> Tile:
