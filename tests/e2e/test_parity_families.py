@@ -176,6 +176,20 @@ def test_a_backend_that_lacks_a_feature_is_passed_over(variant, name, chosen):
     assert info["prefill_attention_backend"] == info["decode_attention_backend"] == chosen
 
 
+def test_the_nearest_backend_stands_in_for_sglangs_kernels(variant, caplog):
+    names = {
+        "attention_backend": "flashmla",
+        "prefill_attention_backend": "fa4",
+        "decode_attention_backend": "cutlass_mla",
+    }
+    options = {"plugins": [OlderBackend()], **names}
+    with open_engine(variant("deepseek_v3"), "elder", **options) as (engine, _):
+        info = engine.get_server_info()
+    assert info["prefill_attention_backend"] == info["decode_attention_backend"] == "torch_native"
+    for option, name in names.items():
+        assert f"{option}={name} is not installed" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "need"), [("gemma2", "softcap"), ("gpt_oss", "sinks"), ("deepseek_v3", "latent")]
 )

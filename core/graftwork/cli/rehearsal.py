@@ -56,7 +56,7 @@ def check_engine(registry: Registry, options: Mapping[str, Any], reading: Readin
             with reading.noting_problems():
                 setup.enabled(hook, names)
         for phase in ("prefill", "decode", "deterministic"):
-            if (name := options.get(f"{phase}_attention_backend")) not in (None, "auto"):
+            if (name := setup.given.get(f"{phase}_attention_backend")) not in (None, "auto"):
                 with reading.noting_problems():
                     setup.lookup("attention", name)
         with reading.noting_problems():

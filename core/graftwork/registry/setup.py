@@ -33,7 +33,7 @@ class Setup:
         """The kind and name of every provider built so far."""
         classes = options_classes(self.registry)
         self._warnings: list[str] = []
-        self.given = given = self._sort_out(given, classes)
+        self.given = given = self._with_stand_ins(self._sort_out(given, classes))
         self._options: dict[type, Any] = {cls: build_options(cls, given) for cls in classes}
 
     def get(self, options_class: type[T]) -> T:
@@ -213,6 +213,17 @@ class Setup:
         if problems:
             raise ConfigurationError("\n".join(problems) + self._failures())
         return kept
+
+    def _with_stand_ins(self, given: dict[str, Any]) -> dict[str, Any]:
+        for option, name in given.items():
+            is_lacking = option.endswith("attention_backend") and name in sglang.LACKING_ATTENTION
+            if is_lacking and not self.registry.find("attention", name):
+                given[option] = "auto"
+                self._warnings.append(
+                    f"{option}={name} is not installed, so the nearest backend stands in: the one "
+                    "that this model would get without the option."
+                )
+        return given
 
 
 def options_classes(registry: Registry) -> list[type]:

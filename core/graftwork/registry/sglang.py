@@ -66,6 +66,7 @@ def _read_flags() -> Iterator[Flag]:
 FLAGS = {spelling: flag for flag in _read_flags() for spelling in flag.spellings}
 ENVIRONMENT: dict[str, str] = _TABLE["environment"]
 """The option that each variable sets, if any."""
+LACKING_ATTENTION: list[str] = _TABLE["stand_ins"]["attention"]
 
 
 def declared_spelling(name: str, declared: Collection[str]) -> str | None:
