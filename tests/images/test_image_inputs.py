@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 from transformers.image_utils import load_image
 
-from graftwork.api import ConfigurationError, RequestError
+from graftwork.api import ConfigurationError, OverloadedError, RequestError
 from graftwork.scheduler import images as image_ids
 from graftwork.testing import MediaContract
 from graftwork.transport.messages import Frame, ImageSpec, RequestSpec, Submit
@@ -80,20 +80,35 @@ def test_a_batch_takes_one_image_for_all_or_some_for_each(engine):
     assert [sample["output_ids"] for sample in samples] == [cat, cat]
 
 
-def test_a_call_holds_a_limited_amount_of_pixels(engine, monkeypatch):
-    monkeypatch.setattr("graftwork.frontend.images.MAX_CALL_BYTES", 2 * 40 * 32 * 3)
-    assert len(answer(engine, CAT, ["<image>"] * 3)) == 3
-    with pytest.raises(RequestError, match=r"Item 2.*Split the batch"):
-        answer(engine, [CAT, DOG, picture(2)], ["<image>"] * 3)
+def test_calls_hold_a_limited_amount_of_pixels(vision_model):
+    photo = picture(0, 64, 64)
+    most = 2**20 // (64 * 64 * 3)
+    with small_engine(vision_model("qwen2_5_vl"), max_image_memory_mb=1) as engine:
+
+        def submit(count, images):
+            return engine.generate(["<image>"] * count, GREEDY, image_data=images, stream=True)
+
+        engine.pause_generation()
+        with pytest.raises(RequestError, match=f"Item {most}.*Split the batch"):
+            submit(most + 1, [photo] * (most + 1))
+        many, sharing_one = submit(most - 1, [photo] * (most - 1)), submit(3, photo)
+        with pytest.raises(OverloadedError, match="max_image_memory_mb=1"):
+            submit(1, photo)
+        text = engine.generate("No image", GREEDY, stream=True)
+        many.close()
+        later = submit(1, photo)
+        engine.continue_generation()
+        assert all(list(stream) for stream in (sharing_one, text, later))
+        assert_at_rest(engine)
 
 
 def test_ids_may_have_placeholders_or_the_images_own_tokens(engine):
     short = engine.tokenizer.encode(["<image> <image>"])[0]
-    long, prepared = asyncio.run(engine.async_prepare_images(short, [CAT, DOG]))
+    long = asyncio.run(engine.async_expand_images(short, [CAT, DOG]))
     assert long.count(IMAGE_ID) == 2 * 20
     expected = answer(engine, [CAT, DOG], "<image> <image>")
-    for ids, images in ((short, [CAT, DOG]), (long, [CAT, DOG]), (long, prepared)):
-        assert answer(engine, images, None, input_ids=ids) == expected
+    for ids in (short, long):
+        assert answer(engine, [CAT, DOG], None, input_ids=ids) == expected
 
 
 def claiming(width, height):
@@ -185,6 +200,19 @@ def test_files_are_read_as_transformers_reads_them(name):
 def test_bad_limits_are_refused(options):
     with pytest.raises(ConfigurationError, match=next(iter(options))):
         ImageReader(ImageOptions(**options))
+
+
+def test_directories_confine_the_files_that_are_allowed(tmp_path):
+    (gallery := tmp_path / "gallery").mkdir()
+    CAT.save(outside := tmp_path / "cat.png")
+
+    def read(*directories):
+        options = ImageOptions(allow_local_media_files=True, allowed_local_media_paths=directories)
+        return [*ImageReader(options).read([str(outside)], True, lambda image: image.size)]
+
+    assert read() == [CAT.size]
+    with pytest.raises(RequestError, match="allowed_local_media_paths"):
+        read(str(gallery))
 
 
 def test_no_id_stands_for_two_images_in_one_cache(monkeypatch):

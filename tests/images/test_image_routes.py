@@ -2,13 +2,15 @@
 
 import json
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import anthropic
 import openai
 import pytest
 
-from graftwork.api import Chat
+from graftwork.api import Chat, Middleware, Provider, RequestError, hookimpl, option
+from graftwork_models_vision.reading import ImageReader
 from graftwork_routes_anthropic.routes import AnthropicRoutes
 from graftwork_routes_responses.routes import ResponsesRoutes
 from graftwork_server.openai.routes import OpenAIRoutes
@@ -23,6 +25,24 @@ NEW_TOKENS = 8
 ROUTES = OpenAIRoutes, NativeRoutes, ResponsesRoutes, AnthropicRoutes
 
 
+class Doorman(Middleware):
+    def process(self, request):
+        if "x-unwelcome" in request.headers:
+            raise RequestError("Not you.")
+        return request
+
+
+class DoormanPlugin:
+    @hookimpl
+    def graftwork_middleware(self):
+        yield Provider("doorman", Doorman, options=DoorOptions, selected_by="guard_the_door")
+
+
+@dataclass(frozen=True)
+class DoorOptions:
+    guard_the_door: bool = option(True, "Refuse the unwelcome.")
+
+
 @pytest.fixture(scope="module")
 def gallery(tmp_path_factory):
     return tmp_path_factory.mktemp("gallery")
@@ -31,6 +51,7 @@ def gallery(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(vision_model, gallery):
     options = {"max_total_tokens": 2048, "allowed_local_media_paths": [str(gallery)]}
+    options["plugins"] = [DoormanPlugin()]
     with serve_here(vision_model("idefics3"), routes=ROUTES, **options) as server:
         yield server
 
@@ -73,6 +94,43 @@ def test_chat_completions(server, expected):
     assert (reply.usage.prompt_tokens, reply.choices[0].message.content) == (length, text)
     chunks = chat(server, *parts, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+
+
+def test_prompt_ids_spell_out_the_images(server, vision_reference):
+    text = "<|turn|>system\nLook.</s><|turn|>user\n[<image>]</s><|turn|>assistant\n"
+    ids = vision_reference("idefics3").read(text, [CAT])
+    part, asked = image_part(data_url(CAT)), {"extra_body": {"return_prompt_token_ids": True}}
+    assert [c.prompt_token_ids for c in chat(server, part, n=2, **asked).choices] == [ids, ids]
+    extras = [chunk.choices[0].model_extra for chunk in chat(server, part, stream=True, **asked)]
+    assert [extra["prompt_token_ids"] for extra in extras if "prompt_token_ids" in extra] == [ids]
+
+
+def test_middleware_refuses_before_an_image_is_read(server, monkeypatch):
+    reads = []
+    monkeypatch.setattr(ImageReader, "read", lambda *given: reads.append(given))
+    url = data_url(CAT)
+    openais = [{"role": "user", "content": [image_part(url)]}]
+    block = {"type": "image", "source": {"type": "url", "url": url}}
+    anthropics = [{"role": "user", "content": [block]}]
+    item = {"role": "user", "content": [{"type": "input_image", "image_url": url}]}
+    bodies = {
+        "/generate": {"text": "<image>", "image_data": url},
+        "/v1/chat/completions": {"messages": openais, "return_token_ids": True},
+        "/v1/tokenize": {"messages": openais},
+        "/v1/responses": {"input": [item]},
+        "/v1/messages": {"messages": anthropics, "max_tokens": 1},
+        "/v1/messages/count_tokens": {"messages": anthropics},
+    }
+    for path, body in bodies.items():
+        response = server.http.post(path, json=body, headers={"x-unwelcome": "yes"})
+        assert (response.status_code, "Not you." in response.text, reads) == (400, True, []), path
+
+
+def test_anthropics_limit_gives_way_to_the_images_tokens(server):
+    block = {"type": "image", "source": {"type": "url", "url": data_url(CAT)}}
+    messages = [{"role": "user", "content": [block, text_part("." * 410)]}]
+    usage = server.call("/v1/messages", messages=messages, max_tokens=40, temperature=0)["usage"]
+    assert 0 < usage["output_tokens"] <= 511 - usage["input_tokens"] < 40
 
 
 def test_responses(server, expected):

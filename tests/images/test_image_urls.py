@@ -118,6 +118,23 @@ def test_a_name_is_resolved_once_and_its_address_is_checked(host, monkeypatch):
     assert host.hits == [(authority, "/cat")]
 
 
+def test_a_look_up_that_fails_or_hangs_ends_the_fetch(monkeypatch):
+    answered = threading.Event()
+
+    def pretend(*_, **__):
+        answered.wait(30)
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", pretend)
+    started = time.monotonic()
+    with pytest.raises(RequestError, match="media_url_timeout"):
+        fetch("http://images.test/cat", "images.test", media_url_timeout=0.05)
+    assert time.monotonic() - started < 30
+    answered.set()
+    with pytest.raises(RequestError, match="gaierror"):
+        fetch("http://images.test/cat", "images.test")
+
+
 @pytest.mark.parametrize(
     ("path", "message"),
     [

@@ -36,6 +36,8 @@ class CallOptions(Struct, kw_only=True):
     incremental: bool | None = None
     add_special_tokens: bool = True
     continues_prompt: bool = True
+    fit_max_new_tokens: bool = False
+    return_prompt_token_ids: bool = False
     return_text_in_logprobs: bool = False
 
 

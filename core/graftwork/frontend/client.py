@@ -49,6 +49,7 @@ class Client:
         weight_version: str,
         max_running: int,
         max_queued: int | None,
+        max_image_bytes: int,
     ) -> None:
         self._host = host
         self._observers = observers
@@ -59,6 +60,7 @@ class Client:
         """Changed by the thread that reads the link, so exactly between two steps' outputs."""
         self._max_running = max_running
         self._max_queued = max_queued
+        self._max_image_bytes = max_image_bytes
         self._pid = os.getpid()
         self._closing = False
         self._dropped: queue.SimpleQueue[Job] = queue.SimpleQueue()
@@ -87,6 +89,7 @@ class Client:
                     if len(rids) < len(samples) or rids & seen or rids & self._rids:
                         raise RequestError("That rid is in use. Give each live request its own.")
                     self._check_room(len(samples))
+                    self._check_pixels(samples)
                     if not job.extend(samples):
                         return
                     self._live.update((sample.spec.id, (job, sample)) for sample in samples)
@@ -153,6 +156,17 @@ class Client:
         limit = self._max_queued
         if limit is not None and len(self._live) + num_new > self._max_running + limit:
             raise OverloadedError(queue_is_full(limit))
+
+    def _check_pixels(self, new: list[Sample]) -> None:
+        if not any(sample.spec.images for sample in new):
+            return
+        samples = itertools.chain(new, (sample for _, sample in self._live.values()))
+        frames = {image.pixels for sample in samples for image in sample.spec.images}
+        if sum(frame.data.nbytes for frame in frames) > self._max_image_bytes:
+            raise OverloadedError(
+                "The images of live requests leave no room for these "
+                f"(max_image_memory_mb={self._max_image_bytes >> 20}). Try again later."
+            )
 
     def _catch_up(self) -> None:
         """Make what is sent next follow the aborts of all streams dropped so far."""

@@ -12,10 +12,10 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import msgspec
 
-from graftwork.api import ConfigurationError, EngineError, PreparedImage, RequestError, Tokenizer
+from graftwork.api import ConfigurationError, EngineError, RequestError, Tokenizer
 from graftwork.api.observers import Observer
 from graftwork.frontend.args import ServerArgs, engine_options
-from graftwork.frontend.arguments import Arguments, image_list
+from graftwork.frontend.arguments import Arguments, image_list, with_defaults
 from graftwork.frontend.buckets import describe_bucket, staged_bucket
 from graftwork.frontend.checks import check_ids, convert
 from graftwork.frontend.client import Client
@@ -91,6 +91,7 @@ class Engine:
             weight_version=setup.get(RolloutOptions).weight_version,
             max_running=ready.resolved["max_running_requests"],
             max_queued=setup.get(SchedulingOptions).max_queued_requests,
+            max_image_bytes=self._intake.images.max_bytes,
         )
         weakref.finalize(self, self._client.close)
         if started.observers:
@@ -163,6 +164,8 @@ class Engine:
         return_text_in_logprobs: bool = False,
         incremental: bool | None = None,
         continues_prompt: bool = True,
+        fit_max_new_tokens: bool = False,
+        return_prompt_token_ids: bool = False,
     ) -> Any:
         """Continue one prompt or a batch, given as text or as `input_ids`.
 
@@ -211,6 +214,8 @@ class Engine:
         return_text_in_logprobs: bool = False,
         incremental: bool | None = None,
         continues_prompt: bool = True,
+        fit_max_new_tokens: bool = False,
+        return_prompt_token_ids: bool = False,
     ) -> Any:
         """As `generate`. With `stream`, awaiting it gives an async iterator with `aclose()`."""
         given: Mapping[str, Any] = locals()
@@ -222,14 +227,15 @@ class Engine:
         await self._async_submit(job, self._intake.portions(arguments), arguments)
         return await (chunks.vetted() if stream else async_collect(chunks))
 
-    async def async_prepare_images(
-        self, input_ids: Sequence[int], image_data: Any
-    ) -> tuple[list[int], list[PreparedImage]]:
-        """One prompt as the model will read it, and its images. `generate` takes both."""
+    async def async_expand_images(self, input_ids: Sequence[int], image_data: Any) -> list[int]:
+        """One prompt with its images' tokens. Middleware may refuse it, but not rewrite it."""
         prompt = check_ids("The prompt", input_ids, self._model_info.vocab_size)
+        if self._middleware:
+            given = with_defaults({"input_ids": prompt.tolist()})
+            await asyncio.to_thread(self._middleware.rewrite, given)
         images = self._intake.images
-        placed = await images.to_thread(images.expand, prompt, image_list(image_data))
-        return prompt.tolist(), [each.image for each in placed]
+        await images.to_thread(images.expand, prompt, image_list(image_data))
+        return prompt.tolist()
 
     def score(
         self,

@@ -21,7 +21,7 @@ from graftwork.api import (
     Tokenizer,
 )
 from graftwork.registry import Setup
-from graftwork.registry.settings import ModelOptions
+from graftwork.registry.settings import FrontendOptions, ModelOptions
 from graftwork.runner.loading import open_loader
 from graftwork.transport.messages import Frame, ImageSpec, Ready
 
@@ -29,8 +29,6 @@ logger = logging.getLogger("graftwork")
 
 T = TypeVar("T")
 
-MAX_CALL_BYTES = 2**32
-"""A call holds its pixels until it ends, and a small file may be enlarged to megabytes."""
 _THREADS = 8
 
 
@@ -46,6 +44,8 @@ class Images:
         self._architecture = ready.architecture
         self._limits = ready.limits
         self._tokenizer = tokenizer
+        self.max_bytes = setup.get(FrontendOptions).max_image_memory_mb << 20
+        """A call holds its pixels until it ends, and a small file may be enlarged to megabytes."""
         # Apart from the event loop's threads, so that slow downloads hold up no text.
         self._threads = ThreadPoolExecutor(_THREADS, "graftwork-images")
         self.processor: MediaProcessor | None = None
@@ -155,8 +155,8 @@ class CallImages:
 
     def _count(self, num_bytes: int) -> None:
         self._num_bytes += num_bytes
-        if self._num_bytes > MAX_CALL_BYTES:
+        if self._num_bytes > (limit := self._images.max_bytes):
             raise RequestError(
-                f"Resized for the model, the images of this call take over {MAX_CALL_BYTES >> 20} "
-                "MiB. Split the batch."
+                f"Resized for the model, the images of this call take over {limit >> 20} MiB. "
+                "Split the batch, or raise max_image_memory_mb."
             )

@@ -109,7 +109,10 @@ class Intake:
                         rid += f"_{index if arguments.shares_rid else j}"
                     spec = self._instance(template, its.params.sampling_seed, j)
                     decoder = self._decoder(spec, prompt, its, call)
-                    yield Sample(index, rid, group, spec, its.params, decoder)
+                    sample = Sample(index, rid, group, spec, its.params, decoder)
+                    if call.return_prompt_token_ids:
+                        sample.report_prompt(prompt.tolist())
+                    yield sample
 
     def _all_settings(self, arguments: Arguments) -> Iterator[_Settings]:
         each, last = arguments.per_prompt(), None
@@ -161,7 +164,7 @@ class Intake:
             report_interval = params.stream_interval or self.options.stream_interval
         else:
             report_interval = 1 if params.stop or params.stop_regex else 0
-        max_new_tokens = self._fit(prompt, its)
+        max_new_tokens = self._fit(prompt, its, call)
         return RequestSpec(
             id="",
             token_ids=prompt.tobytes(),
@@ -179,12 +182,13 @@ class Intake:
             metadata=options.metadata,
         )
 
-    def _fit(self, prompt: "array[int]", its: _Settings) -> int:
+    def _fit(self, prompt: "array[int]", its: _Settings, call: CallOptions) -> int:
         """How many tokens may follow `prompt`. A limit that the caller didn't set gives way."""
         if not prompt:
             raise RequestError("The prompt is empty. Give at least one token.")
         limit, wanted = self.limits.max_request_tokens, its.params.max_new_tokens
-        is_firm = wanted is not None and "max_new_tokens" in its.options.sampling_params
+        is_set = wanted is not None and "max_new_tokens" in its.options.sampling_params
+        is_firm = is_set and not call.fit_max_new_tokens
         promised = (wanted or 0) if is_firm else its.params.min_new_tokens
         if len(prompt) + promised > limit:
             problem = _too_long(len(prompt), promised, self.limits)

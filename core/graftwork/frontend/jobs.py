@@ -49,6 +49,9 @@ class Sample:
             "completion_tokens": 0,
         }
 
+    def report_prompt(self, token_ids: list[int]) -> None:
+        self._lists["prompt_token_ids"] = token_ids
+
     def add(self, piece: Piece, weight_version: str, started: float) -> None:
         if piece.text is not None:
             self._text.append(piece.text)

@@ -64,6 +64,9 @@ class FrontendOptions:
         False, "Stream what is new instead of all so far.", aliases=("stream_output",)
     )
     allow_auto_truncate: bool = option(False, "Cut a request that is too long to fit.")
+    max_image_memory_mb: int = option(
+        4096, "MiB of resized pixels that live requests may hold. Others are refused.", minimum=1
+    )
     preferred_sampling_params: str | dict[str, Any] | None = option(
         None, "A JSON object of defaults for the sampling parameters."
     )

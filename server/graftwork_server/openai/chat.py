@@ -77,8 +77,6 @@ class ChatReply(Reply):
         self._holds_thoughts = body.stream_reasoning is False
         self._counts_thoughts = plan.reasoning is not None
         self._reasoning_tokens: dict[int, int] = {}
-        if self.has_token_ids or body.return_prompt_token_ids:
-            self.prompt_ids = [request.prompt_ids]
 
     def whole_choice(self, index: int, result: Result) -> Choice:
         update = self._take(index, result)

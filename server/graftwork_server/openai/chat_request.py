@@ -82,9 +82,9 @@ class ChatRequest:
     prompt_ids: list[int]
     constraint: Mapping[str, Any]
     plan: ParsingPlan
-    images: Sequence[Any]
+    images: Sequence[str]
 
-    async def generate(self, service: Service) -> Any:
+    async def generate(self, service: Service, *, fit_max_tokens: bool = False) -> Any:
         """Gives what `Engine.async_generate` does."""
         engine, body = service.engine, self.body
         is_models = service.options.sampling_defaults == "model"
@@ -92,6 +92,7 @@ class ChatRequest:
         keywords = body.keywords(body.token_limit, defaults, self.constraint)
         if self.plan.marker_ids:
             keywords["sampling_params"]["skip_special_tokens"] = False
+        wants_ids = body.wants_token_ids(service.options) or body.return_prompt_token_ids
         return await engine.async_generate(
             input_ids=self.prompt_ids,
             image_data=self.images,
@@ -99,16 +100,13 @@ class ChatRequest:
             return_logprob=bool(body.logprobs),
             top_logprobs_num=body.top_logprobs,
             continues_prompt=bool(body.continue_final_message),
+            fit_max_new_tokens=fit_max_tokens,
+            return_prompt_token_ids=bool(wants_ids),
         )
 
 
 async def prepare(service: Service, body: ChatBody) -> ChatRequest:
-    request = await asyncio.to_thread(_prepare, service.engine, body)
-    if not request.images:
-        return request
-    # Ahead of `generate`, since the routes need the prompt's true length.
-    ids, images = await service.engine.async_prepare_images(request.prompt_ids, request.images)
-    return replace(request, prompt_ids=ids, images=images)
+    return await asyncio.to_thread(_prepare, service.engine, body)
 
 
 def _prepare(engine: Engine, body: ChatBody) -> ChatRequest:
@@ -173,7 +171,10 @@ class ChatAnswer:
 
 async def encode_chat(service: Service, request: Mapping[str, Any]) -> list[int]:
     """The prompt of `request`, which is a body for `/v1/chat/completions`."""
-    return (await prepare(service, _as_body(request))).prompt_ids
+    prepared = await prepare(service, _as_body(request))
+    if not prepared.images:
+        return prepared.prompt_ids
+    return await service.engine.async_expand_images(prepared.prompt_ids, prepared.images)
 
 
 async def generate_chat(service: Service, request: Mapping[str, Any]) -> Any:
@@ -195,10 +196,7 @@ async def answer_chat(
     if body.num_samples != 1:
         raise FieldError("n", "must be 1 here.")
     prepared = await prepare(service, body)
-    room = service.engine.model_info.max_request_tokens - len(prepared.prompt_ids)
-    if fit_max_tokens and (body.token_limit or 0) > room:
-        body.max_tokens = body.max_completion_tokens = None
-    return ChatAnswer(prepared, await prepared.generate(service))
+    return ChatAnswer(prepared, await prepared.generate(service, fit_max_tokens=fit_max_tokens))
 
 
 def _as_body(request: Mapping[str, Any]) -> ChatBody:

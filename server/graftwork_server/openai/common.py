@@ -9,6 +9,7 @@ from graftwork import Engine
 from graftwork.api import RequestError, Tokenizer
 from graftwork_server.bodies import Routed, unsupported
 from graftwork_server.errors import FieldError
+from graftwork_server.options import ServerOptions
 
 _SAME_NAME = (
     "temperature",
@@ -93,6 +94,9 @@ class OpenAIBody(Routed, kw_only=True):
     @property
     def num_samples(self) -> int:
         return 1 if self.n is None else self.n
+
+    def wants_token_ids(self, options: ServerOptions) -> bool:
+        return options.return_token_ids if self.return_token_ids is None else self.return_token_ids
 
     def refuse_unsupported(self, served_model_name: str) -> None:
         """Refuse what would never reach the engine, which refuses the rest."""

@@ -1,6 +1,5 @@
 """`/v1/completions`."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -93,15 +92,7 @@ async def _complete(service: Service, body: CompletionBody) -> Response:
     if body.suffix:
         raise unsupported("suffix")
     prompts, reply = body.prompts(), CompletionReply(body, service)
-    add_special_tokens = body.add_special_tokens is not False
-    if reply.has_token_ids:
-        if isinstance(prompts[0], str):
-            encode = tokenizer_of(engine).encode
-            prompts = await asyncio.to_thread(
-                encode, prompts, add_special_tokens=add_special_tokens
-            )
-        if engine.tokenizer or body.return_token_ids:
-            reply.prompt_ids = prompts
+    wants_prompt = reply.has_token_ids and bool(engine.tokenizer or body.return_token_ids)
     given: Any = prompts[0] if len(prompts) == 1 else prompts
     output = await engine.async_generate(
         **{"prompt" if isinstance(prompts[0], str) else "input_ids": given},
@@ -109,6 +100,7 @@ async def _complete(service: Service, body: CompletionBody) -> Response:
         return_logprob=body.logprobs is not None,
         top_logprobs_num=body.logprobs,
         logprob_start_len=0 if body.echo and body.logprobs is not None else None,
-        add_special_tokens=add_special_tokens,
+        add_special_tokens=body.add_special_tokens is not False,
+        return_prompt_token_ids=wants_prompt,
     )
     return await reply.respond(output)

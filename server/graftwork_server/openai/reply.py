@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, ClassVar
 
 from fastapi import Response
@@ -24,10 +24,7 @@ class Reply(ABC):
     def __init__(self, body: OpenAIBody, options: ServerOptions) -> None:
         self._body = body
         self._report_cache = options.enable_cache_report
-        wanted = body.return_token_ids
-        self.has_token_ids = options.return_token_ids if wanted is None else wanted
-        self.prompt_ids: Sequence[list[int]] = ()
-        """Those of each prompt, if the choices are to carry them."""
+        self.has_token_ids = body.wants_token_ids(options)
         self._last_states: dict[int, list[float]] = {}
 
     @abstractmethod
@@ -42,8 +39,8 @@ class Reply(ABC):
         extras = {}
         if self.has_token_ids:
             extras["token_ids"] = result["output_ids"]
-        if is_first and self.prompt_ids:
-            extras["prompt_token_ids"] = self.prompt_ids[index // self._body.num_samples]
+        if is_first and (prompt_ids := result["meta_info"].get("prompt_token_ids")):
+            extras["prompt_token_ids"] = prompt_ids
         if self._body.return_hidden_states:
             if states := result["meta_info"].get("hidden_states"):
                 # The first item holds one state for each token of the prompt.

@@ -7,6 +7,7 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
@@ -76,10 +77,7 @@ class Downloader:
                     yield response
 
     def _connect(self, host: str, port: int, deadline: float) -> socket.socket:
-        found = (
-            str(info[4][0]) for info in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        )
-        addresses = [address for address in found if self._may_reach(address)]
+        addresses = [*filter(self._may_reach, _resolve(host, port, deadline))]
         if not addresses:
             raise RequestError(
                 f"is at {host[:80]!r}, which has no public address. The operator can list the "
@@ -107,6 +105,22 @@ def is_public(text: str) -> bool:
         translated = ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else None
         address = address.ipv4_mapped or address.sixtofour or translated or address
     return address.is_global and not (address.is_multicast or address.is_reserved)
+
+
+def _resolve(host: str, port: int, deadline: float) -> list[str]:
+    """The resolver has no timeout and can't be interrupted, so a late one is left to its thread."""
+    seconds = _left(deadline)
+    addresses: Future[list[str]] = Future()
+
+    def ask() -> None:
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            addresses.set_result([str(info[4][0]) for info in found])
+        except Exception as error:
+            addresses.set_exception(error)
+
+    threading.Thread(target=ask, name="graftwork-resolver", daemon=True).start()
+    return addresses.result(seconds)
 
 
 def _read(response: http.client.HTTPResponse, max_bytes: int) -> bytes:

@@ -19,7 +19,9 @@ class ImageOptions:
     allowed_local_media_paths: tuple[str, ...] = option(
         (), "The directories whose images an HTTP request may name by path. Default: none."
     )
-    allow_local_media_files: bool = option(False, "Let an HTTP request name any image file.")
+    allow_local_media_files: bool = option(
+        False, "Let an HTTP request name any image file, unless such directories are given."
+    )
     media_url_timeout: float = option(
         10.0, "Seconds for fetching all the images of a prompt.", minimum=0.001, maximum=3600
     )

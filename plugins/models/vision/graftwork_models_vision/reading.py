@@ -100,7 +100,7 @@ class ImageReader:
         raise RequestError(f"is not base64, a URL, or the path of a file that can be read.{rule}")
 
     def _from_file(self, name: str, is_remote: bool) -> bytes | None:
-        is_free = self._options.allow_local_media_files or not is_remote
+        is_free = not is_remote or (self._options.allow_local_media_files and not self._roots)
         if len(name) < _MAX_PATH and (is_free or self._roots):
             with suppress(OSError, ValueError, RuntimeError):
                 path = Path(name).expanduser().resolve()
