@@ -15,7 +15,7 @@ from graftwork.api import ConfigurationError, PlatformProvider, Provider, hookim
 from tests.support.checkpoints import TINY, edit_config, edit_weights, randomize, write_checkpoint
 from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
-from tests.support.variants import DEEPSEEK, FAMILIES, GEMMA, PHI3, longrope, rope
+from tests.support.variants import ALL, DEEPSEEK, FAMILIES, GEMMA, PHI3, longrope, rope
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
 
@@ -110,6 +110,17 @@ def test_gemma3_from_a_multimodal_checkpoint(tmp_path, layout):
     with open_engine(str(tmp_path), "cpu", max_running_requests=2) as (engine, _):
         assert engine.get_server_info()["context_length"] == 131_072
         check(engine, reference)
+
+
+@pytest.mark.parametrize(
+    ("name", "impl"), [("qwen3_5_text", "auto"), ("llama-linear", "transformers")]
+)
+def test_an_added_scaling_keeps_the_rest_of_rope(variant, copy_of, name, impl):
+    scaling, scaled = {"rope_type": "linear", "factor": 4.0}, copy_of(name)
+    edit_config(scaled, rope_parameters=ALL[name]["rope_parameters"] | scaling)
+    options = {"model_impl": impl, "json_model_override_args": {"rope_scaling": scaling}}
+    with open_engine(variant(name), "cpu", **options) as (engine, _):
+        check(engine, Reference(scaled))
 
 
 def test_gpt2_as_it_was_published(variant, copy_of):

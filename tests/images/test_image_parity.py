@@ -111,6 +111,16 @@ def test_the_sizes_can_be_overridden(start, family):
     assert result["meta_info"]["prompt_tokens"] == 1 + (4 if family == "qwen2_5_vl" else 9 + 3)
 
 
+def test_an_added_rope_scaling_reaches_the_language_model(start, family, vision_model, tmp_path):
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    scaled = shutil.copytree(vision_model(family), tmp_path / "scaled")
+    text = json.loads(Path(scaled, "config.json").read_bytes())["text_config"]
+    text["rope_parameters"] |= scaling
+    edit_config(scaled, text_config=text)
+    with start(json_model_override_args={"rope_scaling": scaling}) as (engine, _):
+        VisionReference(scaled).check(engine, mixed_prompts()[:1])
+
+
 def test_smolvlm_is_an_idefics3(vision_model, vision_reference):
     with open_engine(vision_model("smolvlm"), "cpu", skip_tokenizer_init=False) as (engine, _):
         assert engine.model_info.architecture == "SmolVLMForConditionalGeneration"

@@ -11,13 +11,16 @@ class LlamaConfig(DecoderConfig, kw_only=True, frozen=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
+    @property
+    def extras(self) -> Extras:
+        bias = self.attention_bias
+        return Extras(qkv_bias=bias, output_bias=bias, mlp_bias=self.mlp_bias)
+
 
 class Llama(Decoder[LlamaConfig]):
     def __init__(self, context: ModelContext) -> None:
         config = parse(context.config.values, LlamaConfig)
-        bias = config.attention_bias
-        extras = Extras(qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
-        super().__init__(context, config, extras)
+        super().__init__(context, config, config.extras)
 
 
 class MistralConfig(DecoderConfig, kw_only=True, frozen=True):

@@ -10,7 +10,7 @@ from graftwork.api import AttentionSpec, ModelContext, Routing
 from graftwork.layers import Linear, MixtureOfExperts, RMSNorm, stack_experts
 from graftwork_models_standard.architectures import LlamaConfig
 from graftwork_models_standard.config import Count, Positive, check_top_k, parse
-from graftwork_models_standard.decoder import Decoder, Extras
+from graftwork_models_standard.decoder import Decoder
 
 
 class GraniteConfig(LlamaConfig, kw_only=True, frozen=True):
@@ -42,9 +42,7 @@ class ScaledDecoder(Decoder[Config]):
     """
 
     def __init__(self, context: ModelContext, config: Config) -> None:
-        bias = config.attention_bias
-        extras = Extras(qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
-        super().__init__(context, config, extras)
+        super().__init__(context, config, config.extras)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         scale = self.config.embedding_multiplier / self.config.residual_multiplier

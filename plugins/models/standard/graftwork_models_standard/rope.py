@@ -194,10 +194,11 @@ def _gather(config: DecoderConfig) -> dict[str, Any]:
     parameters = config.rope_parameters or {}
     weakest_first = [
         ("rope_theta", config.default_rope_theta),
-        # A `rope_scaling` laid over `rope_parameters` replaces the scaling, but not the base.
+        # A `rope_scaling` laid over `rope_parameters` replaces the scaling, and nothing else.
         ("rope_theta", parameters.get("rope_theta")),
         ("rope_theta", config.rope_theta),
         ("partial_rotary_factor", config.partial_rotary_factor),
+        ("partial_rotary_factor", parameters.get("partial_rotary_factor")),
         ("original_max_position_embeddings", config.max_position_embeddings),
         *(config.rope_scaling or parameters).items(),
         ("original_max_position_embeddings", config.original_max_position_embeddings),

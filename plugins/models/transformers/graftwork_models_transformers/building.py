@@ -20,6 +20,7 @@ from graftwork_models_transformers.errors import UnsupportedError
 
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _LAYER_TYPES = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
+_UNSCALED = ("rope_theta", "partial_rotary_factor")
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -63,6 +64,7 @@ def _read_config(checkpoint: ModelConfig) -> Any:
     model_type = values.get("model_type")
     if model_type == "mistral" and "layer_types" in values:  # As AutoConfig reads it.
         model_type = values["model_type"] = "ministral"
+    _place_scaling(values)
     known = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else None  # noqa: SIM401
     config_class = _own_class(checkpoint, "AutoConfig", known)
     if config_class is None:
@@ -76,6 +78,18 @@ def _read_config(checkpoint: ModelConfig) -> Any:
             if getattr(part, output, False):
                 setattr(part, output, False)
     return config
+
+
+def _place_scaling(values: dict[str, Any]) -> None:
+    """A `rope_scaling` at the top scales the language model's own RoPE, as in native models.
+
+    transformers would drop the stored base, or ignore the scaling beside a `text_config`.
+    """
+    if scaling := values.get("rope_scaling"):
+        text = values.get("text_config") or values
+        stored = text.get("rope_parameters") or {}
+        kept = {key: stored[key] for key in _UNSCALED if key in stored and not text.get(key)}
+        text["rope_scaling"] = kept | scaling
 
 
 def _model_class(checkpoint: ModelConfig, config: Any) -> Any:

@@ -1,7 +1,5 @@
 """SmolVLM and Idefics3: a SigLIP tower over square tiles, in front of a Llama."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -9,8 +7,8 @@ from torch.nn import functional
 from graftwork.api import ConfigurationError, ImageEncoder, ModelContext
 from graftwork.layers import LayerNorm, parameter
 from graftwork_models_standard.architectures import LlamaConfig
-from graftwork_models_standard.config import parse
-from graftwork_models_standard.decoder import Decoder, Extras
+from graftwork_models_standard.config import parse, text_values
+from graftwork_models_standard.decoder import Decoder
 from graftwork_models_vision.configs import Idefics3Config, SiglipConfig
 from graftwork_models_vision.settings import TileSettings, read_settings
 from graftwork_models_vision.towers import PixelScaling, attend_within, projection
@@ -23,14 +21,12 @@ class Idefics3(Decoder[LlamaConfig]):
 
     def __init__(self, context: ModelContext) -> None:
         whole = parse(context.config.values, Idefics3Config)
-        values: dict[str, Any] = context.config.values.get("text_config") or {}
-        if (family := values.get("model_type", "llama")) != "llama":
+        values = context.config.values
+        if (family := (values.get("text_config") or {}).get("model_type", "llama")) != "llama":
             raise ConfigurationError(f"The model's text_config is a {family}, but must be a llama.")
         tied = {"tie_word_embeddings": whole.tie_word_embeddings}
-        config = parse(values | tied, LlamaConfig, "text_config")
-        bias = config.attention_bias
-        extras = Extras(qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
-        super().__init__(context, config, extras)
+        config = parse({**text_values(values), **tied}, LlamaConfig, "text_config")
+        super().__init__(context, config, config.extras)
         if context.takes_images:
             self.image_encoder = _Tower(context, whole, config.hidden_size)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graftwork.api import Batch, ConfigurationError, ModelContext
 from graftwork_models_standard.architectures import Qwen2Config
-from graftwork_models_standard.config import Count, Positive, parse
+from graftwork_models_standard.config import Count, Positive, parse, text_values
 from graftwork_models_standard.decoder import Decoder, Extras
 from graftwork_models_vision.configs import QwenVLConfig
 from graftwork_models_vision.qwen_tower import PREFIX, QwenTower
@@ -37,14 +37,15 @@ class Qwen25VL(Decoder[TextConfig]):
 
     def __init__(self, context: ModelContext) -> None:
         whole = parse(context.config.values, QwenVLConfig)
-        # The published configs have the language model's keys at the top.
-        values = context.config.values.get("text_config") or context.config.values
-        tied = whole.tie_word_embeddings or bool(values.get("tie_word_embeddings"))
-        config = parse({**values, "tie_word_embeddings": tied}, TextConfig)
+        values = context.config.values
+        text = values.get("text_config") or {}
+        tied = whole.tie_word_embeddings or bool(text.get("tie_word_embeddings"))
+        config = parse({**text_values(values), "tie_word_embeddings": tied}, TextConfig)
         super().__init__(context, config, Extras(qkv_bias=True))
         if not context.takes_images:
             return
-        pairs = parse(config.rope_scaling or config.rope_parameters or {}, _Axes).mrope_section
+        rope = (config.rope_parameters or {}) | (config.rope_scaling or {})
+        pairs = parse(rope, _Axes).mrope_section
         if 2 * sum(pairs) != config.head_size:
             raise ConfigurationError("The model's mrope_section must add up to half of a head.")
         if whole.vision_config.out_hidden_size != config.hidden_size:
