@@ -146,7 +146,7 @@ def test_a_cut_keeps_the_special_tokens(checkpoint):
     model, cut = checkpoint("bert", ("score",)), {"truncation": True, "max_length": 16}
     with small_engine(model.path, context_length=16, allow_auto_truncate=True) as engine:
         assert_close(engine.encode(TEXTS), (model.run_text(text, **cut) for text in TEXTS))
-        assert_close(engine.rerank(PAIRS), (model.run_text(*p, **cut)[0].sigmoid() for p in PAIRS))
+        assert_close(engine.rerank(PAIRS), (model.run_text(*p, **cut)[0] for p in PAIRS))
 
 
 def test_settings_for_the_text(tmp_path):
@@ -226,7 +226,7 @@ def test_middleware_observers_aborts_and_the_queue(checkpoint):
     hooks = {"plugins": [Plugin()], "middleware": ["redact"], "observers": ["note"]}
     with small_engine(model.path, max_running_requests=1, max_queued_requests=1, **hooks) as engine:
         results = asyncio.run(engine.async_rerank([["An oak?", "No oak."]], rid="r"))
-        assert_close(results, [model.run_text("An ***?", "No ***.")[0].sigmoid()])
+        assert_close(results, [model.run_text("An ***?", "No ***.")[0]])
         assert ended == [("r_0", {"a": 1}, 1)]
         with pytest.raises(RequestError, match="Not that"):
             engine.encode(["fine", "refuse"])
@@ -283,7 +283,7 @@ def test_the_routes_of_an_embedding_model(checkpoint):
 def test_the_routes_of_a_cross_encoder(checkpoint):
     model = checkpoint("bert", ("score",))
     documents = [text for text in TEXTS if text]
-    scores = [model.run_text("Which?", text).sigmoid().item() for text in documents]
+    scores = [model.run_text("Which?", text).item() for text in documents]
     best = np.argsort(scores)[::-1].tolist()
     with serve_here(model.path) as server:
         ranked = server.call("/v1/rerank", query="Which?", documents=documents)

@@ -119,6 +119,9 @@ def test_an_added_rope_scaling_reaches_the_language_model(start, family, vision_
     edit_config(scaled, text_config=text)
     with start(json_model_override_args={"rope_scaling": scaling}) as (engine, _):
         VisionReference(scaled).check(engine, mixed_prompts()[:1])
+    inner = {"text_config": {"rope_parameters": text["rope_parameters"]}}
+    with start(json_model_override_args=inner) as (engine, _):
+        VisionReference(scaled).check(engine, mixed_prompts()[:1])
 
 
 def test_smolvlm_is_an_idefics3(vision_model, vision_reference):

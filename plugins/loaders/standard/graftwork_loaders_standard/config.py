@@ -52,7 +52,11 @@ class _Generation(msgspec.Struct):
 
 def read_config(files: Files, overrides: Mapping[str, Any]) -> ModelConfig:
     path = files.fetch(CONFIG)
-    return describe({**read_json(path), **overrides}, path, files)
+    stored = read_json(path)
+    values = {**stored, **overrides}
+    if all(isinstance(each.get("text_config"), dict) for each in (stored, overrides)):
+        values["text_config"] = stored["text_config"] | overrides["text_config"]
+    return describe(values, path, files)
 
 
 def describe(values: dict[str, Any], path: Path, files: Files) -> ModelConfig:

@@ -127,17 +127,16 @@ def _with_labels(
     names = model.id2label or {index: f"LABEL_{index}" for index in range(model.num_labels)}
     if sorted(names) != list(range(len(names))):
         raise _unsupported(CONFIG, "the keys of id2label don't count up from 0")
-    is_single = len(names) == 1
     path = (
         settings.activation_fn
         or (model.sentence_transformers or _Settings()).activation_fn
         or model.sbert_ce_default_activation_function
-        or ("torch.nn.Sigmoid" if is_single else "torch.nn.Identity")
+        or "torch.nn.Identity"
     )
     label_activation: Any = "softmax"
     if model.problem_type == "regression":
         label_activation = "identity"
-    elif is_single or model.problem_type == "multi_label_classification":
+    elif len(names) == 1 or model.problem_type == "multi_label_classification":
         label_activation = "sigmoid"
     return replace(
         config,
