@@ -72,6 +72,14 @@ from graftwork.api.quantization import Matrix, Quantization, QuantizationContext
 from graftwork.api.recurrence import Recur, RecurrentSpec, Sequences
 from graftwork.api.sampling import Sampler, SamplerContext, SamplingBatch, SamplingTables
 from graftwork.api.scheduling import PolicyContext, RequestView, SchedulingPolicy
+from graftwork.api.speculation import (
+    DraftCheckpoint,
+    DraftHead,
+    DraftRequest,
+    Drafts,
+    Proposer,
+    ProposerContext,
+)
 from graftwork.api.text import (
     Chat,
     Detokenizer,
@@ -110,6 +118,10 @@ __all__ = [
     "Detokenizer",
     "DetokenizerContext",
     "Download",
+    "DraftCheckpoint",
+    "DraftHead",
+    "DraftRequest",
+    "Drafts",
     "Encoded",
     "EngineError",
     "Experts",
@@ -164,6 +176,8 @@ __all__ = [
     "PrefixMatch",
     "Prepared",
     "PreparedImage",
+    "Proposer",
+    "ProposerContext",
     "Provider",
     "Quantization",
     "QuantizationContext",

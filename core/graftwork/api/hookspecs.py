@@ -37,6 +37,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_proposers(self) -> Iterable[Provider]:
+        """`Proposer` classes, named by `speculative_algorithm`."""
+        return ()
+
+    @hookspec
     def graftwork_policies(self) -> Iterable[Provider]:
         """`SchedulingPolicy` classes, named by `schedule_policy`."""
         return ()

@@ -129,6 +129,10 @@ class Batch:
     coordinates: Tensor | None = None
     """int64 `[tokens, axes]`, if the `image_encoder` has axes. Each is at most the position."""
     recur: Recur | None = None
+    tap: Callable[[int, Tensor], None] | None = None
+    """A model with `num_tappable` calls it with each layer's index and input."""
+    features: Tensor | None = None
+    """For a `DraftHead`: `[tokens, hidden_size]`, which it may overwrite."""
 
 
 class Model(ABC):
@@ -142,6 +146,8 @@ class Model(ABC):
     """False lifts those two rules, and every step then runs unrecorded."""
     hidden_size: int
     """The width of what `forward` returns. A model with `POOLING` sets it."""
+    num_tappable = 0
+    """How many layers it shows to `Batch.tap`."""
     image_encoder: ImageEncoder | None = None
     """Set by a model that takes images. A `MediaProcessor` must handle its architecture."""
 

@@ -67,6 +67,8 @@ class LoopFigures:
     """Tokens a second of late, or zero at rest."""
     cache_hit_rate: float = 0.0
     """The share of prompt tokens found in the cache, in the last step that started requests."""
+    spec_accept_length: float = 0.0
+    """The mean tokens that a request gained from a step with drafts. Zero before the first."""
     num_steps: int = 0
     num_retractions: int = 0
     """This and `num_steps` are totals since the start."""

@@ -80,4 +80,7 @@ class SchedulingPolicy(ABC):
         return num_tokens
 
     def served(self, requests: Sequence[RequestView], num_tokens: Sequence[int]) -> None:  # noqa: B027
-        """A step has been planned that computes `num_tokens[i]` tokens for `requests[i]`."""
+        """A step has been planned that computes `num_tokens[i]` tokens for `requests[i]`.
+
+        Accepted drafts come in a call of their own, when their step is committed.
+        """

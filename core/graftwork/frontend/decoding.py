@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from graftwork.api import Detokenizer, TextDelta, TextRequest, Tokenizer
-from graftwork.transport.messages import Ending, LogprobSpec, Progress, TokenLogprobs
+from graftwork.transport.messages import DraftTally, Ending, LogprobSpec, Progress, TokenLogprobs
 
 Entry = tuple[float | None, int, str | None]
 
@@ -22,6 +22,7 @@ class Piece(Struct):
     cached_tokens: int
     num_retractions: int
     finish_reason: dict[str, Any] | None
+    draft_tally: DraftTally | None = None
 
 
 class OutputText:
@@ -147,6 +148,7 @@ class Decoder:
             progress.cached_tokens,
             progress.num_retractions,
             self._finish_reason(ending, matched),
+            progress.draft_tally,
         )
 
     def _finish_reason(self, ending: Ending | None, matched: str | None) -> dict[str, Any] | None:

@@ -66,6 +66,10 @@ class Sample:
         if piece.finish_reason:
             meta["finish_reason"] = piece.finish_reason
             meta["e2e_latency"] = time.monotonic() - started
+            if tally := piece.draft_tally:
+                meta["spec_verify_ct"] = tally.num_steps
+                meta["spec_accept_rate"] = tally.num_accepted / tally.num_drafted
+                meta["spec_accept_length"] = tally.accept_length
 
     def render(self, *, forget: bool) -> Result:
         """A result that shares no list with a later one. After `forget`, that starts afresh."""

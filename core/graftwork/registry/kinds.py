@@ -19,6 +19,7 @@ KINDS = {
         Kind("kernels", "graftwork_kernels", "kernel_backend", "kernel backend"),
         Kind("sampler", "graftwork_samplers", "sampling_backend", "sampler"),
         Kind("logit_processor", "graftwork_logit_processors", None, "logit processor"),
+        Kind("proposer", "graftwork_proposers", "speculative_algorithm", "proposer"),
         Kind("policy", "graftwork_policies", "schedule_policy", "scheduling policy"),
         Kind("cache", "graftwork_caches", "cache_backend", "prefix cache"),
         Kind("loader", "graftwork_loaders", "load_format", "loader"),

@@ -154,6 +154,7 @@ class ProviderOptions:
     kernel_backend: str | None = option(None, "The kernels that are asked first for each op.")
     moe_runner_backend: str | None = option(None, "The kernels for expert layers, if others.")
     sampling_backend: str | None = option(None, "The sampler.")
+    speculative_algorithm: str | None = option(None, "What drafts tokens. Unset, nothing does.")
     schedule_policy: str | None = option(None, "The order in which waiting requests start.")
     cache_backend: str | None = option(None, "The prefix cache.")
     load_format: str | None = option(None, "The checkpoint loader.")
@@ -199,6 +200,31 @@ class GrammarOptions:
         30.0, "Seconds that one grammar may take to compile.", minimum=0.001, maximum=86400
     )
     grammar_cache_mb: int = option(512, "MiB of compiled grammars to keep.", minimum=0)
+
+
+@dataclass(frozen=True)
+class SpeculationOptions:
+    """Speculative decoding, which `speculative_algorithm` turns on."""
+
+    speculative_num_steps: int | None = option(
+        None, "The most drafts for a request in one step. Default: 7.", minimum=1, maximum=64
+    )
+    speculative_num_draft_tokens: int | None = option(
+        None, "The same, plus one. If both are given, the lower holds.", minimum=2, maximum=65
+    )
+    speculative_adaptive: bool = option(
+        True, "Draft as many as pays, down to none. Off, always draft the most."
+    )
+    speculative_eagle_topk: int = option(1, "Drafts are chains, so more only warns.", minimum=1)
+    speculative_accept_threshold_single: float = option(
+        1.0, "Accept any draft that is this likely. Below 1, outputs change.", minimum=0, maximum=1
+    )
+    speculative_accept_threshold_acc: float = option(
+        1.0,
+        "Divide a draft's chance of acceptance by this. Below 1, outputs change.",
+        minimum=0,
+        maximum=1,
+    )
 
 
 @dataclass(frozen=True)
@@ -256,6 +282,7 @@ CORE_OPTIONS: tuple[type, ...] = (
     SchedulingOptions,
     ProviderOptions,
     GrammarOptions,
+    SpeculationOptions,
     HookOptions,
     DeterminismOptions,
     RolloutOptions,

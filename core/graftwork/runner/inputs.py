@@ -16,7 +16,7 @@ def _aligned(count: int) -> int:
 
 
 class StepInputs:
-    """One fixed buffer: each row's last sampled token, then the sections of the current step.
+    """One fixed buffer: each row's last sampled token, any drafts, then the sections of the step.
 
     A token id is read through an index into that buffer, so a token that the host has not seen yet
     and one from a prompt arrive the same way.
@@ -29,13 +29,15 @@ class StepInputs:
         self._tables = [table.host for table in tables]
         self._sections = 3 + len(tables)
         self._page_size = page_size
-        self._base = _aligned(len(tables[0].host))
+        self._first_draft = _aligned(len(tables[0].host))
+        self._base = 2 * self._first_draft
         self._buffer = torch.zeros(
             self._base + self._sections * _aligned(max_tokens),
             dtype=torch.int32,
             device=platform.device,
         )
-        self.last_tokens = self._buffer[: self._base]
+        self.last_tokens = self._buffer[: self._first_draft]
+        self.drafts = self._buffer[self._first_draft : self._base]
 
     def write(self, plan: StepPlan, size: int) -> None:
         """Stage `plan`, padded to `size` tokens. Padding is token 0 at position 0 in slot 0."""
@@ -45,6 +47,8 @@ class StepInputs:
         rows = np.empty(size, np.intp)
         rows[:end] = plan.rows
         sources[:end] = rows[:end]
+        if count := plan.num_drafts:
+            sources[end - count : end] = range(self._first_draft, self._first_draft + count)
         positions[:end] = plan.positions
         first_id = self._base + 2 * len(sources)
         sources[end:] = np.arange(first_id + end, first_id + len(sources))

@@ -139,7 +139,8 @@ class StepLoop:
             return
         result = _guarded(self._stages.collect, step)
         self._stages.commit(result)
-        if self._rate.add(len(result.token_ids)) and logger.isEnabledFor(logging.INFO):
+        accepted = sum(len(run.token_ids) for run in result.runs) if result.runs else 0
+        if self._rate.add(len(result.token_ids) + accepted) and logger.isEnabledFor(logging.INFO):
             logger.info(
                 "%(num_running_reqs)d running, %(num_waiting_reqs)d waiting, %(num_used_pages)d of "
                 "%(num_pages)d pages in use, %(last_gen_throughput).0f tokens a second",

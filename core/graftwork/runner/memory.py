@@ -51,6 +51,7 @@ class Memory:
         self._tensors = runner.model.context.weights
         self.weights = _Region(self._tensors.values())
         pools = [t for kv in runner.attention.kv for t in (kv.keys, kv.values)]
+        pools += runner.drafter.pools if runner.drafter else []
         self._kv = _Region(pools + (runner.states.pools if runner.states else []))
         self._recorded = True
         self._backup: dict[str, Tensor] = {}

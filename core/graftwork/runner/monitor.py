@@ -56,6 +56,7 @@ class Monitor:
             ),
             gen_throughput=0.0 if at_rest else state["last_gen_throughput"],
             cache_hit_rate=self._hit_rate,
+            spec_accept_length=state.get("avg_spec_accept_length", 0.0),
             num_steps=state["num_steps"],
             num_retractions=state["num_retractions"],
         )

@@ -74,6 +74,9 @@ class Penalties:
         self._platform = platform
         self._by_row: dict[int, _Adjustments] = {}
 
+    def __contains__(self, row: int) -> bool:
+        return row in self._by_row
+
     def admit(self, admission: Admission) -> None:
         self._by_row.pop(admission.row, None)
         adjustments = _Adjustments(admission.sampling)

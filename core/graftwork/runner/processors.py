@@ -74,6 +74,9 @@ class Processors:
         self._custom = lru_cache(_CUSTOM_CLASSES_KEPT)(_load_custom)
         self._by_row: dict[int, _Chain] = {}
 
+    def __contains__(self, row: int) -> bool:
+        return row in self._by_row
+
     def admit(self, admission: Admission) -> None:
         self._by_row.pop(admission.row, None)
         if not (spec := admission.processors):

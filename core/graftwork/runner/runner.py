@@ -17,6 +17,8 @@ from graftwork.runner.recurrence import RecurrentStates
 from graftwork.runner.replay import Replayer, bucket
 from graftwork.runner.rows import RowTables
 from graftwork.runner.sampling import Draw, SamplingStage
+from graftwork.runner.sizing import MAIN
+from graftwork.runner.speculation.drafter import Drafter
 from graftwork.scheduler.plan import StepPlan, StepResult
 
 
@@ -49,6 +51,7 @@ class Runner:
     pooler: Pooler | None = None
     images: ImageStage | None = None
     states: RecurrentStates | None = None
+    drafter: Drafter | None = None
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         num_tokens = len(plan.rows) + sum(chunk.num_tokens for chunk in plan.chunks)
@@ -93,19 +96,20 @@ class Runner:
     def _forward(self, size: int, whole_prompts: WholePrompts | None = None) -> Tensor:
         token_ids, positions, slots = self.inputs.read(size)
         images, coordinates = self.images.read(size) if self.images else (None, None)
-        return self.model.forward(
-            Batch(
-                token_ids=token_ids,
-                positions=positions,
-                slots=[slots[group] for group in self.attention.layer_groups],
-                kv=self.attention.kv,
-                attend=self.attention.attend,
-                whole_prompts=whole_prompts,
-                images=images,
-                coordinates=coordinates,
-                recur=self.states.recur if self.states else None,
-            )
+        batch = Batch(
+            token_ids=token_ids,
+            positions=positions,
+            slots=[slots[group] for group in self.attention.layer_groups],
+            kv=self.attention.kv,
+            attend=self.attention.attend,
+            whole_prompts=whole_prompts,
+            images=images,
+            coordinates=coordinates,
+            recur=self.states.recur if self.states else None,
         )
+        if self.drafter:
+            return self.drafter.run_target(self.model, batch, slots[MAIN])
+        return self.model.forward(batch)
 
     def _decode(self, size: int) -> Tensor:
         hidden = self._forward(size)

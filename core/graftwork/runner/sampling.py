@@ -1,5 +1,6 @@
 """From a step's logits to its next tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -42,8 +43,8 @@ class SamplingStage:
         processors: Processors,
     ) -> None:
         self._platform = platform
-        self._sampler = sampler
-        self._recordable = recordable
+        self.sampler = sampler
+        self.recordable = recordable
         self._tables = tables
         self._last_tokens = last_tokens
         self._replayer = replayer
@@ -79,19 +80,28 @@ class SamplingStage:
         self._any_random = bool(self._tables.temperature[rows].any())
         self._any_filtered = self._any_random and bool(self._tables.filtered[rows].any())
 
-    def launch(self) -> Draw | None:
-        """Sample for the prepared plan, whose predecessor must have been collected."""
+    def follows_tokens(self, row: int) -> bool:
+        """Whether the host must know the row's last token before its next can be drawn."""
+        return row in self._penalties or row in self.masks or row in self._processors
+
+    def launch(self, amend: Callable[[Tensor, Tensor], Tensor] | None = None) -> Draw | None:
+        """Sample for the prepared plan, whose predecessor must have been collected.
+
+        `amend` takes the logits and the draws, and gives the tokens to report.
+        """
         if not (rows := self._rows):
             return None
         self._penalties.apply(self.logits, rows)
         self.masks.apply(self.logits, rows)
         verdicts = self._processors.apply(self.logits, rows)
-        size = bucket(self._replayer.decode_sizes, len(rows)) if self._recordable else None
+        size = bucket(self._replayer.decode_sizes, len(rows)) if self.recordable else None
         if size is None:
             token_ids = self._sample(len(rows))
         else:
             key = ("sample", size, self._any_random, self._any_filtered)
             token_ids = self._replayer.run(key, partial(self._sample, size))
+        if amend:
+            token_ids = amend(self.logits, token_ids)
         return Draw(rows, self._platform.download(token_ids), self._score(token_ids), verdicts)
 
     def collect(self, draw: Draw, result: StepResult) -> None:
@@ -106,7 +116,7 @@ class SamplingStage:
 
     def _sample(self, size: int) -> Tensor:
         rows, positions = self._staged[:, :size]
-        token_ids = self._sampler.sample(
+        token_ids = self.sampler.sample(
             SamplingBatch(
                 logits=self.logits[:size],
                 rows=rows,

@@ -53,6 +53,7 @@ from graftwork.runner.sizing import (
     recurrent_rows,
     sliding_window,
 )
+from graftwork.runner.speculation.setup import Speculation
 from graftwork.runner.stages import Stages, StageTimer
 from graftwork.runner.tracing import Tracer
 from graftwork.runner.updates import Updates
@@ -115,6 +116,7 @@ def _start(
     loader = assembly.loader()
     config = loader.config()
     model = assembly.model(platform, config)
+    speculation = Speculation.if_asked(setup, model)
     cache = assembly.cache_entry(model)
     scheduling = _bound_by_states(scheduling, memory, model)
     pooling = model.info if isinstance(model, PoolingModel) else None
@@ -128,12 +130,16 @@ def _start(
         scheduling.prompt_budget if scheduling.chunked else max(scheduling.prompt_budget, length),
         sliding_window(memory, model.context.attention_layers, length, scheduling.chunked),
     )
+    sizes = speculation.widen(sizes) if speculation else sizes
     grammars = cleanup.enter_context(closing(GrammarLibrary(setup)))
     runner = _build_runner(assembly, platform, model, sizes, grammars)
+    build_router = partial(_build_router, assembly, platform, runner.tables, runner.replayer)
+    steps = speculation.verifier(runner, sizes, build_router) if speculation else runner
     load_weights(model, loader, show_progress)
 
     warmup = Warmup(runner, sizes.max_requests, sizes.max_prompt_tokens, length)
     page_bytes = runner.attention.page_bytes
+    page_bytes[MAIN] += runner.drafter.page_bytes if runner.drafter else 0
     budget, state_bytes = platform.kv_budget(warmup.rehearse), 0
     if states := runner.states:
         asked = bool(setup.get(SchedulingOptions).max_running_requests)
@@ -145,9 +151,14 @@ def _start(
         logger.info("Recurrent state for %d requests takes %.2f GiB.", rows, state_bytes / _GIB)
     num_pages = pool_pages(memory, sizes, budget - state_bytes, page_bytes)
     runner.attention.allocate(num_pages)
+    if runner.drafter:
+        runner.drafter.allocate(num_pages[MAIN])
     warmup.record(show_progress)
     scheduler = assembly.scheduler(scheduling, cache, num_pages, sizes)
-    stages = Stages(scheduler.plan, runner.launch, runner.sample, runner.collect, scheduler.commit)
+    if speculation:
+        speculation.attach(scheduler, runner)
+        assembly.resolved |= speculation.resolved
+    stages = Stages(scheduler.plan, steps.launch, steps.sample, steps.collect, scheduler.commit)
     control = _build_control(setup, scheduler, warmup, stages, cleanup)
     scheduler.prerequisites.append(grammars)
     control.handlers[commands.SetVocabulary] = partial(_set_vocabulary, grammars, runner.sampling)
@@ -168,7 +179,7 @@ def _start(
     resolved = assembly.resolved | {
         "grammar_backend": grammars.entry.name if grammars.entry else "none",
         "page_size": sizes.page_size,
-        "max_running_requests": sizes.max_requests,
+        "max_running_requests": scheduling.max_running_requests,
         "chunked_prefill_size": scheduling.prompt_budget if scheduling.chunked else -1,
         "enable_mixed_chunk": scheduling.mixed,
         "disable_overlap_schedule": not overlap,
@@ -268,16 +279,17 @@ def _bound_by_states(
     return config
 
 
-def _build_runner(
-    assembly: Assembly, platform: Platform, model: Model, sizes: Sizes, grammars: GrammarLibrary
-) -> Runner:
-    vocab_size = model.context.config.vocab_size
-    replayer = Replayer()
-    tables = RowTables(platform, sizes, vocab_size)
-    inputs = StepInputs(platform, tables.pages, sizes.page_size, sizes.max_tokens)
+def _build_router(
+    assembly: Assembly,
+    platform: Platform,
+    tables: RowTables,
+    replayer: Replayer,
+    model: Model,
+    sizes: Sizes,
+) -> AttentionRouter:
     dtype = model.context.dtype
     layout = KVLayout(page_size=sizes.page_size, dtype=assembly.kv_dtype(dtype) or dtype)
-    attention = AttentionRouter(
+    return AttentionRouter(
         model.context.attention_layers,
         lambda phase, spec: assembly.attention(
             AttentionContext(
@@ -298,6 +310,16 @@ def _build_runner(
         replayer,
         sizes,
     )
+
+
+def _build_runner(
+    assembly: Assembly, platform: Platform, model: Model, sizes: Sizes, grammars: GrammarLibrary
+) -> Runner:
+    vocab_size = model.context.config.vocab_size
+    replayer = Replayer()
+    tables = RowTables(platform, sizes, vocab_size)
+    inputs = StepInputs(platform, tables.pages, sizes.page_size, sizes.max_tokens)
+    attention = _build_router(assembly, platform, tables, replayer, model, sizes)
     sampler, capabilities = assembly.sampler(platform, vocab_size)
     recordable = Capability.RECORDABLE in capabilities
     context = LogitProcessorContext(platform=platform, vocab_size=vocab_size)
@@ -311,7 +333,7 @@ def _build_runner(
         Pooler(platform, model, sizes.max_requests) if isinstance(model, PoolingModel) else None
     )
     encoder = model.image_encoder
-    images = ImageStage(platform, encoder, dtype, sizes) if encoder else None
+    images = ImageStage(platform, encoder, model.context.dtype, sizes) if encoder else None
     states = RecurrentStates(platform, model.context, replayer, sizes) if model.recurrent else None
     return Runner(
         platform,

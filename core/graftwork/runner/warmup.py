@@ -49,6 +49,8 @@ class Warmup:
         plans = list(self._recorded_plans())
         for plan in tqdm(plans, "Recording steps", disable=not (show_progress and plans)):
             self._run(plan)
+        if self.runner.drafter:
+            self.runner.drafter.rehearse()
 
     def _recorded_plans(self) -> Iterator[StepPlan]:
         """Largest first, so that the smaller ones fit into its memory."""

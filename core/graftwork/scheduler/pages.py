@@ -26,6 +26,8 @@ class PagePool:
         self.sliding = sliding
         self.num_pages = num_pages
         self.page_size = page_size
+        self.lookahead = 0
+        """1 if a page's contents depend on the token after it, which its key then covers."""
         self.num_idle = 0
         """Pages that only the cache holds."""
         # A stack, so that memory which the system maps on first use is used again first.
@@ -93,6 +95,15 @@ class PagePool:
             self._users[page] = 1
         return pages
 
+    def trim(self, request: Request) -> None:
+        """Take back the pages that a request with no launched step was given for drafts in vain."""
+        needed = self.pages_for(request.num_computed)
+        while len(request.pages) > needed:
+            self._users[page := request.pages.pop()] = 0
+            self._free.append(page)
+        if self.sliding:
+            self.sliding.trim(request, needed)
+
     def index(self, request: Request) -> None:
         """Offer the cache the pages of a running request that are computed or planned."""
         key = self._key(request, request.num_computed)
@@ -129,13 +140,15 @@ class PagePool:
         self._unindex([page for page, indexed in enumerate(self._indexed) if indexed])
 
     def _key(self, request: Request, num_tokens: int) -> CacheKey:
-        num_tokens = min(num_tokens, len(request.token_ids))
-        whole_pages = request.token_ids[: num_tokens - num_tokens % self.page_size]
+        num_tokens = min(num_tokens, len(request.token_ids) - self.lookahead)
+        whole_pages = request.token_ids[: num_tokens - num_tokens % self.page_size + self.lookahead]
         if request.spec.images and not request.image_ids:
             request.image_ids = {i.start: self._image_ids.of(i.digest) for i in request.spec.images}
         for position, image_id in request.image_ids.items():
             if position < len(whole_pages):
                 whole_pages[position] = image_id
+        if self.lookahead:
+            return CacheKey(whole_pages[1:], f"{whole_pages[0]} {request.spec.cache_namespace}")
         return CacheKey(whole_pages, request.spec.cache_namespace)
 
     def _insert(self, key: CacheKey, pages: list[int]) -> None:

@@ -49,6 +49,24 @@ class Chunk(Struct, array_like=True):
         return len(self.token_ids) // 4
 
 
+class DraftGrant(Struct, array_like=True):
+    """A request has pages for up to `limit` drafts after its token."""
+
+    index: int
+    """In the plan's `rows`."""
+    limit: int
+    start: int
+    token_ids: bytes
+    """As native int32: all that it knows from `start`. Earlier grants gave those before."""
+
+
+class DraftRun(Struct, array_like=True):
+    num_drafted: int
+    token_ids: list[int]
+    """The accepted drafts, which come before its token in the result. None is a stop token."""
+    logprobs: list[TokenLogprobs]
+
+
 class StepPlan(Struct):
     """The batch is one token for each of `rows`, then the chunks."""
 
@@ -61,6 +79,9 @@ class StepPlan(Struct):
     """Row, index in that row, and page."""
     sliding_pages: list[tuple[int, int, int]] = []
     """The same for every change to the sliding group's table, admissions included."""
+    drafts: list[DraftGrant] = []
+    num_drafts: int = 0
+    """Set by the runner, once it has added so many drafts to the end of `rows`."""
 
 
 class StepResult(Struct):
@@ -76,3 +97,5 @@ class StepResult(Struct):
     """By index in the plan's `chunks`: those that end a prompt which is pooled."""
     failures: dict[int, Ending] = {}
     """By index in `token_ids`: the requests whose token is void, and that must end."""
+    runs: list[DraftRun] = []
+    """One for each of the plan's `drafts`."""

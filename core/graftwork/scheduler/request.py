@@ -4,7 +4,7 @@ import math
 from array import array
 from typing import Any
 
-from graftwork.transport.messages import Ending, Progress, RequestSpec, TokenLogprobs
+from graftwork.transport.messages import DraftTally, Ending, Progress, RequestSpec, TokenLogprobs
 
 
 class Request:
@@ -36,11 +36,14 @@ class Request:
         """Its KV may not enter the cache: some is from earlier weights, or none could be used."""
         self.image_ids: dict[int, int] = {}
         """What its cache key holds in the place of each image's first token, by position."""
+        self.num_told = 0
+        """Of its tokens, how many the proposer has been sent since it got its row."""
         self.last_step = -1
         self.ended = False
 
         self.cached_tokens = 0
         self.num_retractions = 0
+        self.draft_tally: DraftTally | None = None
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.vector = b""
@@ -91,6 +94,7 @@ class Request:
             self.num_retractions,
             ending,
             vector=self.vector,
+            draft_tally=self.draft_tally,
         )
         if self.spec.logprobs is not None:
             progress.logprobs, self.logprobs = self.logprobs, []

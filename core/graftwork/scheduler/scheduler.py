@@ -4,11 +4,13 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import cast
+from typing import Any, cast
 
 from graftwork.api import SchedulingPolicy
 from graftwork.scheduler.admission import Admitter
 from graftwork.scheduler.config import SchedulerConfig
+from graftwork.scheduler.draft_length import DraftLength
+from graftwork.scheduler.drafting import Drafting
 from graftwork.scheduler.gate import Gate
 from graftwork.scheduler.pages import PagePool
 from graftwork.scheduler.plan import Admission, Chunk, StepPlan, StepResult
@@ -42,6 +44,7 @@ class Scheduler:
         self._admitter = Admitter(config, pool, policy, self._running.values())
         self.prerequisites = self._admitter.prerequisites
         """A new request passes each in turn."""
+        self._drafting: Drafting | None = None
         self._steps: deque[_Step] = deque()
         self._progress: list[Progress] = []
         self._arrivals = count()
@@ -61,6 +64,11 @@ class Scheduler:
     def prompts_in_flight(self) -> list[list[Request]]:
         """For each planned step, oldest first, the requests that have a chunk in it."""
         return [step.reading for step in self._steps]
+
+    def draft(self, length: DraftLength, max_queries: int, lookahead: int = 0) -> None:
+        """Grant drafts, in steps of up to `max_queries` tokens. Call it before any `add`."""
+        self._pool.lookahead = lookahead
+        self._drafting = Drafting(self._pool, self._policy, length, max_queries)
 
     def add(self, spec: RequestSpec) -> None:
         request = Request(spec, next(self._arrivals), self._config.priority_sign)
@@ -103,7 +111,7 @@ class Scheduler:
         progress, self._progress = self._progress, []
         return progress
 
-    def state(self) -> dict[str, int]:
+    def state(self) -> dict[str, Any]:
         queued = self._admitter.queued
         num_used_pages = self._pool.count_used()
         return {
@@ -118,6 +126,7 @@ class Scheduler:
             "num_retractions": self._num_retractions,
             "num_steps": self._num_steps,
             **(self._sliding.state() if self._sliding else {}),
+            **(self._drafting.state() if self._drafting else {}),
         }
 
     def plan(self) -> StepPlan | None:
@@ -125,6 +134,8 @@ class Scheduler:
         if self._admitter.held:
             self.take_prepared()
         if self.gate.stops or not self._preempt():
+            return None
+        if self._drafting and self._steps and self._drafting.needs_commit(self._steps[-1].plan):
             return None
         step = _Step(self._num_steps, self._config.prompt_budget)
         if not self._grow(step):
@@ -144,6 +155,8 @@ class Scheduler:
             self._grant_next_tokens(step, decoding)
         if not (step.decoding or step.reading):
             return None
+        if self._drafting and not (self._steps or step.reading):
+            self._drafting.grant(step.plan, step.decoding)
         if self._sliding:
             step.plan.sliding_pages = self._sliding.take_edits()
         granted = [chunk.num_tokens for chunk in step.plan.chunks]
@@ -156,6 +169,8 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         """Record the result of the oldest planned step."""
         step = self._steps.popleft()
+        if self._drafting:
+            self._drafting.commit(step.plan, step.decoding, result)
         if self._sliding:
             for request, position in zip(step.decoding, step.plan.positions, strict=True):
                 self._sliding.slide(request, position + 1)
@@ -322,6 +337,7 @@ class Scheduler:
         self._pool.release(request)
         self._admitter.free_rows.append(request.row)
         request.fed_by_device = False
+        request.num_told = 0
 
 
 def _admission(request: Request) -> Admission:

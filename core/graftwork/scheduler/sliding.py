@@ -116,6 +116,11 @@ class SlidingPool:
             self._edits.setdefault(request.row, {})[index] = self.blank
             request.num_slid += 1
 
+    def trim(self, request: Request, num_pages: int) -> None:
+        while len(request.sliding_pages) > num_pages:
+            self._drop(request.sliding_pages.pop())
+        self.slide(request, request.num_computed)
+
     def release(self, request: Request) -> None:
         for page in reversed(request.sliding_pages[request.num_slid :]):
             self._drop(page)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from graftwork.testing.quantization import QuantizationContract
     from graftwork.testing.sampling import SamplerContract
     from graftwork.testing.scheduling import PolicyContract
+    from graftwork.testing.speculation import ProposerContract
     from graftwork.testing.text import DetokenizerContract, TokenizerContract
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "PlatformContract",
     "PolicyContract",
     "QuantizationContract",
+    "ProposerContract",
     "ReasoningParserContract",
     "SamplerContract",
     "TokenizerContract",
@@ -74,6 +76,7 @@ _MODULES = {
     "PlatformContract": "hardware",
     "PolicyContract": "scheduling",
     "QuantizationContract": "quantization",
+    "ProposerContract": "speculation",
     "ReasoningParserContract": "parsers",
     "SamplerContract": "sampling",
     "TokenizerContract": "text",

@@ -164,6 +164,25 @@ def queue_is_full(limit: int) -> str:
     return f"The request queue is full (max_queued_requests={limit}). Try again later."
 
 
+class DraftTally(Struct, frozen=True, array_like=True):
+    """Counts only the steps that had drafts."""
+
+    num_steps: int = 0
+    num_drafted: int = 0
+    num_accepted: int = 0
+
+    def __add__(self, other: "DraftTally") -> "DraftTally":
+        return DraftTally(
+            self.num_steps + other.num_steps,
+            self.num_drafted + other.num_drafted,
+            self.num_accepted + other.num_accepted,
+        )
+
+    @property
+    def accept_length(self) -> float:
+        return 1 + self.num_accepted / self.num_steps if self.num_steps else 0.0
+
+
 class Progress(Struct, array_like=True):
     """What a request has gained since its last report. Its last report has an `ending`."""
 
@@ -180,6 +199,8 @@ class Progress(Struct, array_like=True):
     """As float32, one for each position computed since the last report, if they were asked for."""
     vector: bytes = b""
     """As float32, in the last report of a request with a `PoolingSpec`."""
+    draft_tally: DraftTally | None = None
+    """Since its start."""
 
 
 class Outputs(Struct, tag=True):

@@ -40,6 +40,9 @@ class Masks:
         self._failures: dict[int, Ending] = {}
         self._buffer: Mask = np.empty((0, 0), np.int32)
 
+    def __contains__(self, row: int) -> bool:
+        return row in self._guides or row in self._failures
+
     def rehearse(self, logits: Tensor) -> None:
         """Have the kernel compiled now, rather than while requests wait."""
         masks = self._platform.upload(self._library.vocabulary.empty_mask()[None])

@@ -69,6 +69,7 @@ class Decoder(Model, Generic[Config]):
         self.embedding = Embedding(context, "model.embed_tokens", config.hidden_size)
         layers = enumerate(f"model.layers.{index}" for index in range(config.num_hidden_layers))
         self.layers = [(self.attention(*layer), self.feed_forward(*layer)) for layer in layers]
+        self.num_tappable = len(self.layers)
         self.norm = self.rms_norm("model.norm", config.hidden_size)
         tied_to = self.embedding if config.tie_word_embeddings else None
         self.head = LogitsHead(context, "lm_head", config.hidden_size, tied_to=tied_to)
@@ -90,7 +91,9 @@ class Decoder(Model, Generic[Config]):
         hidden = self.embed(batch.token_ids)
         if batch.images:
             hidden = batch.images.over(hidden)
-        for attention, feed_forward in self.layers:
+        for index, (attention, feed_forward) in enumerate(self.layers):
+            if batch.tap:
+                batch.tap(index, hidden)
             hidden = feed_forward(attention(hidden, batch))
         return self.norm(hidden)
 

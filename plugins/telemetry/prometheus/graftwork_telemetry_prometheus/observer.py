@@ -147,7 +147,7 @@ class Metrics(Observer, Collector):
             ("num_used_tokens", "Tokens of KV that requests hold.", now.num_used_tokens),
             ("token_usage", "The share of the KV pool that requests hold.", now.token_usage),
             ("num_retracted_reqs", "Retractions just now.", self._recent_retractions),
-            ("spec_accept_length", "Zero, as nothing is drafted.", 0),
+            ("spec_accept_length", "Mean tokens from a step with drafts.", now.spec_accept_length),
             ("num_retracted_requests_total", "All retractions.", now.num_retractions),
         ):
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

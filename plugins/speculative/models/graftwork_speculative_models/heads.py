@@ -1,0 +1,208 @@
+"""The heads of EAGLE (Li et al., 2024) and EAGLE-3 (2025), in their authors' checkpoint layouts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from graftwork.api import Batch, ConfigurationError, Conversion, DraftHead, Model, ModelContext
+from graftwork.layers import (
+    Embedding,
+    GatedProjection,
+    Linear,
+    LogitsHead,
+    ResidualProjection,
+    RMSNorm,
+)
+from graftwork_models_standard.architectures import LlamaConfig
+from graftwork_models_standard.config import Count, parse
+from graftwork_models_standard.decoder import Decoder, FeedForward
+from graftwork_models_standard.rope import build_rotary
+
+
+class _Taps(msgspec.Struct, frozen=True):
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    """The layers whose outputs it was trained on."""
+
+
+class HeadConfig(LlamaConfig, kw_only=True, frozen=True):
+    bias: bool = True
+    qkv_bias: bool = False
+    draft_vocab_size: Count | None = None
+    eagle_config: _Taps = _Taps()
+
+
+class _Layer:
+    """A decoder layer whose attention takes an input that its head has prepared."""
+
+    def __init__(self, head: "_Head", prefix: str, inputs: int) -> None:
+        context, config, size = head.context, head.config, head.hidden_size
+        self._kernels, self._rotary = context.kernels, head.rotary
+        self._spec, self._index = config.attention(None), len(context.attention_layers)
+        context.attention_layers.append(self._spec)
+        self._heads = [config.num_attention_heads, config.kv_heads, config.kv_heads]
+        own, mlp, inner = f"{prefix}.self_attn", f"{prefix}.mlp", config.intermediate_size
+        qkv = {
+            f"{own}.{name}_proj": count * config.head_size
+            for name, count in zip("qkv", self._heads, strict=True)
+        }
+        biased = head.stores(f"{own}.q_proj.bias", config.qkv_bias or config.attention_bias)
+        self._qkv = Linear(context, inputs, qkv, bias=biased)
+        biased = head.stores(f"{own}.o_proj.bias", config.attention_bias)
+        output = Linear(context, qkv[f"{own}.q_proj"], {f"{own}.o_proj": size}, bias=biased)
+        self._output = ResidualProjection(context, output)
+        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+        gate = GatedProjection(
+            context,
+            norm=head.norm(f"{prefix}.post_attention_layernorm"),
+            gate_up=Linear(context, size, gate_up, bias=config.mlp_bias),
+            activation=config.activation,
+        )
+        down = Linear(context, inner, {f"{mlp}.down_proj": size}, bias=config.mlp_bias)
+        self._feed_forward = FeedForward(gate, ResidualProjection(context, down))
+
+    def __call__(self, x: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
+        heads, index = torch.unflatten(self._qkv(x), 1, (-1, self._spec.head_dim)), self._index
+        queries, keys, values = heads.split_with_sizes(self._heads, dim=1)
+        keys = self._rotary(keys, batch.positions)
+        self._kernels.write_kv(keys, values, batch.kv[index], batch.slots[index])
+        attended = batch.attend(index, self._rotary(queries, batch.positions))
+        return self._feed_forward(self._output.run(attended.flatten(1), hidden))
+
+
+class _Head(DraftHead):
+    def __init__(self, context: ModelContext, target: Model) -> None:
+        theirs, own = target.context.config, context.config
+        super().__init__(replace(context, config=replace(own, vocab_size=theirs.vocab_size)))
+        if not isinstance(target, Decoder):
+            raise ConfigurationError(
+                f"An EAGLE head can't draft for this implementation of {theirs.architecture}. "
+                "Set speculative_algorithm to STANDALONE or NGRAM."
+            )
+        self.target: Decoder[Any] = target
+        self.config = parse(own.values, HeadConfig, "draft config")
+        self.hidden_size = self.config.hidden_size
+        if own.quantization:
+            raise ConfigurationError("The EAGLE head is quantized. Use its plain weights.")
+        if self.hidden_size != target.hidden_size:
+            raise ConfigurationError(
+                f"The EAGLE head has a hidden_size of {self.hidden_size}, and the target "
+                f"{target.hidden_size}. Use a head that was trained for this model."
+            )
+        self.rotary = build_rotary(context, self.config)
+        self._stored = {name.removeprefix("model.") for name in own.stored_tensors()}
+        if self._stored and "fc.weight" not in self._stored:
+            raise ConfigurationError(
+                "The draft checkpoint has no fc.weight, so it is no EAGLE head. For a whole "
+                "model, set speculative_algorithm to STANDALONE."
+            )
+        is_third = any(name.startswith("midlayer.") for name in self._stored)
+        if self._stored and is_third != isinstance(self, Eagle3):
+            name = "EAGLE3" if is_third else "EAGLE"
+            raise ConfigurationError(
+                f"The draft checkpoint has the layout of {name}. Set speculative_algorithm to that."
+            )
+
+    def stores(self, name: str, by_config: bool) -> bool:
+        """Published configs don't always say what their checkpoints hold."""
+        return name in self._stored if self._stored else by_config
+
+    def norm(self, prefix: str) -> RMSNorm:
+        return RMSNorm(self.context, prefix, self.hidden_size, self.config.rms_norm_eps)
+
+    def weight_name(self, stored_name: str) -> str | None:
+        name = stored_name.removeprefix("model.")
+        is_targets = name in ("embed_tokens.weight", "lm_head.weight")
+        is_spare = name == "t2d" or name.endswith("rotary_emb.inv_freq")
+        return None if is_spare or (is_targets and name not in self.context.weights) else name
+
+
+class Eagle(_Head):
+    """Predicts the target's next final state, and so uses the target's embedding and head."""
+
+    def __init__(self, context: ModelContext, target: Model) -> None:
+        super().__init__(context, target)
+        size, biased = self.hidden_size, self.stores("fc.bias", self.config.bias)
+        self._fc = Linear(self.context, 2 * size, {"fc": size}, bias=biased)
+        prefixes = [f"layers.{index}" for index in range(self.config.num_hidden_layers)]
+        self._layers = [_Layer(self, prefix, size) for prefix in prefixes]
+        self._norms = [self.norm(f"{prefix}.input_layernorm") for prefix in prefixes[1:]]
+
+    def features(self, tapped: Sequence[Tensor], final: Tensor) -> Tensor:
+        return final
+
+    def forward(self, batch: Batch) -> Tensor:
+        assert batch.features is not None
+        hidden = self._fc(torch.cat([self.target.embedding(batch.token_ids), batch.features], 1))
+        hidden = self._layers[0](hidden, hidden, batch)
+        for layer, norm in zip(self._layers[1:], self._norms, strict=True):
+            hidden = layer(norm(hidden), hidden, batch)
+        return hidden
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        self.target.logits(hidden, out)
+
+
+class Eagle3(_Head):
+    """Mixes a low, a middle and a high layer's states, and scores only the commoner tokens."""
+
+    def __init__(self, context: ModelContext, target: Model) -> None:
+        super().__init__(context, target)
+        context, size = self.context, self.hidden_size
+        self.tapped_layers = self._choose_layers(target.num_tappable)
+        biased = self.stores("fc.bias", False)
+        self._fc = Linear(context, len(self.tapped_layers) * size, {"fc": size}, bias=biased)
+        has_own = self.stores("embed_tokens.weight", False)
+        self._embedding = (
+            Embedding(context, "embed_tokens", size) if has_own else self.target.embedding
+        )
+        self._token_norm = self.norm("midlayer.input_layernorm")
+        self._feature_norm = self.norm("midlayer.hidden_norm")
+        self._layer = _Layer(self, "midlayer", 2 * size)
+        self._final_norm = self.norm("norm")
+        self._num_scored = self.config.draft_vocab_size or context.config.vocab_size
+        narrow = replace(context, config=replace(context.config, vocab_size=self._num_scored))
+        self._head = LogitsHead(narrow, "lm_head", size)
+        self._target_ids = torch.arange(self._num_scored, device=context.device)
+        if self.stores("d2t", self._num_scored != context.config.vocab_size):
+            context.weights["d2t"] = self._target_ids
+            context.conversions["d2t"] = Conversion([self._num_scored], ["d2t"], self._add_ids)
+        elif self._num_scored != context.config.vocab_size:
+            raise ConfigurationError("The EAGLE3 head has a draft_vocab_size, but lacks its d2t.")
+
+    def features(self, tapped: Sequence[Tensor], final: Tensor) -> Tensor:
+        return self._fc(torch.cat(list(tapped), 1))
+
+    def forward(self, batch: Batch) -> Tensor:
+        assert batch.features is not None
+        tokens = self._token_norm(self._embedding(batch.token_ids))
+        both = torch.cat([tokens, self._feature_norm(batch.features)], 1)
+        return self._layer(both, batch.features, batch)
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        scores = out.new_empty(len(hidden), self._num_scored)
+        self._head(self._final_norm(hidden), scores)
+        out.fill_(-torch.inf).index_copy_(1, self._target_ids, scores)
+
+    def _choose_layers(self, depth: int) -> list[int]:
+        outputs = self.config.eagle_config.eagle_aux_hidden_state_layer_ids
+        layers = [index + 1 for index in outputs] if outputs else [2, depth // 2, depth - 3]
+        if not all(0 <= layer < depth for layer in layers):
+            raise ConfigurationError(
+                f"The EAGLE3 head reads the inputs of layers {layers}, but the target has {depth} "
+                "layers. Use a head that was trained for this model."
+            )
+        return layers
+
+    def _add_ids(self, offsets: Tensor) -> list[Tensor]:
+        """`d2t` holds how far each of the head's ids is below the target's for that token."""
+        ids = offsets.long() + torch.arange(len(offsets), device=offsets.device)
+        if ids.min() < 0 or ids.max() >= self.context.config.vocab_size:
+            raise ConfigurationError(
+                "The EAGLE3 head's d2t leads outside the target's vocabulary. Use a head that was "
+                "trained for this model."
+            )
+        return [ids]
