@@ -15,7 +15,7 @@ import msgspec
 from graftwork.api import CacheContext, PolicyContext
 from graftwork.registry import Setup
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
-from graftwork.scheduler.plan import StepPlan, StepResult
+from graftwork.scheduler.plan import DraftRun, StepPlan, StepResult
 from graftwork.transport.messages import (
     Ending,
     LogprobSpec,
@@ -196,6 +196,56 @@ class HashRunner:
         return result
 
 
+class DraftingRunner(HashRunner):
+    """Also verifies drafts, each right with some chance, and leaves rubbish after the last."""
+
+    def __init__(self, *arguments, rng):
+        super().__init__(*arguments)
+        self.rng = rng
+        self.events = Counter()
+        self.told, self.stops = {}, {}
+
+    def run(self, plan):
+        for new in plan.admissions:
+            self.told[new.row], self.stops[new.row] = array("i"), new.sampling.stop_token_ids
+        result = super().run(plan)
+        for grant in plan.drafts:
+            result.runs.append(self._verify(plan, grant, result))
+        return result
+
+    def _verify(self, plan, grant, result):
+        index, number = grant.index, plan.rows[grant.index]
+        row, told, start = self.rows[number], self.told[number], plan.positions[index]
+        assert grant.start == len(told)
+        told.frombytes(grant.token_ids)
+        written = [self.first[slot] for slot in self._slots(row, start + 1)]
+        assert written == [hash((row.namespace, *pair)) for pair in enumerate(told)]
+        run = DraftRun(self.rng.randint(0, grant.limit), [], [])
+        for position in range(start + 1, start + 1 + run.num_drafted):
+            if row.last_token in self.stops[number] or self.rng.random() < 0.25:
+                self._spoil(number, position, start + 1 + grant.limit)
+                self.events["rejected"] += 1
+                break
+            self.events["accepted"] += 1
+            run.token_ids.append(row.last_token)
+            run.logprobs += [result.logprobs[index]] if row.wants_logprobs else []
+            following = super().run(StepPlan([number], [position]))
+            result.token_ids[index] = row.last_token
+            result.logprobs |= {index: scores for scores in following.logprobs.values()}
+        return run
+
+    def _spoil(self, number, start, end):
+        for slot in self._slots(self.rows[number], end)[start:]:
+            self.first[slot] = self.second[slot] = GARBAGE
+        if self.sliding:
+            self.sliding.write(number, start, [GARBAGE] * (end - start))
+
+    def _update_rows(self, plan):
+        for row, index, _ in plan.new_pages:
+            del self.rows[row].pages[index:]  # Pages for rejected drafts are taken back.
+        super()._update_rows(plan)
+
+
 class Simulation:
     """A step loop with up to `depth` steps launched. It audits the pages after every move.
 
@@ -225,6 +275,13 @@ class Simulation:
         context = PolicyContext(page_size=page_size, seed=0, cached_pages=self.pool.cached_prefix)
         self.policy = setup.build(setup.choose("policy"), context)
         self.scheduler = Scheduler(self.config, self.pool, self.policy)
+
+    def draft(self, rng, length, max_queries, lookahead):
+        plain = self.runner
+        shape = self.pool.num_pages, plain.page_size, plain.sliding
+        self.runner = DraftingRunner(*shape, rng=rng)
+        self.runner.events = self.events
+        self.scheduler.draft(length, max_queries, lookahead)
 
     def submit(self, prompt, max_new_tokens, *, namespace=0, stops=(), score_from=None, **fields):
         if score_from is not None:
@@ -301,6 +358,8 @@ class Simulation:
         plan = msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=StepPlan)
         config = self.config
         assert plan.rows or plan.chunks
+        assert not (plan.drafts and plan.chunks)
+        assert not (self.launched and (plan.drafts or self.launched[-1].drafts))
         assert config.mixed or not (plan.rows and plan.chunks)
         assert all(0 <= new.row < config.max_running_requests for new in plan.admissions)
         if config.chunked or len(plan.chunks) > 1:

@@ -7,6 +7,7 @@ from itertools import product
 
 import pytest
 
+from graftwork.scheduler.draft_length import AdaptiveLength, DraftLength
 from graftwork.scheduler.sliding import window_span
 from graftwork.transport.messages import LogprobSpec
 from tests.support.simulation import VOCAB_SIZE, Simulation, run_alone
@@ -87,11 +88,14 @@ def watch(rng, simulation):
         policy.limit_grant = lambda request, num_tokens: rng.randint(1, num_tokens)
 
 
-def run_traffic(seed, policy, page_size, depth, slides=False):
+def run_traffic(seed, policy, page_size, depth, slides=False, drafts=False):
     rng = random.Random(f"{seed} {policy} {page_size} {depth}")
     # The seed itself picks the rarer conditions, so that a few seeds are sure to meet them.
     simulation = random_simulation(rng, policy, page_size, depth, seed % 3 == 0, slides)
     scheduler, events = simulation.scheduler, simulation.events
+    if drafts:
+        length = rng.choice([DraftLength, DraftLength, AdaptiveLength])(rng.choice([1, 4, 20]))
+        simulation.draft(rng, length, max_queries=rng.choice([8, 12, 200]), lookahead=seed % 2)
     watch(rng, simulation)
     failure_rate = 0.1 if seed % 2 else 0
     while len(simulation.specs) < 30:
@@ -146,3 +150,16 @@ def test_a_sliding_pool_loses_no_page_and_none_is_read_once_freed(depth, seeds, 
     for seed, policy, page_size in product(seeds, policies, [1, 4, 16]):
         events += run_traffic(seed, policy, page_size, depth, slides=True)
     assert set(events) >= {"retractions", "preemptions", "hits", "evicted pages", "abort", "error"}
+
+
+@pytest.mark.parametrize(
+    ("seeds", "policies"),
+    [([2, 3], ["fcfs"]), pytest.param(range(12), POLICIES, marks=pytest.mark.full)],
+    ids=["few", "many"],
+)
+@pytest.mark.parametrize("slides", [False, True], ids=["full", "sliding"])
+def test_drafts_change_no_output_and_lose_no_page(slides, seeds, policies):
+    events = Counter()
+    for seed, policy, page_size, depth in product(seeds, policies, [1, 4], [1, 2]):
+        events += run_traffic(seed, policy, page_size, depth, slides, drafts=True)
+    assert set(events) >= {"accepted", "rejected", "retractions", "hits", "stop", "abort", "error"}

@@ -1,0 +1,68 @@
+"""The choice of draft length, against devices whose costs are given in plain steps."""
+
+import random
+
+import pytest
+
+from graftwork.scheduler.draft_length import AdaptiveLength
+from graftwork.scheduler.plan import DraftRun
+
+
+def bound_by_memory(num_requests, num_drafts):
+    return 1.1 + 0.002 * num_drafts
+
+
+def bound_by_compute(num_requests, num_drafts):
+    return 1.05 + num_drafts / num_requests
+
+
+def slow_drafter(num_requests, num_drafts):
+    return 1.05 + 0.3 * num_drafts / num_requests
+
+
+def speed(chooser, cost, acceptance, num_requests, steps=1500, found=1.0):
+    """Against that without drafts. A twentieth of the steps are disturbed."""
+    rng, tokens, elapsed = random.Random(0), 0, 0
+    for _ in range(steps):
+        length, count = chooser.choose(num_requests)
+        runs = [DraftRun(length * (rng.random() < found), [], []) for _ in range(count)]
+        for run in runs:
+            while len(run.token_ids) < run.num_drafted and rng.random() < acceptance:
+                run.token_ids.append(0)
+        seconds = cost(num_requests, sum(run.num_drafted for run in runs)) if runs else 1
+        measured = seconds * (5 if rng.random() < 0.05 else rng.uniform(0.98, 1.02))
+        if runs:
+            chooser.observe(num_requests, length, runs, measured)
+        else:
+            chooser.observe_plain(num_requests, measured)
+        tokens += 1 + sum(len(run.token_ids) for run in runs) / num_requests
+        elapsed += seconds
+    return tokens / elapsed
+
+
+@pytest.mark.parametrize("num_requests", [1, 32])
+@pytest.mark.parametrize("acceptance", [0, 0.3, 0.6, 0.95])
+@pytest.mark.parametrize("cost", [bound_by_memory, bound_by_compute, slow_drafter])
+def test_it_nears_the_best_fixed_length_and_is_never_much_slower(cost, acceptance, num_requests):
+    best = max(
+        sum(acceptance**depth for depth in range(length + 1))
+        / cost(num_requests, length * num_requests)
+        for length in range(1, 8)
+    )
+    assert speed(AdaptiveLength(7), cost, acceptance, num_requests) > max(0.96, 0.88 * best)
+
+
+def test_it_comes_back_when_drafts_turn_good():
+    chooser = AdaptiveLength(7)
+    assert speed(chooser, bound_by_memory, 0, 1, steps=500) > 0.98
+    assert speed(chooser, bound_by_memory, 1, 1, steps=130) > 3
+
+
+def test_each_batch_size_has_its_own_costs():
+    chooser = AdaptiveLength(7)
+    assert speed(chooser, bound_by_compute, 0.8, 64) > 0.96
+    assert speed(chooser, bound_by_memory, 0.8, 2, steps=200) > 2.5
+
+
+def test_it_asks_less_often_where_finding_nothing_costs_time():
+    assert speed(AdaptiveLength(7), bound_by_memory, 1, 1, found=0) > 0.97
