@@ -100,7 +100,8 @@ def costs(shape: str, options: dict[str, Any], scale: float) -> dict[str, Any]:
 def copy_and_edit(model: str, options: dict[str, Any], repeats: int) -> dict[str, Any]:
     """Whole requests are timed, their prompts included."""
     prompt = f"<|im_start|>user\n{EDIT}<|im_end|>\n<|im_start|>assistant\n```python\n"
-    keywords = {"model_path": model, "max_total_tokens": 2048, "log_level": "warning"} | options
+    keywords: dict[str, Any] = {"model_path": model, "max_total_tokens": 2048}
+    keywords |= {"log_level": "warning"} | options
     rates: dict[str, list[float]] = {"plain": [], "ngram": []}
     parameters, texts = {"temperature": 0, "stop": "```", "max_new_tokens": 256}, set()
     with Engine(**keywords) as plain, Engine(**keywords, speculative_algorithm="NGRAM") as ngram:

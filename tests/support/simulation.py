@@ -231,7 +231,8 @@ class DraftingRunner(HashRunner):
             run.logprobs += [result.logprobs[index]] if row.wants_logprobs else []
             following = super().run(StepPlan([number], [position]))
             result.token_ids[index] = row.last_token
-            result.logprobs |= {index: scores for scores in following.logprobs.values()}
+            if row.wants_logprobs:
+                result.logprobs[index] = following.logprobs[0]
         return run
 
     def _spoil(self, number, start, end):

@@ -56,4 +56,4 @@ def _generate(engine: Engine) -> Sequence[dict[str, Any]]:
         common | {"max_new_tokens": length, "temperature": index % 2}
         for index, length in enumerate(_LENGTHS)
     ]
-    return engine.generate(input_ids=_PROMPTS, sampling_params=parameters)
+    return list(engine.generate(input_ids=_PROMPTS, sampling_params=parameters))

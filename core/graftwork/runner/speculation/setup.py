@@ -3,26 +3,23 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import cast
+from typing import Any, cast
 
 from graftwork.api import (
-    Capability,
     ConfigurationError,
     DraftCheckpoint,
-    Loader,
-    LoaderContext,
     Model,
-    ModelConfig,
     ModelContext,
+    Platform,
     Proposer,
     ProposerContext,
 )
 from graftwork.registry import Setup
-from graftwork.registry.settings import DeterminismOptions, ModelOptions, SpeculationOptions
+from graftwork.registry.settings import DeterminismOptions, SpeculationOptions
+from graftwork.runner.assembly import Assembly
 from graftwork.runner.attention import AttentionRouter
+from graftwork.runner.loading import open_loader
 from graftwork.runner.pooling import PoolingModel
-from graftwork.runner.quantization import choose_quantization, with_quantization
 from graftwork.runner.runner import Runner
 from graftwork.runner.sizing import Sizes
 from graftwork.runner.speculation.drafter import Drafter, Shared
@@ -38,6 +35,14 @@ _DEFAULT_DRAFTS = 7
 _MOST_QUERIES = 256
 """Past this a step's time grows with its tokens on any device, and drafts can't pay."""
 _VOCABULARY_SLACK = 0.02
+"""Models of one tokenizer pad their vocabularies differently."""
+_TARGET_ONLY: dict[str, Any] = {
+    "model": None,
+    "model_impl": None,
+    "quantization": None,
+    "cpu_offload_gb": 0,
+    "json_model_override_args": "{}",
+}
 
 RouterFactory = Callable[[Model, Sizes], AttentionRouter]
 
@@ -47,13 +52,10 @@ class Speculation:
         self._setup = setup
         self._options = options = setup.get(SpeculationOptions)
         self._entry = setup.choose("proposer")
-        architecture = target.context.config.architecture
-        if target.recurrent or isinstance(target, PoolingModel):
-            why = "its recurrent layers can't take a token back"
+        if obstacle := _obstacle(target):
             raise ConfigurationError(
-                f"The {self._entry} can't draft for {architecture}, as "
-                f"{why if target.recurrent else 'it generates nothing'}. "
-                "Leave speculative_algorithm unset."
+                f"The {self._entry} can't draft for {target.context.config.architecture}, as "
+                f"{obstacle}. Leave speculative_algorithm unset."
             )
         if options.speculative_eagle_topk > 1:
             logger.warning("speculative_eagle_topk has no effect: drafts are chains, not trees.")
@@ -102,7 +104,8 @@ class Speculation:
         def load(checkpoint: DraftCheckpoint) -> Proposer:
             if runner.drafter:
                 raise ConfigurationError(f"The {self._entry} loads more than one draft model.")
-            model, own_sizes = self._load(checkpoint, runner.model), replace(sizes, window=None)
+            model = _load(self._setup, runner.platform, checkpoint, runner.model)
+            own_sizes = replace(sizes, window=None)  # All its layers use the main pages.
             sampling = runner.sampling
             shared = Shared(
                 runner.tables,
@@ -129,52 +132,42 @@ class Speculation:
         lookahead = runner.drafter.lookahead if runner.drafter else 0
         scheduler.draft(kind(self._max_drafts), self._max_queries, lookahead)
 
-    def _load(self, checkpoint: DraftCheckpoint, target: Model) -> Model:
-        loader = self._open(checkpoint)
-        config, theirs = loader.config(), target.context
-        difference = abs(config.vocab_size - theirs.config.vocab_size)
-        if difference > theirs.config.vocab_size * _VOCABULARY_SLACK:
-            raise ConfigurationError(
-                f"The draft model {checkpoint.path} has {config.vocab_size} tokens, and the target "
-                f"{theirs.config.vocab_size}. Choose one with the target's tokenizer."
-            )
-        model = self._build(checkpoint, config, target)
-        load_weights(model, loader, show_progress=False)
-        return model
 
-    def _open(self, checkpoint: DraftCheckpoint) -> Loader:
-        setup, name = self._setup, checkpoint.load_format
-        options = setup.get(ModelOptions)
-        source = replace(options.source(checkpoint.path), revision=checkpoint.revision)
-        context = LoaderContext(source=source, seed=options.random_seed or 0)
-        if name in (None, "auto"):
-            entries = setup.candidates("loader", subject=checkpoint.path)
-        else:
-            entries = [setup.lookup("loader", name)]
-        loaders: list[Loader] = list(map(partial(setup.build, context=context), entries))
-        return next((loader for loader in loaders if loader.has_weights()), loaders[0])
-
-    def _build(self, checkpoint: DraftCheckpoint, config: ModelConfig, target: Model) -> Model:
-        theirs = target.context
-        context = ModelContext(
-            config=config,
-            context_length=theirs.context_length,
-            device=theirs.device,
-            dtype=theirs.dtype,
-            kernels=theirs.kernels,
-            takes_images=False,
+def _load(setup: Setup, platform: Platform, checkpoint: DraftCheckpoint, target: Model) -> Model:
+    theirs = target.context
+    own = _TARGET_ONLY | {"model_path": checkpoint.path, "revision": checkpoint.revision}
+    own |= {"dtype": str(theirs.dtype).removeprefix("torch."), "enable_multimodal": False}
+    if checkpoint.load_format:
+        own["load_format"] = checkpoint.load_format
+    _, loader = open_loader(Setup({**setup.given, **own}))
+    config, path = loader.config(), loader.context.source.path
+    if abs(config.vocab_size / theirs.config.vocab_size - 1) > _VOCABULARY_SLACK:
+        raise ConfigurationError(
+            f"The draft model {path} has {config.vocab_size} tokens, and the target "
+            f"{theirs.config.vocab_size}. Choose one with the target's tokenizer."
         )
-        if checkpoint.head:
-            return checkpoint.head(context)
-        entry = self._setup.choose("model", subject=config.architecture)
-        context = replace(context, context_length=min(theirs.context_length, config.max_length))
-        if config.quantization and (chosen := choose_quantization(self._setup, entry, config)):
-            context = with_quantization(self._setup, chosen, entry, context)
-        generates = Capability.BIDIRECTIONAL not in entry.provider.capabilities
-        model: Model | None = self._setup.build(entry, context) if generates else None
-        if model is None or model.recurrent:
-            raise ConfigurationError(
-                f"{config.architecture} in {checkpoint.path} can't draft. Choose a model that "
-                "generates and has no recurrent layers."
+    if checkpoint.head:
+        model: Model = checkpoint.head(
+            ModelContext(
+                config=config,
+                context_length=theirs.context_length,
+                device=theirs.device,
+                dtype=theirs.dtype,
+                kernels=theirs.kernels,
             )
-        return model
+        )
+    else:
+        own["context_length"] = min(theirs.context_length, config.max_length)
+        model = Assembly(Setup({**setup.given, **own})).model(platform, config)
+    if obstacle := _obstacle(model):
+        raise ConfigurationError(
+            f"{config.architecture} in {path} can't draft, as {obstacle}. Choose another."
+        )
+    load_weights(model, loader, show_progress=False)
+    return model
+
+
+def _obstacle(model: Model) -> str | None:
+    if isinstance(model, PoolingModel):
+        return "it generates nothing"
+    return "its recurrent layers can't take a token back" if model.recurrent else None
