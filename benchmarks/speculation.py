@@ -38,7 +38,9 @@ CODE = '''def summarize(orders, tax_rate):
     average = total / len(orders) if orders else 0
     return {"total": total * (1 + tax_rate), "average": average, "largest": largest}
 '''
-EDIT = f"Rename the variable `total` to `amount` in this code.\n\n```python\n{CODE}```"
+ANSWER_START = "```python\ndef summarize(items,"
+"""Without it, so small a model copies the code and edits nothing."""
+EDIT = f"Rename the argument `orders` to `items` in this code.\n\n```python\n{CODE}```"
 
 
 class Wrong(Proposer):
@@ -99,7 +101,7 @@ def costs(shape: str, options: dict[str, Any], scale: float) -> dict[str, Any]:
 
 def copy_and_edit(model: str, options: dict[str, Any], repeats: int) -> dict[str, Any]:
     """Whole requests are timed, their prompts included."""
-    prompt = f"<|im_start|>user\n{EDIT}<|im_end|>\n<|im_start|>assistant\n```python\n"
+    prompt = f"<|im_start|>user\n{EDIT}<|im_end|>\n<|im_start|>assistant\n{ANSWER_START}"
     keywords: dict[str, Any] = {"model_path": model, "max_total_tokens": 2048}
     keywords |= {"log_level": "warning"} | options
     rates: dict[str, list[float]] = {"plain": [], "ngram": []}
@@ -130,7 +132,7 @@ def main() -> None:
     )
     parser.add_argument("--options", type=json.loads, default={}, help="More Engine keywords.")
     parser.add_argument("--scale", type=float, default=1, help="Multiplies the output lengths.")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.what == "copy-and-edit":

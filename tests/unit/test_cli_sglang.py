@@ -84,7 +84,14 @@ def show(tmp_path, monkeypatch, capsys):
     [
         ("--tp 1 --dp 1 --ep 1 --nnodes=1 --mem-frac 0.8", {"mem_fraction_static": 0.8}),
         ("--tensor-parallel-size 1 --enable-lora false --disaggregation-mode null", {}),
-        ("--speculative-accept-threshold-acc 1 --no-lora-strict-loading", {}),
+        ("--tp 1.0 --no-lora-strict-loading", {}),
+        (
+            "--speculative-algo EAGLE3 --no-speculative-adaptive",
+            {
+                "speculative_algorithm": "EAGLE3",
+                "speculative_adaptive": False,
+            },
+        ),
         (
             "--context-len 99 --chunked-prefill -1",
             {"context_length": 99, "chunked_prefill_size": -1},
