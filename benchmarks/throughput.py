@@ -11,13 +11,15 @@ from benchmarks.workloads import HEADLINE, USER_COUNTS, WORKLOADS, Workload
 from graftwork import Engine
 
 
-def measure(engine: Engine, workload: Workload) -> float:
+def measure(engine: Engine, workload: Workload, lora_path: list[str] | None = None) -> float:
     parameters = [
         {"temperature": workload.temperature, "max_new_tokens": length, "ignore_eos": True}
         for length in workload.output_lengths
     ]
     start = time.perf_counter()
-    results = engine.generate(input_ids=workload.prompts, sampling_params=parameters)
+    results = engine.generate(
+        input_ids=workload.prompts, sampling_params=parameters, lora_path=lora_path
+    )
     seconds = time.perf_counter() - start
     if [len(result["output_ids"]) for result in results] != workload.output_lengths:
         raise RuntimeError("A request ended early.")

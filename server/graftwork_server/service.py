@@ -25,6 +25,11 @@ class Service:
     def attach(self, engine: Engine) -> None:
         self._engine = engine
 
+    def adapter_in(self, model: str | None) -> str | None:
+        """The adapter in a `model` that is the served name, a colon and more."""
+        prefix = f"{self.engine.model_info.served_model_name}:"
+        return model.removeprefix(prefix) if model and model.startswith(prefix) else None
+
     @property
     def is_ready(self) -> bool:
         return self._engine is not None and self._engine.is_alive

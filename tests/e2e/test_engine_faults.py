@@ -274,7 +274,7 @@ def test_invalid_parameters_get_a_short_message(engine, params, message):
         ({"metadata": {"f": print}}, "JSON data"),
         ({"metadata": {"f": "\ud83d"}}, "JSON data"),
         ({"image_data": "cat.png"}, "Images are not supported.*LlamaForCausalLM"),
-        ({"lora_path": "adapter"}, "lora_path is not supported"),
+        ({"lora_path": "adapter"}, "lora_path.* needs an engine with enable_lora"),
         ({"custom_logit_processor": "{}"}, "enable_custom_logit_processor"),
     ],
 )

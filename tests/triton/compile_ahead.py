@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from graftwork import api, layers
 from graftwork.api.kernels import Experts, Routing
 from graftwork.registry import Setup
+from graftwork.testing.adapters import SampleModel
 from graftwork.testing.packed_kernels import PACKINGS
 
 # Each with the shared memory that a program may use.
@@ -171,6 +172,21 @@ def run_narrow_pool(kv_dtype):
         run_attention("decode", deterministic=False, spec=spec, kv_dtype=kv_dtype)
 
 
+def run_lora(max_rank, hidden=HIDDEN, inner=INNER):
+    setup = Setup({"max_lora_rank": max_rank})
+    kernels = build("kernels", api.KernelContext(platform=PLATFORM, dtype=DTYPE))
+    model = SampleModel(kernels, hidden, inner)
+    context = api.AdapterContext(platform=PLATFORM, model=model, max_tokens=4000)
+    backend = setup.build(setup.lookup("lora", "triton"), context)
+    for tokens in (1, 256, 4000):
+        backend.select(np.zeros(tokens, np.int32))
+        x = model.embedding(empty(tokens, dtype=torch.int32))
+        model.qkv(x)
+        for gate in model.gates:
+            model.down.run(gate.run(x), x)
+        model.head(x, empty(tokens, 333, dtype=torch.float32))
+
+
 def run_sampler():
     sampler = build("sampler", api.SamplerContext(platform=PLATFORM, vocab_size=VOCAB))
     floats, integers = empty(2, dtype=torch.float32), empty(2, dtype=torch.int32)
@@ -195,6 +211,8 @@ def main(name):
     run_recurrent()
     run_experts(Experts(gate_up=empty(128, 1536, 2048), down=empty(128, 2048, 768)))
     run_packed()
+    run_lora(16)
+    run_lora(40, 456, 1210)
     run_sampler()
     if name == "sm_86":
         with pytest.raises(api.ConfigurationError, match="Use fp8_e5m2"):

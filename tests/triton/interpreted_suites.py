@@ -6,6 +6,8 @@ Its bfloat16 arithmetic is wrong, so that type is left to `tests/gpu`.
 import pytest
 
 from graftwork.testing import attention, kernels, kv_writes, packed_kernels, sampling
+from tests.support import adapters
+from tests.support.adapters import check_mixed, lora_paths, write_mixed
 from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 
@@ -27,6 +29,22 @@ class TestPackedKernels(packed_kernels.PackedKernelContract):
 class TestAttention(attention.AttentionContract):
     provider = "triton"
     options = SHARE_EVERYTHING
+
+
+class TestLora(adapters.PeftContract):
+    provider = "triton"
+    options = {"kernel_backend": "triton"}
+    token_counts = (3,)
+
+
+class TestLoraInSplitSums(TestLora):
+    sizes = (520, 300)
+    token_counts = (1, 140)
+
+
+class TestLoraInHighTiles(TestLora):
+    sizes = (16, 8)
+    token_counts = (1030,)
 
 
 class TestSampler(sampling.SamplerContract):
@@ -52,3 +70,18 @@ def test_recurrent_layers_match_transformers(variant):
     path, options = variant("qwen3_next"), {"kernel_backend": "triton", "chunked_prefill_size": 40}
     with open_engine(path, "cpu", **options) as (engine, _):
         check_greedy(engine, Reference(path), branching_prompts()[:2], 3)
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_adapters_match_those_in_torch(variant, tmp_path, quantization):
+    path, prompts = variant("qwen3"), branching_prompts()[3:4]
+    mixed = write_mixed(Reference(path), tmp_path)
+    options = {"lora_paths": lora_paths(mixed), "quantization": quantization}
+    scores, tolerance = [], float("inf") if quantization else 2e-3  # PEFT's base is not packed.
+    for backend in ("torch", "triton"):
+        chosen = {"kernel_backend": backend, "lora_backend": backend}
+        with open_engine(path, "cpu", **options, **chosen) as (engine, _):
+            results = check_mixed(engine, mixed, prompts, 3, tolerance=tolerance)
+        entries = (result["meta_info"]["output_token_logprobs"] for [result] in results.values())
+        scores.append([entry[0] for each in entries for entry in each])
+    assert scores[1] == pytest.approx(scores[0], abs=2e-3)

@@ -20,6 +20,7 @@ QUICK = (
     " or recurrent_ops and narrow"
     " or e4m3 and (saturates or 9x3x64 and decode)"
     " or int4-small and (linear or experts)"
+    " or own_adapter and not (SplitSums or HighTiles)"
 )
 
 

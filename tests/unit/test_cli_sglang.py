@@ -83,7 +83,7 @@ def show(tmp_path, monkeypatch, capsys):
     ("line", "options"),
     [
         ("--tp 1 --dp 1 --ep 1 --nnodes=1 --mem-frac 0.8", {"mem_fraction_static": 0.8}),
-        ("--tensor-parallel-size 1 --enable-lora false --disaggregation-mode null", {}),
+        ("--tensor-parallel-size 1 --enable-dp-attention false --disaggregation-mode null", {}),
         ("--tp 1.0 --no-lora-strict-loading", {}),
         (
             "--speculative-algo EAGLE3 --no-speculative-adaptive",
@@ -117,8 +117,16 @@ def test_a_flag_for_internals_gets_one_warning(show, caplog):
 
 
 def test_all_mistakes_are_reported_together(show):
-    lines = show("--tp 2 --enable-lora --page-sise 1 --dtype int8 --revision --api-kye sesame")
-    causes = ["--tp is not", "--enable-lora is not", "--page-size?", "dtype", "--revision needs"]
+    lines = show(
+        "--tp 2 --enable-dp-attention --page-sise 1 --dtype int8 --revision --api-kye sesame"
+    )
+    causes = [
+        "--tp is not",
+        "--enable-dp-attention is not",
+        "--page-size?",
+        "dtype",
+        "--revision needs",
+    ]
     assert all(any(cause in line for line in lines) for cause in causes)
     assert len(lines) == 6
     assert "sesame" not in "".join(lines)
@@ -139,8 +147,8 @@ def test_engine_keywords_follow_the_same_table(show, caplog):
     assert setup.given == {"pp_size": 2}
     setup.warn_about_unused_options({("policy", "ranked")})
     assert caplog.messages == ["port has no effect: only `graftwork serve` reads it."]
-    with pytest.raises(ConfigurationError, match=r"(?s)tp_size is not supported.*lora_paths is"):
-        ServerArgs(tp_size=2, lora_paths=["a"])
+    with pytest.raises(ConfigurationError, match=r"(?s)tp_size is not supported.*uno_lora_path is"):
+        ServerArgs(tp_size=2, uno_lora_path="a")
     with pytest.raises(ConfigurationError, match="only one"):
         ServerArgs(pp_size=2, pipeline_parallel_size=3)
 
@@ -170,7 +178,7 @@ def test_config_files_as_people_save_them(show, text):
         ("\r\n\r\npage_size: 1,024", "line 3: page_size can't be '1,024'"),
         ("page-size: 4\npage_size: 8", "line 2: page_size has another value at"),
         ("tp: 2", "line 1: tp is not supported"),
-        ("enable-lora: yes", "line 1: enable-lora is not supported"),
+        ("enable-dp-attention: yes", "line 1: enable-dp-attention is not supported"),
         ("dtype: half\n\tpage-size: 4", "line 2: this is not YAML"),
         ("api-key: 'sesame\n", "line 1 to 2: this is not YAML"),
         ("api-key: [sesame]", "line 1: api_key can't be that"),

@@ -1,5 +1,6 @@
 """The whole plugin API. Importing it loads nothing heavy."""
 
+from graftwork.api.adapters import AdapterBackend, AdapterContext, Delta, QueueView, SlotChange
 from graftwork.api.attention import (
     AttentionBackend,
     AttentionBatch,
@@ -95,6 +96,8 @@ from graftwork.api.urls import without_credentials
 
 __all__ = [
     "API_VERSION",
+    "AdapterBackend",
+    "AdapterContext",
     "Attend",
     "AttentionBackend",
     "AttentionBatch",
@@ -114,6 +117,7 @@ __all__ = [
     "Context",
     "Conversion",
     "CustomLogitProcessor",
+    "Delta",
     "Dense",
     "Detokenizer",
     "DetokenizerContext",
@@ -181,6 +185,7 @@ __all__ = [
     "Provider",
     "Quantization",
     "QuantizationContext",
+    "QueueView",
     "ReasoningParser",
     "Recipe",
     "Recorder",
@@ -197,6 +202,7 @@ __all__ = [
     "SchedulingPolicy",
     "Sequences",
     "SharedPrefix",
+    "SlotChange",
     "Source",
     "StoredTensor",
     "TextDelta",

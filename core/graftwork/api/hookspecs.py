@@ -67,6 +67,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_lora_backends(self) -> Iterable[Provider]:
+        """`AdapterBackend` classes, named by `lora_backend`."""
+        return ()
+
+    @hookspec
     def graftwork_media_processors(self) -> Iterable[Provider]:
         """`MediaProcessor` classes, chosen by the architecture or named by `media_processor`."""
         return ()

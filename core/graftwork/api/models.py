@@ -59,6 +59,8 @@ class ModelContext(Context):
     """Filled in by the layers: one entry for each that needs KV."""
     recurrent_layers: list[RecurrentSpec] = field(default_factory=list)
     """Filled in by the layers: one entry for each that calls `Batch.recur`."""
+    adaptable: list[object] = field(default_factory=list)
+    """Filled in by the layers: those that can take a `delta`, and all blocks."""
     conversions: dict[str, Conversion] = field(default_factory=dict)
     """Filled in by the layers: the checkpoint names that take more than a copy.
 

@@ -40,6 +40,8 @@ class Capability(StrEnum):
     """Models with `POOLING`: attends through `Batch.whole_prompts`, and never generates."""
     QUANTIZATION = "quantization"
     """Models: has its matrices from `graftwork.layers`, and can be built on the meta device."""
+    ADAPTERS = "adapters"
+    """Models: calls its layers or runs them in blocks, unless they aren't `adaptable`."""
     PRIORITIES = "priorities"
     """Policy: offers requests of a higher `rank` first."""
 

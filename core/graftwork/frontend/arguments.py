@@ -18,7 +18,6 @@ MAX_CUSTOM_PROCESSOR_LENGTH = 2**21
 _UNSUPPORTED = (
     "audio_data",
     "video_data",
-    "lora_path",
     "bootstrap_host",
     "bootstrap_port",
     "bootstrap_room",
@@ -52,6 +51,7 @@ class PromptOptions(Struct, kw_only=True):
     return_hidden_states: bool = False
     logit_processors: Annotated[tuple[_Key, ...], Meta(max_length=MAX_PROCESSORS)] = ()
     custom_logit_processor: Annotated[str, Meta(max_length=MAX_CUSTOM_PROCESSOR_LENGTH)] = ""
+    lora_path: _Key = ""
     rid: _Key = ""
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     cache_salt: _Key = ""

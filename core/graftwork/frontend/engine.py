@@ -50,6 +50,14 @@ class FlushResult:
     success: bool
 
 
+@dataclass(frozen=True)
+class AdapterResult:
+    success: bool
+    error_message: str
+    loaded_adapters: dict[str, str]
+    """Each one's path, by name."""
+
+
 class Engine:
     """Loads a model to generate or encode with. Its methods are safe from any thread or event loop.
 
@@ -466,6 +474,22 @@ class Engine:
     def end_weight_update(self) -> tuple[bool, str]:
         return _outcome(lambda: self._call(commands.EndUpdate))
 
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False
+    ) -> AdapterResult:
+        """Read and check an adapter while other requests go on. A `pinned` one keeps its slot."""
+        return self._change_adapters(
+            commands.LoadAdapter, lora_name=lora_name, lora_path=_as_text(lora_path), pinned=pinned
+        )
+
+    def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+        """Refuse new requests for an adapter, and return once its live ones have ended."""
+        return self._change_adapters(commands.UnloadAdapter, lora_name=lora_name)
+
+    def list_lora_adapters(self) -> dict[str, str]:
+        """Each loaded one's path, by name."""
+        return dict(self._call(commands.ListAdapters) if self._intake.takes_adapters else {})
+
     def start_profile(
         self,
         *,
@@ -565,6 +589,14 @@ class Engine:
         fields = {name: given[name] for name in kind.__struct_fields__ if name in given}
         command: commands.Command = convert(fields, kind)
         return self._client.call(command).result()
+
+    def _change_adapters(self, kind: type[commands.Command], **given: Any) -> AdapterResult:
+        try:
+            if not self._intake.takes_adapters:
+                raise RequestError("Adapters need an engine with enable_lora or lora_paths.")
+            return AdapterResult(True, "", self._call(kind, **given))
+        except RequestError as error:
+            return AdapterResult(False, str(error), self.list_lora_adapters())
 
     def _info_with(self, state: dict[str, Any]) -> dict[str, Any]:
         return {

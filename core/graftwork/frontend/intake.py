@@ -69,6 +69,7 @@ class Intake:
     grammars: GrammarMenu
     images: Images
     has_priorities: bool
+    takes_adapters: bool
     seeds: random.Random
 
     def open(self, arguments: Arguments) -> Job:
@@ -131,6 +132,10 @@ class Intake:
         self._need_tokenizer("stop", params.stop)
         self._need_tokenizer("stop_regex", params.stop_regex)
         self.check_priority(options)
+        if options.lora_path and not self.takes_adapters:
+            raise RequestError(
+                "An adapter, in lora_path or a model's name, needs an engine with enable_lora."
+            )
         if options.return_hidden_states and not self.options.enable_return_hidden_states:
             raise RequestError(
                 "return_hidden_states needs an engine with enable_return_hidden_states."
@@ -175,6 +180,7 @@ class Intake:
             logprobs=_logprob_spec(its, len(prompt)),
             processors=its.processors,
             images=images,
+            adapter=options.lora_path,
             return_hidden_states=options.return_hidden_states,
             report_interval=report_interval,
             priority=options.priority,

@@ -24,6 +24,7 @@ from graftwork.frontend.sampling import check_preferred_ids, parse_preferred
 from graftwork.registry import Entry, Setup
 from graftwork.registry.conflicts import find_conflicts
 from graftwork.registry.settings import (
+    AdapterOptions,
     FrontendOptions,
     HookOptions,
     ModelOptions,
@@ -99,6 +100,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
             grammars=grammars,
             images=images,
             has_priorities=setup.get(SchedulingOptions).enable_priority_scheduling,
+            takes_adapters=setup.get(AdapterOptions).enabled,
             seeds=random.Random(_seed(model, host)),
         )
     except BaseException:

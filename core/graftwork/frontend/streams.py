@@ -58,8 +58,9 @@ class AsyncStream(_Reader, AsyncIterator[Result]):
         self._client.cancel(self._job)
 
     async def vetted(self) -> "AsyncStream":
-        """A grammar is known to compile only once there is output, so wait for that if need be."""
-        if any(sample.spec.guide and sample.spec.guide.grammar for sample in self._job.samples):
+        """Only output shows that a grammar compiles or an adapter exists, so wait if need be."""
+        specs = (sample.spec for sample in self._job.samples)
+        if any(spec.adapter or (spec.guide and spec.guide.grammar) for spec in specs):
             try:
                 if self._job.watch(waiter := asyncio.get_running_loop().create_future()):
                     await waiter

@@ -10,7 +10,10 @@ from graftwork.layers.parts import Linear, RMSNorm, Rotary
 
 
 class Block:
-    """Call `run`: it is a provider's fused code if one has claimed the block, else `run_by_ops`."""
+    """Call `run`: it is a provider's fused code if one has claimed the block, else `run_by_ops`.
+
+    Fused code knows of no `delta`, so an adapter backend replaces `run` where it sets one.
+    """
 
     run_by_ops: Callable[..., Tensor]
 
@@ -18,6 +21,7 @@ class Block:
         self._kernels = context.kernels
         offered = all(part.is_simple for part in vars(self).values() if isinstance(part, Linear))
         self.run = (context.kernels.claim(self) if offered else None) or self.run_by_ops
+        context.adaptable.append(self)
 
 
 class AttentionInput(Block):

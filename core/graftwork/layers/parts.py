@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graftwork.api import ConfigurationError, Conversion, Matrix, ModelContext, Packed
+from graftwork.api import ConfigurationError, Conversion, Delta, Matrix, ModelContext, Packed
 from graftwork.layers.matrices import Weight, stack_rows
 
 
@@ -29,7 +29,10 @@ class Linear:
 
     `transposed` means that the checkpoint stores each weight as `[inputs, outputs]`. `plain` keeps
     the weight out of quantization, for a small layer that decides much or one that is read raw.
+    Such a layer takes no adapter, unless it is `adaptable`: always called, on a step's tokens.
     """
+
+    delta: Delta | None = None
 
     def __init__(
         self,
@@ -40,8 +43,12 @@ class Linear:
         bias: bool = False,
         transposed: bool = False,
         plain: bool = False,
+        adaptable: bool = False,
     ) -> None:
         self._kernels = context.kernels
+        self.sizes = dict(outputs)
+        if adaptable or not plain:
+            context.adaptable.append(self)
         self.inputs, self.outputs = inputs, sum(outputs.values())
         role: Literal["plain", "projection"] = "plain" if plain else "projection"
         matrices = [
@@ -75,6 +82,12 @@ class Linear:
         return self._parts[0]
 
     def __call__(self, x: Tensor) -> Tensor:
+        result = self.without_delta(x)
+        if self.delta:
+            self.delta(x, result)
+        return result
+
+    def without_delta(self, x: Tensor) -> Tensor:
         if len(self._parts) == 1:
             return self._project(x, self._parts[0], self.bias)
         result = torch.cat([self._project(x, part, None) for part in self._parts], dim=1)
@@ -119,13 +132,28 @@ class LayerNorm:
         return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
+def _vocabulary_matrix(context: ModelContext, prefix: str, size: int) -> Weight:
+    shape = context.config.vocab_size, size
+    matrix = Matrix(name=f"{prefix}.weight", shape=shape, role="vocabulary")
+    [weight] = stack_rows(context, [matrix])
+    return weight
+
+
 class Embedding:
+    delta: Delta | None = None
+
     def __init__(self, context: ModelContext, prefix: str, size: int) -> None:
-        shape, self._dtype = (context.config.vocab_size, size), context.dtype
-        matrix = Matrix(name=f"{prefix}.weight", shape=shape, role="vocabulary")
-        [self.weight] = stack_rows(context, [matrix])
+        self.prefix, self._dtype = prefix, context.dtype
+        self.weight = _vocabulary_matrix(context, prefix, size)
+        context.adaptable.append(self)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
+        result = self._look_up(token_ids)
+        if self.delta:
+            self.delta(token_ids, result)
+        return result
+
+    def _look_up(self, token_ids: Tensor) -> Tensor:
         if isinstance(self.weight, Tensor):
             return self.weight.index_select(0, token_ids)
         rows = self.weight.map_rows(lambda tensor: tensor.index_select(0, token_ids))
@@ -135,21 +163,27 @@ class Embedding:
 class LogitsHead:
     """Hidden states to logits, through its own weights or those of the embedding `tied_to`."""
 
+    delta: Delta | None = None
+
     def __init__(
         self, context: ModelContext, prefix: str, size: int, *, tied_to: Embedding | None = None
     ) -> None:
         self._kernels = context.kernels
+        self.prefix = prefix
         self.weight: Weight
         if context.is_embedding:  # It is never called, and the checkpoint may lack its weights.
             self.weight = torch.empty(0, size, dtype=context.dtype, device=context.device)
         else:
-            self.weight = (tied_to or Embedding(context, prefix, size)).weight
+            self.weight = tied_to.weight if tied_to else _vocabulary_matrix(context, prefix, size)
+            context.adaptable.append(self)
 
     def __call__(self, hidden: Tensor, out: Tensor) -> None:
         if isinstance(self.weight, Packed):
             self._kernels.packed_linear(hidden, self.weight, None, out)
         else:
             self._kernels.logits(hidden, self.weight, out)
+        if self.delta:
+            self.delta(hidden, out)
 
 
 class Rotary:

@@ -3,7 +3,12 @@
 from collections.abc import Iterator
 
 from graftwork.api import Capability
-from graftwork.registry.settings import ModelOptions, RolloutOptions, SchedulingOptions
+from graftwork.registry.settings import (
+    AdapterOptions,
+    ModelOptions,
+    RolloutOptions,
+    SchedulingOptions,
+)
 from graftwork.registry.setup import Setup
 
 
@@ -17,6 +22,8 @@ def find_conflicts(setup: Setup) -> Iterator[str]:
         yield "prefill_only_one_req and prefill_max_requests disagree. Give only one."
     if setup.get(ModelOptions).enable_multimodal and setup.get(ModelOptions).disable_multimodal:
         yield "enable_multimodal and disable_multimodal disagree. Give only one."
+    if setup.get(AdapterOptions).lora_paths and setup.get(AdapterOptions).enable_lora is False:
+        yield "lora_paths needs enable_lora, which is turned off. Give only one."
     if rollouts.enable_weights_cpu_backup and not rollouts.enable_memory_saver:
         yield "enable_weights_cpu_backup needs enable_memory_saver."
     if setup.get(ModelOptions).cpu_offload_gb and (

@@ -25,6 +25,7 @@ KINDS = {
         Kind("loader", "graftwork_loaders", "load_format", "loader"),
         Kind("model", "graftwork_models", "model_impl", "model"),
         Kind("quantization", "graftwork_quantizations", "quantization", "quantization"),
+        Kind("lora", "graftwork_lora_backends", "lora_backend", "LoRA backend"),
         Kind("media", "graftwork_media_processors", "media_processor", "media processor"),
         Kind("tokenizer", "graftwork_tokenizers", "tokenizer_backend", "tokenizer"),
         Kind("detokenizer", "graftwork_detokenizers", "detokenizer_backend", "detokenizer"),

@@ -162,6 +162,7 @@ class ProviderOptions:
     quantization: str | None = option(
         None, "How to pack plain weights as they load. A quantized checkpoint needs no such flag."
     )
+    lora_backend: str | None = option(None, "What keeps and applies LoRA adapters.")
     media_processor: str | None = option(None, "What reads and prepares images.")
     tokenizer_backend: str | None = option(None, "The tokenizer.")
     detokenizer_backend: str | None = option(None, "The detokenizer.")
@@ -228,6 +229,20 @@ class SpeculationOptions:
 
 
 @dataclass(frozen=True)
+class AdapterOptions:
+    """LoRA adapters."""
+
+    enable_lora: bool | None = option(None, "Take adapters. Default: on if lora_paths has any.")
+    lora_paths: tuple[Any, ...] | dict[str, Any] = option(
+        (), "Adapters to start with: PATH, NAME=PATH, or JSON with lora_name, lora_path and pinned."
+    )
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.enable_lora or self.lora_paths)
+
+
+@dataclass(frozen=True)
 class DeterminismOptions:
     """Results that don't depend on the batch."""
 
@@ -283,6 +298,7 @@ CORE_OPTIONS: tuple[type, ...] = (
     ProviderOptions,
     GrammarOptions,
     SpeculationOptions,
+    AdapterOptions,
     HookOptions,
     DeterminismOptions,
     RolloutOptions,

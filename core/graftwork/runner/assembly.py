@@ -8,6 +8,8 @@ from typing import Any, cast
 import torch
 
 from graftwork.api import (
+    AdapterBackend,
+    AdapterContext,
     AttentionBackend,
     AttentionContext,
     CacheContext,
@@ -28,6 +30,7 @@ from graftwork.api import (
 )
 from graftwork.registry import Entry, Setup
 from graftwork.registry.settings import (
+    AdapterOptions,
     DeterminismOptions,
     FrontendOptions,
     ModelOptions,
@@ -60,6 +63,7 @@ class Assembly:
         self._determinism = setup.get(DeterminismOptions)
         self.deterministic = self._determinism.enable_deterministic_inference
         self.returns_hidden_states = setup.get(FrontendOptions).enable_return_hidden_states
+        self._lora: Entry | None = None
         self.resolved: dict[str, Any] = {"device": setup.platform.name}
         """What was chosen, by option."""
         if self._determinism.deterministic_attention_backend and not self.deterministic:
@@ -99,6 +103,8 @@ class Assembly:
         self._setup = follow_prepared(self._setup, config)
         [entry] = self._suitable([self._setup.choose("model", subject=config.architecture)])
         pooling = config.pooling() if self._is_embedding(entry, config) else None
+        if self._setup.get(AdapterOptions).enabled:
+            self._lora = self._lora_entry(entry, config, pools=pooling is not None)
         usual = min(config.max_length, (pooling and pooling.max_length) or config.max_length)
         length = self._model.context_length or usual
         if length > config.max_length:
@@ -147,6 +153,29 @@ class Assembly:
                 "Pooling isn't deterministic. Turn off enable_deterministic_inference."
             )
         return wanted or Capability.BIDIRECTIONAL in capabilities
+
+    def _lora_entry(self, model: Entry, config: ModelConfig, *, pools: bool) -> Entry:
+        if pools or Capability.ADAPTERS not in model.provider.capabilities:
+            raise ConfigurationError(
+                f"The {model} takes no LoRA adapters for {config.architecture}"
+                f"{' when it embeds or classifies' * pools}. Leave enable_lora and lora_paths "
+                "unset, and merge the adapter into the checkpoint."
+            )
+        self._setup.require(["lora"])
+        return self._suitable(self._setup.candidates("lora"))[0]
+
+    def adapters(self, platform: Platform, model: Model, max_tokens: int) -> AdapterBackend | None:
+        if not self._lora:
+            return None
+        self.resolved |= {"enable_lora": True, "lora_backend": self._lora.name}
+        context = AdapterContext(
+            platform=platform,
+            model=model,
+            max_tokens=max_tokens,
+            initial=self._setup.get(AdapterOptions).lora_paths,
+            download_dir=self._model.download_dir,
+        )
+        return cast(AdapterBackend, self._setup.build(self._lora, context))
 
     def attention(self, context: AttentionContext) -> tuple[AttentionBackend, Collection[str]]:
         """The first candidate for the context's phase that accepts it."""

@@ -14,7 +14,7 @@ from graftwork.transport.messages import Call, Ending, Reply, RequestSpec
 logger = logging.getLogger("graftwork")
 
 Handlers = Mapping[type, Callable[[Any], Any]]
-"""By type of command. A handler returns its answer or a `Later`, or raises `RequestError`."""
+"""By type of command. A handler gives its answer, a `Later` or a `Pending`, or raises."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,13 @@ class Later:
     """The rest of a command, to run once earlier requests have ended or been paused."""
 
     finish: Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A command that goes on while steps run. `poll` gives None until it has the answer."""
+
+    poll: Callable[[], Any]
 
 
 class _Barrier:
@@ -57,6 +64,8 @@ class Control:
             Pause: self._pause,
             Continue: lambda _: scheduler.gate.open("pause"),
         }
+        self.pending: dict[int, Pending] = {}
+        """By the id of each one's call."""
         self._barrier = _Barrier()
         scheduler.prerequisites.insert(0, self._barrier)
 
@@ -66,17 +75,27 @@ class Control:
         reply = _attempt(call.id, partial(self.handlers[type(call.command)], call.command))
         if isinstance(reply.value, Later):
             self._barrier.commands.append((call.id, reply.value))
+        elif isinstance(reply.value, Pending):
+            self.pending[call.id] = reply.value
         else:
             replies.append(reply)
         return replies + self.settle()
 
     def settle(self) -> list[Reply]:
         """Finish the commands that wait, if they can be."""
+        replies = self._poll() if self.pending else []
         if not (self._barrier.commands and self._scheduler.at_rest):
-            return []
-        replies = [_attempt(call_id, later.finish) for call_id, later in self._barrier.commands]
+            return replies
+        replies += [_attempt(call_id, later.finish) for call_id, later in self._barrier.commands]
         self._barrier.commands.clear()
         self._scheduler.take_prepared()
+        return replies
+
+    def _poll(self) -> list[Reply]:
+        polled = (_attempt(call_id, pending.poll) for call_id, pending in self.pending.items())
+        replies = [reply for reply in polled if reply.value is not None or reply.refusal]
+        for reply in replies:
+            del self.pending[reply.id]
         return replies
 
     def _pause(self, command: Pause) -> None:

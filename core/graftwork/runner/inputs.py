@@ -38,6 +38,8 @@ class StepInputs:
         )
         self.last_tokens = self._buffer[: self._first_draft]
         self.drafts = self._buffer[self._first_draft : self._base]
+        self.token_rows = np.empty(0, np.intp)
+        """The row of each token that was last written, less the padding."""
 
     def write(self, plan: StepPlan, size: int) -> None:
         """Stage `plan`, padded to `size` tokens. Padding is token 0 at position 0 in slot 0."""
@@ -57,6 +59,7 @@ class StepInputs:
             rows[start:end] = chunk.row
             positions[start:end] = np.arange(chunk.start, chunk.start + chunk.num_tokens)
             token_ids[start:end] = np.frombuffer(chunk.token_ids, np.int32)
+        self.token_rows = rows[:end]
         page_indices, offsets = np.divmod(positions[:end], self._page_size)
         for section, table in enumerate(self._tables, 3):
             staged[section, :end] = table[rows[:end], page_indices] * self._page_size + offsets

@@ -49,7 +49,8 @@ class Memory:
         self._warmup = warmup
         self._runner = runner = warmup.runner
         self._tensors = runner.model.context.weights
-        self.weights = _Region(self._tensors.values())
+        self._adapters = adapters = runner.adapters.backend if runner.adapters else None
+        self.weights = _Region([*self._tensors.values(), *(adapters.buffers if adapters else ())])
         pools = [t for kv in runner.attention.kv for t in (kv.keys, kv.values)]
         pools += runner.drafter.pools if runner.drafter else []
         self._kv = _Region(pools + (runner.states.pools if runner.states else []))
@@ -91,6 +92,8 @@ class Memory:
                 for name, tensor in self._backup.items():
                     self._tensors[name].copy_(tensor)
                 self._backup = {}
+                if self._adapters:
+                    self._adapters.restore()
             if "kv_cache" in tags and not self._kv.resident:
                 self._kv.allocate()
                 self._runner.attention.clear_blank_pages()

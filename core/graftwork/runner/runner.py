@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from graftwork.api import Batch, Download, Model, Platform, WholePrompts
+from graftwork.runner.adapters import AdapterStage
 from graftwork.runner.attention import AttentionRouter
 from graftwork.runner.hidden import HiddenDownload, HiddenStates
 from graftwork.runner.images import ImageStage
@@ -52,6 +53,7 @@ class Runner:
     images: ImageStage | None = None
     states: RecurrentStates | None = None
     drafter: Drafter | None = None
+    adapters: AdapterStage | None = None
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         num_tokens = len(plan.rows) + sum(chunk.num_tokens for chunk in plan.chunks)
@@ -66,11 +68,16 @@ class Runner:
         variant = self.attention.prepare(plan, size)
         if self.states:
             self.states.prepare(plan, size)
+        if self.adapters:
+            self.adapters.admit(plan)
+            variant = variant, self.adapters.select(self.inputs.token_rows, size)
         forward = partial(self._forward if plan.chunks else self._decode, size)
         if self.pooler and (whole_prompts := self.pooler.prepare(plan)):
             forward = partial(self._forward, size, whole_prompts)
         hidden = self.replayer.run((size, variant), forward) if padded else forward()
         scores = self._finish_chunks(plan, hidden) if plan.chunks else []
+        if self.adapters:
+            self.adapters.deselect()
         vectors = self.pooler.launch(plan, hidden) if self.pooler else None
         return LaunchedStep(scores, self.hidden_states.launch(plan, hidden), vectors)
 
@@ -132,11 +139,15 @@ class Runner:
                 scored.append((index, self._score(chunk.row, states, targets)))
         if sampled:
             last = hidden.index_select(0, self.platform.upload(np.array(sampled)))
+            if self.adapters:
+                self.adapters.select(self.inputs.token_rows[sampled], len(sampled))
             self.model.logits(last, self.sampling.logits[: len(sampled)])
         return scored
 
     def _score(self, row: int, hidden: Tensor, targets: list[int]) -> Scores:
         logits = self.sampling.logits.new_empty(len(targets), self.sampling.logits.shape[1])
+        if self.adapters:
+            self.adapters.select([row] * len(targets), len(targets))
         self.model.logits(hidden, logits)
         specs = [self.sampling.logprob_specs[row]] * len(targets)
         return Scores(self.platform, logits, self.platform.upload(np.array(targets)), specs)

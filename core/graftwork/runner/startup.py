@@ -26,6 +26,7 @@ from graftwork.registry.settings import (
     RolloutOptions,
     SchedulingOptions,
 )
+from graftwork.runner.adapters import AdapterStage
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.attention import AttentionRouter
 from graftwork.runner.control import Control
@@ -136,6 +137,8 @@ def _start(
     build_router = partial(_build_router, assembly, platform, runner.tables, runner.replayer)
     steps = speculation.verifier(runner, sizes, build_router) if speculation else runner
     load_weights(model, loader, show_progress)
+    if adapters := assembly.adapters(platform, model, sizes.max_tokens):
+        runner.adapters = AdapterStage(cleanup.enter_context(closing(adapters)), sizes.max_requests)
 
     warmup = Warmup(runner, sizes.max_requests, sizes.max_prompt_tokens, length)
     page_bytes = runner.attention.page_bytes
@@ -161,6 +164,9 @@ def _start(
     stages = Stages(scheduler.plan, steps.launch, steps.sample, steps.collect, scheduler.commit)
     control = _build_control(setup, scheduler, warmup, stages, cleanup)
     scheduler.prerequisites.append(grammars)
+    if runner.adapters:
+        scheduler.serve_adapters(runner.adapters.backend)
+        control.handlers |= runner.adapters.handlers
     control.handlers[commands.SetVocabulary] = partial(_set_vocabulary, grammars, runner.sampling)
 
     can_overlap = Capability.OVERLAP in setup.platform.provider.capabilities
@@ -171,6 +177,7 @@ def _start(
         "kvcache": sum(map(mul, num_pages, page_bytes)) / _GIB,
         "token_capacity": pool_tokens,
         **({"recurrent_state": state_bytes / _GIB} if state_bytes else {}),
+        **({"adapters": sum(b.nbytes for b in adapters.buffers) / _GIB} if adapters else {}),
     }
     logger.info(
         "Weights take %(weight).2f GiB, and %(token_capacity)d tokens of KV %(kvcache).2f GiB.",

@@ -87,6 +87,9 @@ class Warmup:
         return plan
 
     def _run(self, plan: StepPlan) -> None:
-        step = self.runner.launch(plan)
-        self.runner.sample(step)
-        self.runner.collect(step)
+        """With an adapter and without, if there can be any: each has a recording of its own."""
+        for slot in (0, -1) if self.runner.adapters else (-1,):
+            plan.admissions[0].adapter_slot = slot
+            step = self.runner.launch(plan)
+            self.runner.sample(step)
+            self.runner.collect(step)

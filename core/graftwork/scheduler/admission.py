@@ -34,7 +34,7 @@ class Admitter:
         self._config = config
         self._pool = pool
         self._policy = policy
-        self._running = running
+        self.running = running
         self.reserve = OutputReserve(config.conservativeness, pool.page_size)
         self.prerequisites: list[Prerequisite] = []
         self.held: dict[str, Request] = {}
@@ -43,6 +43,7 @@ class Admitter:
         self.free_rows = list(reversed(range(config.max_running_requests)))
         self.blocked: Request | None = None
         """The best waiting request, if the last plan had no room for it."""
+        self.last_started: Request | None = None
 
     @property
     def idle(self) -> bool:
@@ -81,6 +82,13 @@ class Admitter:
         self.waiting[request.id] = request
         self._policy.add(request)
 
+    def hold_again(self, request_id: str) -> None:
+        """The last prerequisite takes a waiting request back."""
+        request = self.held[request_id] = self.waiting.pop(request_id)
+        self._policy.remove(request)
+        if request is self.blocked:
+            self.blocked = None
+
     def forget(self, request: Request) -> None:
         """The request has ended, here or while running."""
         for prerequisite in self.prerequisites:
@@ -96,7 +104,7 @@ class Admitter:
         # With priorities, even a full step must find out who is blocked.
         if not ((self.free_rows and step.budget > 0) or self._config.priority_sign):
             return
-        room = Room(self._pool, self.reserve, self._running)
+        room = Room(self._pool, self.reserve, self.running)
         admitted = []
         for request in cast(Iterable[Request], self._policy.candidates()):
             if outranking and request.rank <= outranking.rank:
@@ -108,7 +116,7 @@ class Admitter:
             owed = len(request.token_ids) - len(prefix) * self._pool.page_size
             if step.reading and (1 if self._config.chunked else owed) > step.budget:
                 break
-            request.row = self.free_rows.pop()
+            request.row, self.last_started = self.free_rows.pop(), request
             yield self.waiting.pop(request.id), prefix
             room.add(request)
             admitted.append(request)
@@ -123,13 +131,13 @@ class Admitter:
         if not urgent or urgent.ended or not self._config.priority_sign:
             return []
         threshold = self._config.preemption_threshold
-        outranked = [r for r in self._running if urgent.rank > r.rank + threshold]
+        outranked = [r for r in self.running if urgent.rank > r.rank + threshold]
         if not outranked:
             return []
         outranked = list(cast(Iterable[Request], self._policy.victims(outranked)))
-        room = Room(self._pool, self.reserve, self._running)
+        room = Room(self._pool, self.reserve, self.running)
         shortfalls = room.shortfalls(urgent, self._pool.cached_prefix(urgent), outranked)
         for num_victims, shortfall in enumerate(shortfalls):
             if shortfall <= 0 and (num_victims or self.free_rows):
                 return outranked[:num_victims]
-        return outranked if len(outranked) == len(self._running) else []
+        return outranked if len(outranked) == len(self.running) else []

@@ -148,8 +148,8 @@ class PagePool:
             if position < len(whole_pages):
                 whole_pages[position] = image_id
         if self.lookahead:
-            return CacheKey(whole_pages[1:], f"{whole_pages[0]} {request.spec.cache_namespace}")
-        return CacheKey(whole_pages, request.spec.cache_namespace)
+            return CacheKey(whole_pages[1:], f"{whole_pages[0]} {request.namespace}")
+        return CacheKey(whole_pages, request.namespace)
 
     def _insert(self, key: CacheKey, pages: list[int]) -> None:
         if key.token_ids:

@@ -30,6 +30,7 @@ class Admission(Struct, array_like=True):
     """The request's id, if it has a `GuideSpec`."""
     pooling: PoolingSpec | None = None
     images: tuple[ImageSpec, ...] = ()
+    adapter_slot: int = -1
 
 
 class Chunk(Struct, array_like=True):

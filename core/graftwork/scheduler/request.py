@@ -38,6 +38,9 @@ class Request:
         """What its cache key holds in the place of each image's first token, by position."""
         self.num_told = 0
         """Of its tokens, how many the proposer has been sent since it got its row."""
+        self.namespace = spec.cache_namespace
+        """That of its cache key. An adapter's hash is put before it."""
+        self.adapter_slot = -1
         self.last_step = -1
         self.ended = False
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, cast
 
-from graftwork.api import SchedulingPolicy
+from graftwork.api import AdapterBackend, SchedulingPolicy
+from graftwork.scheduler.adapters import AdapterNames, AdapterSlots
 from graftwork.scheduler.admission import Admitter
 from graftwork.scheduler.config import SchedulerConfig
 from graftwork.scheduler.draft_length import DraftLength
@@ -69,6 +70,12 @@ class Scheduler:
         """Grant drafts, in steps of up to `max_queries` tokens. Call it before any `add`."""
         self._pool.lookahead = lookahead
         self._drafting = Drafting(self._pool, self._policy, length, max_queries)
+
+    def serve_adapters(self, backend: AdapterBackend) -> None:
+        """Call this once all other prerequisites are in place."""
+        names = AdapterNames(backend)
+        self.prerequisites.insert(0, names)
+        self.prerequisites.append(AdapterSlots(backend, names, self._admitter, self.gate))
 
     def add(self, spec: RequestSpec) -> None:
         request = Request(spec, next(self._arrivals), self._config.priority_sign)
@@ -354,6 +361,7 @@ def _admission(request: Request) -> Admission:
         spec.id if spec.guide else "",
         spec.pooling,
         spec.images,
+        request.adapter_slot,
     )
 
 

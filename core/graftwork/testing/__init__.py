@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from graftwork.testing.adapters import AdapterContract
     from graftwork.testing.attention import AttentionContract
     from graftwork.testing.base import Contract
     from graftwork.testing.cache import CacheContract
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from graftwork.testing.text import DetokenizerContract, TokenizerContract
 
 __all__ = [
+    "AdapterContract",
     "AttentionContract",
     "CacheContract",
     "Contract",
@@ -59,6 +61,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "AdapterContract": "adapters",
     "AttentionContract": "attention",
     "CacheContract": "cache",
     "Contract": "base",

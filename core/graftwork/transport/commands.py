@@ -89,6 +89,20 @@ class LeaveGroup(_Command, frozen=True):
     group_name: _Name
 
 
+class LoadAdapter(_Command, frozen=True):
+    lora_name: _Name
+    lora_path: _Name
+    pinned: bool = False
+
+
+class UnloadAdapter(_Command, frozen=True):
+    lora_name: _Name
+
+
+class ListAdapters(_Command, frozen=True):
+    pass
+
+
 class StartTrace(_Command, frozen=True):
     output_dir: _Name
     start_step: Size = 0
@@ -141,6 +155,9 @@ Command = (
     | EndUpdate
     | JoinGroup
     | LeaveGroup
+    | LoadAdapter
+    | UnloadAdapter
+    | ListAdapters
     | StartTrace
     | StopTrace
     | GetStageTimes

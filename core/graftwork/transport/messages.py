@@ -107,6 +107,8 @@ class RequestSpec(Struct, frozen=True, kw_only=True):
     guide: GuideSpec | None = None
     pooling: PoolingSpec | None = None
     images: tuple[ImageSpec, ...] = ()
+    adapter: str = ""
+    """A name, which only the loop can check. Set only if the engine takes adapters."""
     return_hidden_states: bool = False
     report_interval: int = 1
     """Tokens between two `Progress` reports. Zero reports only at the end."""

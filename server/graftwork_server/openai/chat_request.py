@@ -46,8 +46,8 @@ class ChatBody(OpenAIBody, kw_only=True):
     audio: Any = None
     web_search_options: Any = None
 
-    def refuse_unsupported(self, served_model_name: str) -> None:
-        super().refuse_unsupported(served_model_name)
+    def refuse_unsupported(self) -> None:
+        super().refuse_unsupported()
         if self.chat_template is not None or "chat_template" in (self.chat_template_kwargs or ()):
             raise unsupported("chat_template", "The operator sets it, with --chat-template.")
         if self.modalities not in (None, ["text"]):
@@ -113,7 +113,8 @@ def _prepare(engine: Engine, body: ChatBody) -> ChatRequest:
     if engine.model_info.is_embedding:  # Otherwise the complaint would be of a missing template.
         raise RequestError("This model is loaded to embed or classify, and can't generate text.")
     tokenizer, parsers = tokenizer_of(engine), engine.parsers
-    body.refuse_unsupported(engine.model_info.served_model_name)
+    body.refuse_unsupported()
+    body.take_adapter_from_model(engine.model_info.served_model_name)
     parallel = body.parallel_tool_calls is not False
     tool_use = plan_tool_use(parsers.tool, body.tools, body.tool_choice, parallel)
     constraint = body.constraint()

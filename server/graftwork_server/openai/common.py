@@ -98,13 +98,18 @@ class OpenAIBody(Routed, kw_only=True):
     def wants_token_ids(self, options: ServerOptions) -> bool:
         return options.return_token_ids if self.return_token_ids is None else self.return_token_ids
 
-    def refuse_unsupported(self, served_model_name: str) -> None:
+    def refuse_unsupported(self) -> None:
         """Refuse what would never reach the engine, which refuses the rest."""
         self.refuse_routing()
         if self.best_of not in (None, 1):
             raise unsupported("best_of", "Use n with logprobs, and choose among the samples.")
-        if self.model and ":" in self.model and self.model != served_model_name:
-            raise unsupported("model", "A name with a colon asks for a LoRA adapter.")
+
+    def take_adapter_from_model(self, served_model_name: str) -> None:
+        """`base:adapter` beats `lora_path`. The served name may have colons of its own."""
+        model = self.model or ""
+        if model == served_model_name or model.startswith(f"{served_model_name}:"):
+            model = model.removeprefix(served_model_name)
+        self.lora_path = model.partition(":")[2].strip() or self.lora_path
 
     def constraint(self) -> Mapping[str, Any]:
         """The sampling parameter that holds the answer to a grammar, if one is asked for."""

@@ -88,7 +88,8 @@ async def complete(request: Request) -> Response:
 
 async def _complete(service: Service, body: CompletionBody) -> Response:
     engine = service.engine
-    body.refuse_unsupported(engine.model_info.served_model_name)
+    body.refuse_unsupported()
+    body.take_adapter_from_model(engine.model_info.served_model_name)
     if body.suffix:
         raise unsupported("suffix")
     prompts, reply = body.prompts(), CompletionReply(body, service)

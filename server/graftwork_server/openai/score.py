@@ -30,6 +30,8 @@ async def score(request: Request) -> Response:
     for field in ("embed_override_token_id", "score_extraction_token"):
         if getattr(body, field) is not None:
             raise unsupported(field)
+    if service.adapter_in(body.model):
+        raise FieldError("model", "can't name an adapter here. Use /generate with logprobs.")
     check_batch_size("items", body.items)
     # The query is repeated for each item, so a small body could stand for a huge batch.
     limit = service.options.max_body_bytes

@@ -6,6 +6,7 @@ from fastapi import APIRouter
 
 from graftwork_server.contract import Routes
 from graftwork_server.routes import (
+    adapters,
     control,
     encode,
     generate,
@@ -19,5 +20,5 @@ from graftwork_server.routes import (
 
 class NativeRoutes(Routes):
     def routers(self) -> Iterable[APIRouter]:
-        parts = generate, encode, health, status, control, rollout, weights, parsers
+        parts = generate, encode, health, status, control, rollout, weights, adapters, parsers
         return [part.router for part in parts]

@@ -20,6 +20,7 @@ def graftwork_platforms() -> Iterator[PlatformProvider]:
             "attention": ["triton", "flashinfer", "torch_native"],
             "prefill_attention": ["fa3", "triton", "flashinfer", "torch_native"],
             "kernels": ["triton", "torch"],
+            "lora": ["triton", "torch"],
             "sampler": ["triton", "torch"],
         },
     )

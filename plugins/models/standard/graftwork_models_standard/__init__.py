@@ -17,6 +17,7 @@ class RecurrentOptions:
 
 
 _USUAL = (Capability.POOLING, Capability.QUANTIZATION)
+_DECODER = (*_USUAL, Capability.ADAPTERS)
 
 
 @hookimpl
@@ -84,6 +85,6 @@ def _provider(
         name,
         f"graftwork_models_standard.{target}",
         summary=summary,
-        capabilities={*_USUAL, *([Capability.DETERMINISTIC] if deterministic else ())},
+        capabilities={*_DECODER, *([Capability.DETERMINISTIC] if deterministic else ())},
         handles=lambda architecture: architecture in architectures,
     )

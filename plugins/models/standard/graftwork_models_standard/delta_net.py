@@ -61,9 +61,8 @@ class DeltaNet:
         shape = self.shape
         wide = {f"{stem}_qkv": shape.qkv, f"{stem}_z": shape.values}
         self.qkvz = Linear(context, shape.hidden, wide)
-        self.ba = Linear(
-            context, shape.hidden, {f"{stem}_{name}": shape.heads for name in "ba"}, plain=True
-        )
+        narrow = {f"{stem}_{name}": shape.heads for name in "ba"}
+        self.ba = Linear(context, shape.hidden, narrow, plain=True, adaptable=True)
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.qkvz(x), self.ba(x)
@@ -90,7 +89,8 @@ class InterleavedDeltaNet(DeltaNet):
     def build_projections(self, context: ModelContext, stem: str) -> None:
         shape, group = self.shape, self.shape.heads // self.shape.key_heads
         self.qkvz = Linear(context, shape.hidden, {f"{stem}_qkvz": shape.qkv + shape.values})
-        self.ba = Linear(context, shape.hidden, {f"{stem}_ba": 2 * shape.heads}, plain=True)
+        narrow = {f"{stem}_ba": 2 * shape.heads}
+        self.ba = Linear(context, shape.hidden, narrow, plain=True, adaptable=True)
 
         def order(widths: list[int]) -> Tensor:
             stored = torch.arange(shape.key_heads * sum(widths), device=context.device)

@@ -143,7 +143,9 @@ class Qwen3Next(QwenWithExperts[Qwen3NextConfig]):
         routed, prefix = self.routed_experts(layer), f"{layer}.mlp.shared_expert"
         gate, down = self.mlp(prefix, routed.norm, config.shared_expert_intermediate_size)
         shared = ResidualProjection(context, down)
-        share = Linear(context, config.hidden_size, {f"{prefix}_gate": 1}, plain=True)
+        share = Linear(
+            context, config.hidden_size, {f"{prefix}_gate": 1}, plain=True, adaptable=True
+        )
 
         def both(hidden: Tensor) -> Tensor:
             # First, since the routed experts overwrite `hidden`.

@@ -20,14 +20,14 @@ def graftwork_models() -> Iterator[Provider]:
         "idefics3",
         "graftwork_models_vision.idefics3:Idefics3",
         summary="SmolVLM and Idefics3, with images",
-        capabilities={Capability.QUANTIZATION},
+        capabilities={Capability.QUANTIZATION, Capability.ADAPTERS},
         handles=_is_idefics3,
     )
     yield Provider(
         "qwen2_5_vl",
         "graftwork_models_vision.qwen:Qwen25VL",
         summary="Qwen2.5-VL, with images",
-        capabilities={Capability.QUANTIZATION},
+        capabilities={Capability.QUANTIZATION, Capability.ADAPTERS},
         handles=_is_qwen,
     )
 

@@ -1,0 +1,46 @@
+"""Finds and opens an adapter's files, in a directory or on the Hub."""
+
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from graftwork.api import RequestError
+
+_CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def open_adapter(path: str, download_dir: str | None) -> tuple[bytes, dict[str, Tensor]]:
+    """The text of its config, and its tensors."""
+    folder = Path(path).expanduser()
+    if not folder.exists():
+        folder = _download(path, download_dir)
+    config = folder / _CONFIG
+    weights = next(filter(Path.is_file, (folder / name for name in _WEIGHTS)), None)
+    if not (config.is_file() and weights):
+        raise RequestError(f"Give the directory that holds {_CONFIG} and {' or '.join(_WEIGHTS)}.")
+    if weights.suffix == ".safetensors":
+        return config.read_bytes(), load_file(weights)
+    return config.read_bytes(), torch.load(weights, map_location="cpu", weights_only=True)
+
+
+def _download(repository: str, download_dir: str | None) -> Path:
+    cache = Path(download_dir).expanduser() if download_dir else None
+    try:
+        folder = Path(hf_hub_download(repository, _CONFIG, cache_dir=cache)).parent
+    except HFValidationError:
+        raise RequestError("There is no such directory.") from None
+    except Exception as error:
+        raise RequestError(f"It is no directory, and can't be had from the Hub: {error}") from None
+    for name in _WEIGHTS:
+        try:
+            # A snapshot's folder is named after its commit.
+            hf_hub_download(repository, name, revision=folder.name, cache_dir=cache)
+            break
+        except EntryNotFoundError:
+            continue
+    return folder
