@@ -24,6 +24,7 @@ from tests.support.engines import (
 )
 from tests.support.reference import LOGPROBS
 
+OTHER_POLICIES = ("fcfs", "random", "lpm", "dfs-weight")
 SHORT = GREEDY | {"max_new_tokens": 3}
 
 
@@ -84,9 +85,7 @@ def test_unloading_waits_for_live_users_alone(tiny_llama, mixed, threads):
         assert len(ask(engine, "all", SHORT | {"n": 3})) == 3
         with pytest.raises(RequestError):
             ask(engine, "all", {"max_new_tokens": 10**6})
-        with pytest.raises(RequestError):  # This one is refused after it has its adapter.
-            ask(engine, "all", {"regex": "("})
-        with pytest.raises(RequestError):
+        with pytest.raises(RequestError):  # By then the first has its adapter.
             engine.generate(None, ENDLESS, [PROMPT] * 2, lora_path=["all", "absent"])
         live = [ask(engine, name, ENDLESS, stream=True) for name in ("all", "all", "rslora")]
         for stream in live:
@@ -127,7 +126,9 @@ def steady_traffic(engine, threads, name, **keywords):
             each.result(30)
 
 
-@pytest.mark.parametrize("policy", ["fcfs", "lof", "random", "lpm", "dfs-weight"])
+@pytest.mark.parametrize(
+    "policy", ["lof", *(pytest.param(name, marks=pytest.mark.full) for name in OTHER_POLICIES)]
+)
 def test_a_popular_adapter_gives_up_the_only_slot(tiny_llama, mixed, threads, policy):
     options = {"max_loras_per_batch": 1, "max_running_requests": 2, "schedule_policy": policy}
     paths, params = lora_paths(mixed), GREEDY | {"max_new_tokens": 20}

@@ -1,5 +1,8 @@
 """Each request of a mixed batch against PEFT's model for its adapter."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -7,6 +10,7 @@ from graftwork_lora_torch import device, paging
 from tests.support.adapters import PROJECTIONS, Tuned, check_mixed, lora_paths, write_mixed
 from tests.support.parity import PLATFORMS, branching_prompts, open_engine
 from tests.support.reference import LOGPROBS, Reference
+from tests.support.speculation import PINNED, count_drafts
 
 PROMPTS = branching_prompts()
 ATTENTION = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
@@ -48,6 +52,29 @@ def test_retracted_requests_keep_their_adapters(tiny_llama, mixed):
     with open_engine(tiny_llama, "cpu", lora_paths=lora_paths(mixed), **options) as (engine, _):
         results = check_mixed(engine, mixed, PROMPTS[3:4], 30)
     assert any(result["meta_info"]["num_retractions"] for [result] in results.values())
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "platform"),
+    [
+        ("STANDALONE", "cpu"),
+        ("EAGLE", "cpu"),
+        pytest.param("EAGLE", "deferred", marks=pytest.mark.full),
+    ],
+)
+def test_drafts_are_verified_under_each_adapter(tiny_llama, mixed, tmp_path, algorithm, platform):
+    options = PINNED | {"speculative_algorithm": algorithm, "lora_paths": lora_paths(mixed)}
+    options["speculative_draft_model_path"] = tiny_llama
+    if algorithm == "EAGLE":  # It borrows the embedding and the head, which have deltas.
+        config = json.loads(Path(tiny_llama, "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+        options["speculative_draft_model_path"] = str(tmp_path)
+        options["speculative_draft_load_format"] = "dummy"
+    with open_engine(tiny_llama, platform, **options) as (engine, _):
+        results = check_mixed(engine, mixed, PROMPTS[3:4], 12)
+    accepted, rejected = count_drafts([result for [result] in results.values()])
+    assert rejected
+    assert accepted or algorithm == "EAGLE"
 
 
 def test_the_prefix_cache_goes_by_an_adapters_contents(tiny_llama, mixed):

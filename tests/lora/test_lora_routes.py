@@ -70,6 +70,7 @@ def test_no_route_answers_for_an_absent_adapter(server):
     assert scored.status_code == 400
 
 
+@pytest.mark.full
 def test_front_ends_share_their_adapters(tiny_llama, mixed):
     options = {"in_process": False, "enable_lora": True, "skip_tokenizer_init": True}
     with (
