@@ -51,6 +51,15 @@ def test_batched_with_text_and_chunked_inside_images(start, reference, platform,
         assert not counters or counters.overlapped_replays
 
 
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("deferred", marks=pytest.mark.full)])
+def test_with_drafts(start, reference, vision_model, family, platform):
+    drafting = {"speculative_draft_model_path": vision_model(family), "speculative_adaptive": False}
+    with start(platform, speculative_algorithm="STANDALONE", **drafting) as (engine, _):
+        metas = reference.check(engine, mixed_prompts(), new_tokens=12)
+    assert all(meta["spec_verify_ct"] for meta in metas)
+    assert max(meta["spec_accept_length"] for meta in metas) > 2
+
+
 @on_every_platform
 def test_retracted(start, reference, platform):
     prompts = [(f"{index}<image>?", [picture(index, 48, 16)]) for index in range(3)]

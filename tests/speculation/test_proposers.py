@@ -187,7 +187,7 @@ def test_options_without_effect_are_warned_of(tiny_llama, caplog):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "mistral", "gemma3"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "mistral", "gemma3_text"])
 def test_other_families_match_transformers(variant, tmp_path, name):
     path = variant(name)
     options = PINNED | {"speculative_draft_model_path": write_near_copy(tmp_path, path)}
@@ -212,3 +212,17 @@ def test_smollm_drafts_for_its_larger_sibling(smollm):
             results.append(engine.generate(prompts, parameters))
     assert outputs(results[1]) == outputs(results[0])
     assert min(*count_drafts(results[1][:2]), *count_drafts(results[1][2:])) > 5
+
+
+@pytest.mark.full
+def test_deterministic_inference_is_bit_equal_with_drafts_in_bfloat16(tame, draft_options):
+    drafting = PINNED | draft_options("STANDALONE") | {"speculative_algorithm": "STANDALONE"}
+    parameters = GREEDY | {"max_new_tokens": 40, "temperature": 0.3, "sampling_seed": 1}
+    results = []
+    for options in ({}, drafting):
+        options |= {"dtype": "bfloat16", "enable_deterministic_inference": True}
+        with small_engine(tame, **options) as engine:
+            results.append(engine.generate(None, parameters, forks(), return_logprob=True))
+    plain, drafted = ([r["meta_info"]["output_token_logprobs"] for r in each] for each in results)
+    assert drafted == plain
+    assert min(count_drafts(results[1])) > 0

@@ -13,9 +13,11 @@ from tests.support.engines import (
     assert_at_rest,
     small_engine,
     state,
+    wait_until,
     write_reciter,
 )
 from tests.support.speculation import PINNED, Oracle, count_drafts
+from tests.support.telemetry import Scrape
 
 OPTIONS = {"enable_return_hidden_states": True, "max_running_requests": 5, "page_size": 4}
 SAMPLED = {"temperature": 0.9, "top_p": 0.9}
@@ -67,7 +69,9 @@ def plain(tiny_llama):
 
 @pytest.fixture(scope="module", params=[pytest.param("cpu", marks=pytest.mark.full), "deferred"])
 def drafting(request, tiny_llama):
-    engine, oracle, counters = open_with_oracle(tiny_llama, request.param, **OPTIONS)
+    engine, oracle, counters = open_with_oracle(
+        tiny_llama, request.param, enable_metrics=True, **OPTIONS
+    )
     with engine:
         yield engine, oracle
         assert_at_rest(engine)
@@ -102,7 +106,9 @@ def test_a_mixed_batch_is_as_without_drafts(plain, drafting):
             assert numbers(meta[key]) == pytest.approx(numbers(wanted_meta[key]), abs=2e-4)
     assert all(min(count_drafts([result])) > 0 for result in results[:7])
     assert not any(key.startswith("spec_") for key in expected[0]["meta_info"])
-    assert 1 < state(engine)["avg_spec_accept_length"] <= 5
+    average, metrics = state(engine)["avg_spec_accept_length"], engine.observers["prometheus"]
+    assert 1 < average <= 5
+    wait_until(lambda: Scrape(metrics.render().decode())("spec_accept_length") == average)
 
 
 def test_a_failure_inside_a_run_ends_only_its_request(plain, drafting):

@@ -52,9 +52,10 @@ class DraftLength:
     def __init__(self, most: int) -> None:
         self.most = most
 
-    def choose(self, num_requests: int) -> tuple[int, int]:
-        """The length for a step of so many requests, and how many of them get it."""
-        return self.most, num_requests
+    def choose(self, num_requests: int, room: int) -> tuple[int, int]:
+        """The length for a step with `room` for so many drafts, and how many requests get it."""
+        count = min(num_requests, room)
+        return min(self.most, room // count) if count else 0, count
 
     def observe_plain(self, num_requests: int, seconds: float | None) -> None:
         """A step without drafts has been committed. `seconds` is None where it says nothing."""
@@ -77,18 +78,19 @@ class AdaptiveLength(DraftLength):
         self._probe_steps = _FIRST_PROBE_STEPS
         self._unprofitable: _Costs | None = None
 
-    def choose(self, num_requests: int) -> tuple[int, int]:
+    def choose(self, num_requests: int, room: int) -> tuple[int, int]:
         costs = self._costs_of(num_requests)
         is_waiting = self._step < self._next_probe
         if self._step < self._rest_until or (is_waiting and costs is self._unprofitable):
             return 0, 0
-        if costs.plain_seconds.typical(self._step, _PLAIN_TIME_STEPS) is None:
+        longest, count = super().choose(num_requests, room)
+        if not count or costs.plain_seconds.typical(self._step, _PLAIN_TIME_STEPS) is None:
             return 0, 0
-        if length := self._best(costs):
+        if length := self._best(costs, longest):
             self._unprofitable, self._probe_steps = None, _FIRST_PROBE_STEPS
-            return length, num_requests
+            return length, count
         self._unprofitable = costs
-        return (0, 0) if is_waiting else (1, min(num_requests, _PROBED_REQUESTS))
+        return (0, 0) if is_waiting else (1, min(count, _PROBED_REQUESTS))
 
     def observe_plain(self, num_requests: int, seconds: float | None) -> None:
         self._step += 1
@@ -130,7 +132,7 @@ class AdaptiveLength(DraftLength):
                 self._hits[depth] += sum(count > depth for count in accepted)
                 self._trials[depth] += sum(count >= depth for count in accepted)
 
-    def _best(self, costs: _Costs) -> int:
+    def _best(self, costs: _Costs, longest: int) -> int:
         known = {
             length: price
             for length, samples in costs.prices.items()
@@ -138,7 +140,7 @@ class AdaptiveLength(DraftLength):
         }
         best, best_speed = 0, _MARGIN
         tokens, reach, rate = 1.0, 1.0, self._hits[0] / self._trials[0]
-        for depth in range(self.most):
+        for depth in range(longest):
             # With little evidence, a depth is taken to do as well as the one before.
             rate = (self._hits[depth] + rate) / (self._trials[depth] + 1)
             reach *= rate

@@ -34,7 +34,8 @@ class Drafting:
         self._total = DraftTally()
         self._committed_at: float | None = None
         """When the step before was, if it only decoded."""
-        self._had_drafts = False
+        self._asked = self._asked_before = False
+        """Whether the oldest step in flight was to have drafts, and the one before it."""
         self._turn = 0
 
     def state(self) -> dict[str, float]:
@@ -43,15 +44,12 @@ class Drafting:
     def needs_commit(self, in_flight: StepPlan) -> bool:
         if in_flight.drafts or in_flight.chunks:
             return bool(in_flight.drafts)
-        return self._length.choose(len(in_flight.rows))[0] > 0
+        return self._choose(len(in_flight.rows))[0] > 0
 
     def grant(self, plan: StepPlan, requests: Sequence[Request]) -> None:
         """Add drafts to a plan whose `rows` are `requests`, while no other is in flight."""
-        length, count = self._length.choose(len(requests))
-        room = self._max_queries - len(requests)
-        if not (length and (count := min(count, room))):
-            return
-        length = min(length, room // count)
+        length, count = self._choose(len(requests))
+        self._asked = length > 0
         # Where only some may draft, they take turns.
         self._turn += count
         for index in sorted((self._turn + offset) % len(requests) for offset in range(count)):
@@ -65,12 +63,12 @@ class Drafting:
         """Append the accepted drafts. The token after them is committed as in any step."""
         before, self._committed_at = self._committed_at, None if plan.chunks else self._clock()
         seconds = self._committed_at - before if before and self._committed_at else None
-        had_drafts, self._had_drafts = self._had_drafts, bool(plan.drafts)
-        if not plan.drafts:
+        asked_before, self._asked_before, self._asked = self._asked_before, self._asked, False
+        if not (self._asked_before and requests):
             # After drafts, the time includes that of filling the pipeline again.
-            self._length.observe_plain(len(requests), None if had_drafts else seconds)
+            self._length.observe_plain(len(requests), None if asked_before else seconds)
             return
-        length = max(grant.limit for grant in plan.drafts)
+        length = max((grant.limit for grant in plan.drafts), default=0)
         self._length.observe(len(requests), length, result.runs, seconds)
         served = {}
         for grant, run in zip(plan.drafts, result.runs, strict=True):
@@ -80,6 +78,9 @@ class Drafting:
                     served[request] = len(run.token_ids)
         if served:
             self._policy.served(list(served), list(served.values()))
+
+    def _choose(self, num_requests: int) -> tuple[int, int]:
+        return self._length.choose(num_requests, self._max_queries - num_requests)
 
     def _find_pages(self, plan: StepPlan, request: Request, wanted: int) -> int:
         """For as many as possible of the `wanted` drafts, and say for how many."""

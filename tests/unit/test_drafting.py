@@ -1,11 +1,12 @@
-"""The choice of draft length, against devices whose costs are given in plain steps."""
+"""The scheduler's half of speculation. Each made-up device gives its costs in plain steps."""
 
 import random
 
 import pytest
 
-from graftwork.scheduler.draft_length import AdaptiveLength
+from graftwork.scheduler.draft_length import AdaptiveLength, DraftLength
 from graftwork.scheduler.plan import DraftRun
+from tests.support.simulation import Simulation
 
 
 def bound_by_memory(num_requests, num_drafts):
@@ -24,7 +25,7 @@ def speed(chooser, cost, acceptance, num_requests, steps=1500, found=1.0):
     """Against that without drafts. A twentieth of the steps are disturbed."""
     rng, tokens, elapsed = random.Random(0), 0, 0
     for _ in range(steps):
-        length, count = chooser.choose(num_requests)
+        length, count = chooser.choose(num_requests, 256 - num_requests)
         runs = [DraftRun(length * (rng.random() < found), [], []) for _ in range(count)]
         for run in runs:
             while len(run.token_ids) < run.num_drafted and rng.random() < acceptance:
@@ -66,3 +67,24 @@ def test_each_batch_size_has_its_own_costs():
 
 def test_it_asks_less_often_where_finding_nothing_costs_time():
     assert speed(AdaptiveLength(7), bound_by_memory, 1, 1, found=0) > 0.97
+
+
+def test_a_step_with_no_room_for_drafts_stays_overlapped():
+    simulation = Simulation(depth=2, max_running_requests=2)
+    simulation.draft(random.Random(0), DraftLength(4), max_queries=2, lookahead=0)
+    for token_id in (1, 2):
+        simulation.submit([token_id], 20)
+    simulation.step(10)
+    assert len(simulation.plans) == 10
+    simulation.finish()
+
+
+def test_a_page_is_not_shared_across_different_next_tokens_if_it_depends_on_them():
+    simulation = Simulation(page_size=2)
+    simulation.draft(random.Random(0), DraftLength(1), max_queries=8, lookahead=1)
+    cached = []
+    for prompt in ([1, 2, 3, 4, 5], [1, 2, 3, 4, 5], [1, 2, 3, 4, 6], [9, 2, 3, 4, 5]):
+        request_id = simulation.submit(prompt, 1)
+        simulation.step(2)
+        cached.append(simulation.outcomes[request_id].cached_tokens)
+    assert cached == [0, 4, 2, 0]
