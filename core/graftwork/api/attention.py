@@ -109,6 +109,7 @@ class AttentionBatch:
     """One phase's requests in a step, as int32 host arrays that the backend must not change."""
 
     rows: NDArray[np.int32]
+    """When decoding, a row comes again for each of its drafts, each time one position longer."""
     query_lens: NDArray[np.int32]
     """All ones when decoding."""
     kv_lens: NDArray[np.int32]

@@ -101,6 +101,9 @@ class Request:
 class Bench:
     """A backend with its page table and one layer's pool, which keep their addresses."""
 
+    in_last_row = False
+    """Whether every request is read from the pages of the last, as drafts are."""
+
     def __init__(self, backend: AttentionBackend, tensors: Tensors, *, hints: bool) -> None:
         self.backend, self.tensors, self._hints = backend, tensors, hints
         self.spec, self._page_size = backend.context.spec, backend.context.layout.page_size
@@ -165,7 +168,7 @@ class Bench:
             table.host[row, : len(pages)] = pages.numpy()
         self.tensors.platform.upload(table.host, into=table.device)
         batch = AttentionBatch(
-            rows=rows,
+            rows=np.full_like(rows, rows[-1]) if self.in_last_row else rows,
             query_lens=np.array([r.end - r.start for r in requests], dtype=np.int32),
             kv_lens=np.array([r.end for r in requests], dtype=np.int32),
             num_padded=sum(r.end - r.start for r in requests) + padding,
@@ -230,6 +233,13 @@ class AttentionContract(TensorContract):
         bench = self._bench(tensors, shape, "decode")
         lengths, shared = SHARED_DECODES[case]
         requests = bench.decoding(lengths, shared)
+        bench.check(bench.run(requests, shared, padding=1), requests)
+
+    def test_drafts_decode_from_one_row(self, tensors: Tensors, shape: str) -> None:
+        bench = self._bench(tensors, shape, "decode")
+        bench.in_last_row, whole = True, bench.request(0, 98)
+        requests = [replace(whole, start=end - 1, end=end) for end in range(95, 99)]
+        shared = [_shared(0, 80, 0, 1, 2, 3)]
         bench.check(bench.run(requests, shared, padding=1), requests)
 
     @pytest.mark.parametrize("phase", ["prefill", "decode"])
