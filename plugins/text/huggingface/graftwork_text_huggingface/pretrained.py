@@ -5,6 +5,8 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from tokenizers import Tokenizer, decoders
 from transformers import AutoTokenizer, TokenizersBackend
 from transformers.utils.hub import cached_file
 
@@ -12,6 +14,10 @@ from graftwork.api import ConfigurationError, Source
 from graftwork_text_huggingface.files import find_unreadable, without_byte_order_marks
 
 _OTHER_WAYS = "Set tokenizer_path to where it is, or use skip_tokenizer_init and send ids."
+
+
+class _Splitting(msgspec.Struct):
+    pre_tokenizer: dict[str, Any] | None = None
 
 
 def load_pretrained(source: Source, *, slow: bool) -> Any:
@@ -28,6 +34,7 @@ def load_pretrained(source: Source, *, slow: bool) -> Any:
                 tokenizer = AutoTokenizer.from_pretrained(
                     str(path), trust_remote_code=source.trust_remote_code, **hub
                 )
+            _restore_splitting(tokenizer, str(path), hub)
             _adopt_image_template(tokenizer, str(path), hub)
     except Exception as error:
         if problem := find_unreadable(local):
@@ -46,6 +53,26 @@ def load_pretrained(source: Source, *, slow: bool) -> Any:
             "only a fast tokenizer. Use tokenizer_mode=auto."
         )
     return tokenizer
+
+
+def _restore_splitting(tokenizer: Any, path: str, hub: dict[str, Any]) -> None:
+    """transformers 5 splits a text as the tokenizer's class does, whatever tokenizer.json says.
+
+    So a model that borrows GPT-2's class, as SmolLM2 does, would get ids that it wasn't trained on.
+    """
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    is_stock = type(tokenizer).__module__.startswith("transformers.models.")
+    if not (is_stock and backend and isinstance(backend.decoder, decoders.ByteLevel)):
+        return
+    try:
+        file = cached_file(path, "tokenizer.json", **hub)
+    except OSError:
+        return
+    stated = file and msgspec.json.decode(Path(file).read_bytes(), type=_Splitting).pre_tokenizer
+    # A lone ByteLevel is what the class builds, and tokenizer_config.json may have adjusted it.
+    if stated and stated.get("type") == "Sequence":
+        hollow = {"pre_tokenizer": stated, "model": {"type": "BPE", "vocab": {}, "merges": []}}
+        backend.pre_tokenizer = Tokenizer.from_str(json.dumps(hollow)).pre_tokenizer
 
 
 def _adopt_image_template(tokenizer: Any, path: str, hub: dict[str, Any]) -> None:
