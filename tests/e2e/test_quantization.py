@@ -106,6 +106,22 @@ def test_the_head_the_embedding_and_routers_may_be_quantized(quantized, name):
         assert_serves_packed(engine, unpacked)
 
 
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("qwen3_next", "fp8-blocks"),
+        full("qwen3_5_moe_text", "compressed-int4"),
+        full("gemma3_text", "compressed-fp8"),
+        full("phi3", "gptq"),
+    ],
+)
+def test_other_architectures_answer_as_if_dequantized(variant, tmp_path, model, name):
+    packed, unpacked = write_quantized(variant(model), tmp_path, name, r"proj\w*\.weight$")
+    with start(packed) as engine, start(unpacked) as reference:
+        torch.testing.assert_close(logprobs(engine), logprobs(reference), atol=2e-3, rtol=0)
+        assert weight_memory(engine) < weight_memory(reference)
+
+
 def test_a_quantized_head_is_skipped_when_embedding(quantized):
     vectors = []
     for path in quantized("fp8-rows", pattern=r"(proj|head)\.weight$"):
@@ -152,6 +168,26 @@ def test_settings_in_a_file_of_their_own(quantized, copy_of, name, file, setting
         assert_serves_packed(engine, quantized(name)[1])
 
 
+@pytest.mark.parametrize("extra", [{}, full({"quant_method": "modelopt"})])
+def test_modelopts_settings_may_be_nested_in_the_config(quantized, copy_of, extra):
+    path = copy_of("modelopt-fp8")
+    edit_config(path, quantization_config={"quantization": {"quant_algo": "FP8"}} | extra)
+    with start(path) as engine:
+        assert_serves_packed(engine, quantized("modelopt-fp8")[1])
+
+
+@pytest.mark.parametrize(
+    ("stem", "stated"), [("gptq_model-4bit-32g", None), full("own-name", "own-name")]
+)
+def test_auto_gptq_names_the_file_after_its_settings(quantized, copy_of, stem, stated):
+    path = Path(copy_of("gptq"))
+    settings = {"bits": 4, "group_size": 32, "sym": False, "model_file_base_name": stated}
+    (path / "quantize_config.json").write_text(json.dumps(settings))
+    (path / "model.safetensors").rename(path / f"{stem}.safetensors")
+    with start(path) as engine:
+        assert_serves_packed(engine, quantized("gptq")[1])
+
+
 def test_sglangs_names_for_eight_bit_checkpoints(quantized, copy_of):
     undescribed = copy_of("int8")
     edit_config(undescribed, drop=["quantization_config"])
@@ -164,8 +200,10 @@ def test_sglangs_names_for_eight_bit_checkpoints(quantized, copy_of):
 
 
 def test_a_packers_idle_bias_and_kv_scales_are_skipped(quantized, copy_of):
-    path, scale = copy_of("gptq"), "model.layers.0.self_attn.k_proj.k_scale"
-    edit_weights(path, lambda w: w | {f"{UP}.bias": torch.zeros(256), scale: torch.tensor(2.0)})
+    path, idle = copy_of("gptq"), {f"{UP}.bias": torch.zeros(256)}
+    scales = "self_attn.k_proj.k_scale", "self_attn.k_proj.k_bias", "mlp.down_proj_activation_scale"
+    idle |= {f"model.layers.0.{name}": torch.tensor(2.0) for name in scales}
+    edit_weights(path, lambda weights: weights | idle)
     with start(path) as engine:
         assert_serves_packed(engine, quantized("gptq")[1])
 
@@ -292,6 +330,7 @@ def test_a_dummy_is_packed_like_its_checkpoint(quantized, name, model):
     with start(packed) as real, start(packed, load_format="dummy") as dummy:
         assert weight_memory(dummy) == weight_memory(real)
         assert logprobs(dummy).isfinite().all()
+        assert "Give a plain checkpoint" in dummy.update_weights_from_disk(packed)[1]
 
 
 def test_packed_weights_are_released_resumed_and_updated(quantized):

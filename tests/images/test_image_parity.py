@@ -9,6 +9,8 @@ from PIL import Image, ImageDraw
 
 from graftwork import Engine
 from tests.support.checkpoints import edit_config, edit_weights
+from tests.support.loading import outputs
+from tests.support.packers import write_quantized
 from tests.support.parity import PLATFORMS, open_engine
 from tests.support.vision import FAMILIES, VisionReference, mixed_prompts, picture
 
@@ -111,6 +113,17 @@ def test_without_its_tower_a_model_serves_text(start, reference):
 def test_with_a_quantized_language_model(start, reference):
     with start(quantization="w8a8_int8") as (engine, _):
         reference.check(engine, mixed_prompts()[:1], tolerance=0.3)
+
+
+def test_a_checkpoint_whose_tower_is_quantized_too(vision_model, tmp_path):
+    pattern = r"(proj|fc\d)\.weight$"
+    packed, unpacked = write_quantized(vision_model("idefics3"), tmp_path, "fp8-rows", pattern)
+    with open_engine(packed, "cpu", skip_tokenizer_init=False) as (engine, _):
+        VisionReference(unpacked).check(engine, mixed_prompts()[:1])
+        expected = outputs(engine)
+    Path(packed, "preprocessor_config.json").unlink()
+    with open_engine(packed, "cpu", disable_multimodal=True) as (engine, _):
+        assert [entry[1] for entry in outputs(engine)] == [entry[1] for entry in expected]
 
 
 def test_the_sizes_can_be_overridden(start, family):

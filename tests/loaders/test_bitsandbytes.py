@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from graftwork.api import ConfigurationError, Matrix
 from graftwork.testing import QuantizationContract
@@ -97,6 +98,30 @@ def test_plain_weights_are_packed_as_the_library_does(option, family, pack, tmp_
     source = write_checkpoint(tmp_path / "source", family, tokenizer=False)
     _, plain = pack(source, **NF4)
     with open_engine(source, "cpu", **{option: "bitsandbytes"}) as (engine, _):
+        check_greedy(engine, Reference(plain), PROMPTS, 3)
+        assert engine.update_weights_from_disk(source)[0]
+
+
+def test_an_update_may_have_states_of_other_lengths(pack, tiny_llama, tmp_path):
+    def state_lengths(weights):
+        return [len(weights[name]) for name in sorted(weights) if "quant_state" in name]
+
+    first = shutil.move(pack(tiny_llama, **NESTED)[0], tmp_path / "first")
+    shutil.rmtree(tmp_path / "plain")
+    other = write_checkpoint(tmp_path / "other", tokenizer=False, seed=1)
+    second, plain = pack(other, **NESTED)
+    weights = [load_file(f"{path}/model.safetensors") for path in (first, second)]
+    assert state_lengths(weights[0]) != state_lengths(weights[1])
+    with open_engine(first, "cpu") as (engine, _):
+        assert engine.update_weights_from_tensor(list(weights[1].items()))[0]
+        assert engine.update_weights_from_disk(second)[0]
+        check_greedy(engine, Reference(plain), PROMPTS, 3)
+
+
+def test_an_early_config_names_no_method(pack, tiny_llama):
+    packed, plain = pack(tiny_llama)
+    edit_config(packed, quantization_config={"load_in_4bit": False, "load_in_8bit": True})
+    with open_engine(packed, "cpu") as (engine, _):
         check_greedy(engine, Reference(plain), PROMPTS, 3)
 
 

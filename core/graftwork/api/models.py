@@ -34,6 +34,11 @@ class Conversion:
     """Gives the values for `names`, and leaves its arguments unchanged."""
     together: Sequence[str] = ()
     """If `convert` takes several stored tensors: their names. Each has a conversion like this."""
+    any_length: bool = False
+    """The stored tensor has one dimension, whose length may differ from one update to the next."""
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        return len(shape) == 1 if self.any_length else tuple(shape) == tuple(self.shape)
 
     def apply(self, *stored: Tensor) -> Iterator[tuple[str, Tensor]]:
         return zip(self.names, self.convert(*stored), strict=True)
@@ -55,6 +60,8 @@ class ModelContext(Context):
     """Gives host memory for `empty_matrix`, while `cpu_offload_gb` lasts."""
     weights: dict[str, Tensor] = field(default_factory=dict)
     """Filled in by the layers: the tensor or view into which each checkpoint name is copied."""
+    packed: set[str] = field(default_factory=set)
+    """Filled in by the layers: the keys of `weights` that are instead parts of a `Packed`."""
     attention_layers: list[AttentionSpec] = field(default_factory=list)
     """Filled in by the layers: one entry for each that needs KV."""
     recurrent_layers: list[RecurrentSpec] = field(default_factory=list)

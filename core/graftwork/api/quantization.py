@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -40,6 +40,12 @@ class Matrix:
     transposed: bool = False
     """Stored plain, it would have its last two dimensions swapped."""
 
+    @property
+    def plain_shape(self) -> tuple[int, ...]:
+        """That in which it would be stored plain."""
+        *stack, rows, inputs = self.shape
+        return (*stack, inputs, rows) if self.transposed else self.shape
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -51,6 +57,8 @@ class Recipe:
     """Gives the matrix, on any device, and leaves its arguments unchanged."""
     packing: Packing | None
     """That of the result. None means a plain tensor."""
+    any_length: Collection[str] = ()
+    """Those of `stored` that hold text, and so may have another length in a weight update."""
 
 
 class Quantization(ABC):

@@ -66,6 +66,13 @@ def _stack(context: ModelContext, whole: Matrix, parts: list[Matrix], interleave
             made = _gates_first(made) if isinstance(made, Tensor) else made.map_rows(_gates_first)
         return [value for piece in pieces(made) for value in matrices.tensors_like(stacked, piece)]
 
+    def divide_plain(stored: Tensor) -> list[Tensor]:
+        if not whole.transposed:
+            return divide(stored)
+        values = divide(stored.mT)
+        # Without parts, the one weight is a view of the stack that is transposed as well.
+        return values if parts else [values[0].mT]
+
     names: list[str] = []
     places = zip(parts or [whole], recipes or [recipe], pieces(stacked), strict=True)
     for matrix, own, place in places:
@@ -73,13 +80,8 @@ def _stack(context: ModelContext, whole: Matrix, parts: list[Matrix], interleave
         names += matrices.tensors_of(matrix.name, place)
     if recipe:
         matrices.follow(context, recipe, names, divide)
-    elif whole.transposed and not packing:
-        count, rows, inputs = whole.shape
-        context.conversions[whole.name] = Conversion(
-            (count, inputs, rows), names, lambda w: [x if parts else x.mT for x in divide(w.mT)]
-        )
     elif not packing:
-        context.conversions[whole.name] = Conversion(whole.shape, names, divide)
+        context.conversions[whole.name] = Conversion(whole.plain_shape, names, divide_plain)
     return stacked
 
 

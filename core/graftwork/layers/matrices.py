@@ -68,6 +68,8 @@ def declare(context: ModelContext, matrix: Matrix, recipe: Recipe | None, place:
         return
     places = tensors_of(matrix.name, place)
     context.weights.update(places)
+    if isinstance(place, Packed):
+        context.packed.update(places)
     if recipe:
         follow(context, recipe, list(places), lambda made: tensors_like(place, made))
 
@@ -80,10 +82,13 @@ def follow(
 ) -> None:
     """Have the recipe's result fill these weights."""
     together = list(recipe.stored) if len(recipe.stored) > 1 else ()
+
+    def convert(*stored: Tensor) -> Sequence[Tensor]:
+        return divide(recipe.convert(*stored))
+
     for name, shape in recipe.stored.items():
-        context.conversions[name] = Conversion(
-            shape, names, lambda *stored: divide(recipe.convert(*stored)), together
-        )
+        any_length = name in recipe.any_length
+        context.conversions[name] = Conversion(shape, names, convert, together, any_length)
 
 
 def tensors_of(name: str, weight: Weight) -> dict[str, Tensor]:

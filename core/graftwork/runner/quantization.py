@@ -16,7 +16,6 @@ from graftwork.api import (
     StoredTensor,
 )
 from graftwork.registry import Entry, Setup
-from graftwork.runner.weights import is_plain
 
 
 def choose_quantization(setup: Setup, model: Entry, config: ModelConfig) -> Entry | None:
@@ -56,7 +55,7 @@ def with_quantization(
 
 def require_packed(entry: Entry, context: ModelContext) -> None:
     """Refuse a request to pack weights that came to nothing."""
-    if not context.config.quantization and all(map(is_plain, context.weights)):
+    if not context.config.quantization and not context.packed:
         raise ConfigurationError(
             f"The {entry} can pack none of this model's weights, since their sizes don't divide "
             "into its groups. Leave quantization unset."
@@ -74,6 +73,7 @@ def _stored_by_model_name(
         dtype=context.dtype,
         kernels=Kernels(replace(context.kernels.context, fallback=None)),
         is_embedding=context.is_embedding,
+        takes_images=context.takes_images,
     )
     model: Model = setup.build(entry, hollow)
     named = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graftwork.api import ConfigurationError, Model, RequestError
+from graftwork.api import ConfigurationError, Model, ModelConfig, RequestError
 from graftwork.api.models import Conversion
 from graftwork.registry import Setup
 from graftwork.runner.control import Handlers, Later
@@ -16,7 +16,7 @@ from graftwork.runner.groups import TrainerGroups
 from graftwork.runner.loading import open_loader
 from graftwork.runner.memory import Memory
 from graftwork.runner.prepared import fits
-from graftwork.runner.weights import is_plain, name_in_model, read_checkpoint
+from graftwork.runner.weights import name_in_model, read_checkpoint
 from graftwork.scheduler import Scheduler
 from graftwork.transport.commands import (
     BeginUpdate,
@@ -81,8 +81,7 @@ class Updates:
         found, served = loader.config().architecture, self.model.context.config.architecture
         if found != served:
             raise RequestError(f"{path} holds a {found}, but this is a {served}.")
-        if loader.config().quantization != self.model.context.config.quantization:
-            raise RequestError(f"{path} is quantized otherwise than this model.")
+        self._check_quantization(path, loader.config())
         if self._pooling and loader.config().pooling() != self._pooling:
             raise RequestError(f"{path} has other pooling settings or labels.")
         if (saved := loader.config().prepared) and not fits(saved, self.setup):
@@ -90,6 +89,18 @@ class Updates:
         # Read twice, as there may be no room for a second copy.
         names = [name for name, _ in read_checkpoint(self.model, loader)]
         return self._write_later(command, names, read_checkpoint(self.model, loader))
+
+    def _check_quantization(self, path: str, found: ModelConfig) -> None:
+        # Settings alone don't tell: a loader may state them for weights that it hands over plain.
+        own = self.model.context.quantization
+        if own and own.context.stored:
+            if found.quantization != own.context.settings:
+                raise RequestError(f"{path} is quantized otherwise than this model.")
+        elif found.quantization and found.stored_tensors():
+            raise RequestError(
+                f"{path} is quantized otherwise than this model, which was loaded from plain or "
+                "random weights. Give a plain checkpoint, or start the engine on this one."
+            )
 
     def _from_file(self, command: UpdateFromFile) -> Later:
         self._need_memory()
@@ -133,18 +144,21 @@ class Updates:
         return places
 
     def _conversion(self, name: str, info: TensorInfo) -> Conversion:
-        weights = self.model.context.weights
-        if not (conversion := self.model.context.conversion(name)):
+        context = self.model.context
+        weights = context.weights
+        if not (conversion := context.conversion(name)):
             raise RequestError(
                 f"The model has no weight {info.name!r}. Use the checkpoint's names, "
                 f"such as {next(iter(weights))!r}."
             )
-        if info.shape != (shape := tuple(conversion.shape)):
+        if not conversion.fits(info.shape):
+            shape = tuple(conversion.shape)
             raise RequestError(f"{info.name} has the shape {info.shape}, but must be {shape}.")
         weight, is_float = weights[conversion.names[0]], _dtype(info).is_floating_point
         if not conversion.together and is_float != weight.is_floating_point():
             raise RequestError(f"{info.name} is {info.dtype}. Send {weight.dtype}.")
-        if not (conversion.together or is_plain(conversion.names[0])) and _dtype(info).itemsize < 2:
+        is_packed_here = not conversion.together and conversion.names[0] in context.packed
+        if is_packed_here and _dtype(info).itemsize < 2:
             raise RequestError(f"{info.name} is {info.dtype}. Send it plain, to be packed here.")
         return conversion
 

@@ -39,10 +39,10 @@ def read_checkpoint(model: Model, loader: Loader) -> Iterator[tuple[str, Tensor]
         if not conversion or name in waiting or not unwritten.issuperset(conversion.names):
             left_over.append(stored_name)
             continue
-        if tuple(tensor.shape) != (shape := tuple(conversion.shape)):
+        if not conversion.fits(tensor.shape):
             raise ConfigurationError(
                 f"{stored_name} in {path} has the shape {tuple(tensor.shape)}, but the config "
-                f"implies {shape}. Check that both come from the same model."
+                f"implies {tuple(conversion.shape)}. Check that both come from the same model."
             )
         waiting[name], sources = tensor, conversion.together or [name]
         if all(source in waiting for source in sources):
@@ -72,17 +72,14 @@ def _needed(context: ModelContext, as_held: Collection[str]) -> dict[str, Conver
     """Stored tensors that together fill every weight, by its own name if there is a choice."""
     needed: dict[str, Conversion] = {}
     filled: set[str] = set()
-    for name in dict.fromkeys([*as_held, *filter(is_plain, context.weights), *context.conversions]):
+    plain = (name for name in context.weights if name not in context.packed)
+    for name in dict.fromkeys([*as_held, *plain, *context.conversions]):
         conversion = context.conversion(name)
         assert conversion
         if filled.isdisjoint(conversion.names) or not needed.keys().isdisjoint(conversion.together):
             needed[name] = conversion
             filled.update(conversion.names)
     return needed
-
-
-def is_plain(name: str) -> bool:
-    return ":" not in name
 
 
 def listing(label: str, names: Collection[str]) -> str:

@@ -86,8 +86,8 @@ class PackedBench(Bench):
         return linear
 
     def _load(self) -> dict[str, Tensor]:
-        for name in [name for name in self.context.weights if ":" in name]:
-            del self.context.weights[name]
+        while self.context.packed:
+            del self.context.weights[self.context.packed.pop()]
         return super()._load() | {name: self._fill(held) for name, held in self._packed.items()}
 
     def _experts(self) -> tuple[Experts, Callable[[], Experts]]:

@@ -19,6 +19,7 @@ from graftwork.api import ConfigurationError, Loader, ModelConfig, StoredTensor,
 from graftwork_loaders_standard.config import read_config
 from graftwork_loaders_standard.files import Files, check_inside, open_files, read_json, unreadable
 from graftwork_loaders_standard.pooling import DENSE_SUFFIX, read_pooling
+from graftwork_loaders_standard.quantization import packers_file
 
 if TYPE_CHECKING:
     import torch
@@ -86,7 +87,8 @@ class _FileLoader(_CheckpointLoader):
 
     @cached_property
     def _name(self) -> str | None:
-        return next(filter(self.files.has, self.names), None)
+        usual = next(filter(self.files.has, self.names), None)
+        return usual or packers_file(self.files, Path(self.names[0]).suffix)
 
     def shard_names(self) -> list[str]:
         if self._name is None:

@@ -31,12 +31,11 @@ class BitsAndBytes(Quantization):
         return torch.float32 if self.context.dtype == torch.float32 else torch.float16
 
     def _on_load(self, matrix: Matrix) -> Recipe | None:
-        *experts, rows, inputs = matrix.shape
-        if matrix.role != "projection" or inputs % 32:
+        if matrix.role != "projection" or matrix.shape[-1] % 32:
             return None
         layout = FourBits(matrix, "nf4", USUAL_BLOCK, self._scale_dtype)
-        shape = (*experts, inputs, rows) if matrix.transposed else matrix.shape
-        return Recipe(stored={matrix.name: shape}, convert=layout.pack, packing=layout.packing)
+        stored = {matrix.name: matrix.plain_shape}
+        return Recipe(stored=stored, convert=layout.pack, packing=layout.packing)
 
     def _four_bits(self, matrix: Matrix, kind: str) -> Recipe:
         name, stored, count = matrix.name, self.context.stored, math.prod(matrix.shape)
@@ -60,6 +59,7 @@ class BitsAndBytes(Quantization):
             | {f"{name}.{part}": shape for part, shape in parts.items()},
             convert=layout.read,
             packing=None if matrix.shape[-1] % 2 else layout.packing,
+            any_length=[f"{name}.{_STATE}{kind}"],
         )
 
     def _eight_bits(self, matrix: Matrix) -> Recipe:

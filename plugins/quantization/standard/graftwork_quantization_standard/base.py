@@ -30,7 +30,8 @@ _CALIBRATION = frozenset(
             for activation in ("input", "output", "q", "k", "v")
             for number in ("scale", "zero_point", "global_scale")
         ),
-        *("activation_scale", "input_scale_ub", "kv_scale", "prob_scale"),
+        *("activation_scale", "input_scale_ub"),
+        *("kv_scale", "prob_scale", "k_bias", "v_bias"),
     ]
 )
 
@@ -56,8 +57,7 @@ class Format(Quantization):
     def recipe(self, matrix: Matrix) -> Recipe | None:
         if self.context.stored:
             return self.read(Reading(self.context, matrix))
-        *stack, rows, inputs = matrix.shape
-        if matrix.role != "projection" or inputs % 32 or not self.schemes:
+        if matrix.role != "projection" or matrix.shape[-1] % 32 or not self.schemes:
             return None
         scheme, dtype = replace(self.schemes[0], reordered=False), self.context.dtype
         is_int4 = scheme.kind == "int" and scheme.bits <= 4  # Other scales are far smaller.
@@ -67,11 +67,12 @@ class Format(Quantization):
             weight = weight.mT if matrix.transposed else weight
             return rounding.pack(weight, scheme, packing, self.context.device)
 
-        shape = (*stack, inputs, rows) if matrix.transposed else matrix.shape
-        return Recipe(stored={matrix.name: shape}, convert=convert, packing=packing)
+        return Recipe(stored={matrix.name: matrix.plain_shape}, convert=convert, packing=packing)
 
     def skips(self, name: str) -> bool:
-        return bool(self.context.stored) and name.rpartition(".")[2] in _CALIBRATION
+        # Those of a stack of experts extend its name, as in `down_proj_input_scale`.
+        part = name.rpartition(".")[2].rpartition("_proj_")[2]
+        return bool(self.context.stored) and part in _CALIBRATION
 
 
 def parse(settings: Mapping[str, Any], schema: type[T], *overrides: Mapping[str, Any]) -> T:

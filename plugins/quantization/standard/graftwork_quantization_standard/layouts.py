@@ -7,7 +7,7 @@ from graftwork_quantization_standard.bits import read_scales
 from graftwork_quantization_standard.reading import EXPONENTS, FLOATS, Decoded, Parts, Reading
 from graftwork_quantization_standard.schemes import Scheme
 
-BYTES = {"int": "int8", "float": "float8_e4m3fn"}
+_BYTES = {"int": "int8", "float": "float8_e4m3fn"}
 _NARROW = ("int8", "uint8", "float8")
 
 
@@ -23,11 +23,11 @@ def read_bytes(reading: Reading, schemes: Sequence[Scheme], scale: str = "weight
     refuse_transposed(reading)
     scheme = reading.choose(schemes, lambda s: {scale: scale_shape(reading, scale, s)})
     shape, grid = scale_shape(reading, scale, scheme), scheme.grid(reading.matrix)
-    reading.take("weight", reading.matrix.shape, BYTES[scheme.kind])
+    reading.take("weight", reading.matrix.shape, _BYTES[scheme.kind])
     reading.take(scale, shape, *FLOATS, *EXPONENTS)
     scheme = reading.settle(scheme, zeros="weight_zero_point", groups="weight_g_idx")
     if reading.has("weight_zero_point"):
-        reading.take("weight_zero_point", shape, BYTES[scheme.kind])
+        reading.take("weight_zero_point", shape, _BYTES[scheme.kind])
 
     def decode(parts: Parts) -> Decoded:
         zeros = parts["weight_zero_point"].reshape(grid) if "weight_zero_point" in parts else None
@@ -43,7 +43,7 @@ def read_e2m1(
     refuse_transposed(reading)
     *stack, rows, inputs = reading.matrix.shape
     reading.take(codes, (*stack, rows, inputs // 2), "uint8")
-    scale_dtypes = (BYTES["float"], *FLOATS) if factor else EXPONENTS
+    scale_dtypes = (_BYTES["float"], *FLOATS) if factor else EXPONENTS
     reading.take("weight_scale", scheme.grid(reading.matrix), *scale_dtypes)
     if factor:
         reading.take(factor, _as_stored(reading, factor, (*stack, 1, 1)), *FLOATS)

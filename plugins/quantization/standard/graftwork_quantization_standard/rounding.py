@@ -10,8 +10,8 @@ from graftwork.api import Packed, Packing
 from graftwork_quantization_standard.bits import pair_up
 from graftwork_quantization_standard.schemes import NVFP4, WHOLE, Scheme
 
-Rounded = tuple[Tensor, Tensor, Tensor | None]
-Rounder = Callable[[Tensor, Packing], Rounded]
+_Rounded = tuple[Tensor, Tensor, Tensor | None]
+_Rounder = Callable[[Tensor, Packing], _Rounded]
 """From float32 `[rows, groups, group]` to a byte for each code, the scales and the offsets."""
 
 _LARGEST = {"e4m3": 448.0, "e2m1": 6.0, "int8": 127.0, "int4": 7.0}
@@ -39,14 +39,14 @@ def pack(weight: Tensor, scheme: Scheme, packing: Packing, device: torch.device)
     return packed
 
 
-def _rounder(matrix: Tensor, scheme: Scheme) -> Rounder:
+def _rounder(matrix: Tensor, scheme: Scheme) -> _Rounder:
     if scheme == NVFP4:
         return _with_e4m3_scales(matrix)
     is_one_block = scheme.kind == "float" and scheme.height == WHOLE and scheme.symmetric
     return _with_one_scale(matrix) if is_one_block else _to_nearest
 
 
-def _to_nearest(groups: Tensor, packing: Packing) -> Rounded:
+def _to_nearest(groups: Tensor, packing: Packing) -> _Rounded:
     """Scales each group to fill the codes' range. MXFP4 does so by a power of two."""
     if packing.offsets:
         return _between_extremes(groups, packing)
@@ -57,21 +57,21 @@ def _to_nearest(groups: Tensor, packing: Packing) -> Rounded:
     return _encode(groups, scales, packing), scales, None
 
 
-def _with_one_scale(matrix: Tensor) -> Rounder:
+def _with_one_scale(matrix: Tensor) -> _Rounder:
     scale = _magnitude(matrix) / _LARGEST["e4m3"]
 
-    def round_rows(groups: Tensor, packing: Packing) -> Rounded:
+    def round_rows(groups: Tensor, packing: Packing) -> _Rounded:
         scales = scale.to(groups.device).expand(groups.shape[:-1])
         return _encode(groups, scales, packing), scales, None
 
     return round_rows
 
 
-def _with_e4m3_scales(matrix: Tensor) -> Rounder:
+def _with_e4m3_scales(matrix: Tensor) -> _Rounder:
     """As in NVFP4, each scale is an e4m3 number times one factor."""
     factor = _magnitude(matrix) / (_LARGEST["e2m1"] * _LARGEST["e4m3"])
 
-    def round_rows(groups: Tensor, packing: Packing) -> Rounded:
+    def round_rows(groups: Tensor, packing: Packing) -> _Rounded:
         shared = factor.where(factor > 0, 1.0).to(groups.device)
         exact = groups.abs().amax(-1) / (_LARGEST["e2m1"] * shared)
         rounded = exact.clamp_(_SMALLEST_E4M3, _LARGEST["e4m3"]).to(torch.float8_e4m3fn)
@@ -85,7 +85,7 @@ def _magnitude(matrix: Tensor) -> Tensor:
     return torch.maximum(matrix.amax(), -matrix.amin()).float()
 
 
-def _between_extremes(groups: Tensor, packing: Packing) -> Rounded:
+def _between_extremes(groups: Tensor, packing: Packing) -> _Rounded:
     low, high = groups.aminmax(dim=-1)
     half = 2 ** (packing.bits - 1)
     # Each is rounded to its dtype before the next is worked out, which then makes up for that.
