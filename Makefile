@@ -24,7 +24,7 @@ install: python
 	@$(PYTHON) -m tools.install dev
 
 test: install
-	$(BIN)/pytest -m "not full" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not full" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-full: install
 	$(BIN)/pytest $(ARGS)

@@ -8,6 +8,9 @@ import torch
 from benchmarks.engines import open_engine
 from tests.support.parity import assert_no_page_lost
 
+# `make test` runs several files at once.
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture(scope="module", params=["qwen3-0.6b", "llama-3.1-8b"])
 def engine(request):
