@@ -1,5 +1,6 @@
 """Models that take images give what transformers does, however their requests are scheduled."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from graftwork import Engine
+from tests.support.adapters import Tuned
 from tests.support.checkpoints import edit_config, edit_weights
 from tests.support.loading import outputs
 from tests.support.packers import write_quantized
@@ -194,3 +196,15 @@ def test_real_smolvlm_on_two_images_in_another_process():
     )
     assert "red" in red
     assert "blue" in blue
+
+
+@pytest.mark.full
+def test_with_an_adapter(start, reference, tmp_path):
+    adapted = copy.copy(reference)
+    tuned = Tuned(reference, tmp_path / "text", target_modules=r".*(language|text)_model.*_proj")
+    adapted.model = tuned.model
+    tower = Tuned(reference, tmp_path / "tower", target_modules="all-linear")
+    with start(lora_paths={"text": tuned.path}, chunked_prefill_size=7) as (engine, _):
+        adapted.check(engine, mixed_prompts(), lora_path="text")
+        reference.check(engine, mixed_prompts())
+        assert "Left over" in engine.load_lora_adapter("tower", tower.path).error_message

@@ -25,7 +25,7 @@ FAMILIES = {
     "deepseek_v3": {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]},
     "qwen3_5_text": {"target_modules": "all-linear"},
 }
-QUICK = ("phi3", "gpt2", "gemma3_text")
+QUICK = ("phi3", "gpt2")
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)

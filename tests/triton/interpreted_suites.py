@@ -34,11 +34,14 @@ class TestAttention(attention.AttentionContract):
 class TestLora(adapters.PeftContract):
     provider = "triton"
     options = {"kernel_backend": "triton"}
+    sizes = (136, 20)
+    ranks = (16, 3)
     token_counts = (3,)
 
 
 class TestLoraInSplitSums(TestLora):
     sizes = (520, 300)
+    ranks = (16, 3, 40)
     token_counts = (1, 140)
 
 

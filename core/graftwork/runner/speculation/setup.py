@@ -41,6 +41,8 @@ _TARGET_ONLY: dict[str, Any] = {
     "model_impl": None,
     "quantization": None,
     "cpu_offload_gb": 0,
+    "enable_lora": None,
+    "lora_paths": None,
     "json_model_override_args": "{}",
 }
 
@@ -137,7 +139,6 @@ def _load(setup: Setup, platform: Platform, checkpoint: DraftCheckpoint, target:
     theirs = target.context
     own = _TARGET_ONLY | {"model_path": checkpoint.path, "revision": checkpoint.revision}
     own |= {"dtype": str(theirs.dtype).removeprefix("torch."), "enable_multimodal": False}
-    own |= {"enable_lora": None, "lora_paths": None}
     if checkpoint.load_format:
         own["load_format"] = checkpoint.load_format
     _, loader = open_loader(Setup({**setup.given, **own}))

@@ -53,7 +53,7 @@ def _shrink_kernel(
     BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
     DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     # Programs that read the same inputs are neighbours.
@@ -83,17 +83,18 @@ def _shrink_kernel(
         sums = tl.dot(a, b, sums, input_precision="ieee")
 
     cells = places * WIDTH + column + tl.arange(0, BLOCK)[None, :]
-    if SPLITS > 1:
-        size = tl.num_programs(2) * (HEIGHT * WIDTH)
+    if parts is not None:
+        splits, size = tl.num_programs(1), tl.num_programs(2) * (HEIGHT * WIDTH)
         tl.store(parts + split * size + cells, sums)
         tl.debug_barrier()
         counter = arrivals + tile * tl.num_programs(0) + tl.program_id(0)
-        if tl.atomic_add(counter, 1, sem="acq_rel") != SPLITS - 1:
+        if tl.atomic_add(counter, 1, sem="acq_rel") != splits - 1:
             return
         tl.store(counter, 0)
         sums = tl.zeros((HEIGHT, BLOCK), tl.float32)
-        for part in tl.static_range(SPLITS):
-            sums += tl.load(parts + part * size + cells, cache_modifier=".cg")
+        # Unrolled, so that the loads overlap; masked, so that no batch size needs a new compile.
+        for part in tl.static_range(MOST_SPLITS):
+            sums += tl.load(parts + part * size + cells, part < splits, 0.0, cache_modifier=".cg")
     tl.store(shrunk + cells, sums)
 
 
@@ -135,8 +136,7 @@ class Shrinker:
         slots, (num_tiles, height), inputs = self._slots, tiles.tokens.shape, x.shape[1]
         width, depth = count * self._ranks, (512 if height <= 32 else 256) // x.itemsize
         # Most adapters fill only the first block of ranks.
-        splits = min(self._wanted_programs // (num_tiles * count), _MOST_SPLITS)
-        splits = 1 << max(min(splits, ceil_div(inputs, depth)).bit_length() - 1, 0)
+        splits = max(min(self._wanted_programs // (num_tiles * count), _MOST_SPLITS), 1)
         share = ceil_div(inputs, splits * depth) * depth
         splits = ceil_div(inputs, share)
         shrunk = x.new_empty(num_tiles * height, count, self._ranks)
@@ -145,7 +145,7 @@ class Shrinker:
         _shrink_kernel[width // self._block, splits, num_tiles](
             x, slots.weights, slots.table, *tiles, parts, self._arrivals, shrunk,
             first_target, slots.table.shape[1], x.stride(0), inputs, share,
-            width, self._ranks, self._block, height, depth, splits,
+            width, self._ranks, self._block, height, depth, _MOST_SPLITS,
             num_stages=min(3, self._gpu.shared_memory // stage_bytes), **self._gpu.launch,
         )  # fmt: skip
         return shrunk
