@@ -1,0 +1,110 @@
+"""The half of a step loop that a replica has once: scheduler, control and the loop itself."""
+
+import logging
+from contextlib import ExitStack
+from functools import partial
+
+from graftwork.api import (
+    Capability,
+)
+from graftwork.registry import Setup
+from graftwork.registry.settings import (
+    ProcessOptions,
+    RolloutOptions,
+    SchedulingOptions,
+)
+from graftwork.runner.assembly import Assembly
+from graftwork.runner.control import Control
+from graftwork.runner.device import DeviceHalf
+from graftwork.runner.grammars.library import GrammarLibrary
+from graftwork.runner.groups import TrainerGroups
+from graftwork.runner.loop import StepLoop
+from graftwork.runner.memory import Memory
+from graftwork.runner.ready import ready
+from graftwork.runner.sampling import SamplingStage
+from graftwork.runner.stages import Stages, StageTimer
+from graftwork.runner.tracing import Tracer
+from graftwork.runner.updates import Updates
+from graftwork.runner.warmup import Warmup
+from graftwork.runner.watchdog import Watchdog
+from graftwork.scheduler import Scheduler
+from graftwork.transport import commands
+from graftwork.transport.link import Link
+from graftwork.transport.messages import FromLoop, ToLoop
+
+logger = logging.getLogger("graftwork")
+
+
+def build_loop(
+    setup: Setup,
+    assembly: Assembly,
+    device: DeviceHalf,
+    link: Link[FromLoop, ToLoop],
+    watchdog: Watchdog,
+    cleanup: ExitStack,
+) -> StepLoop:
+    """Sends `Ready`."""
+    runner, steps = device.runner, device.steps
+    scheduler = assembly.scheduler(device.scheduling, device.cache, device.num_pages, device.sizes)
+    if device.speculation:
+        device.speculation.attach(scheduler, runner)
+    stages = Stages(scheduler.plan, steps.launch, steps.sample, steps.collect, scheduler.commit)
+    control = _build_control(setup, scheduler, device.warmup, stages, cleanup)
+    _attach_features(device, scheduler, control)
+    can_overlap = Capability.OVERLAP in setup.platform.provider.capabilities
+    overlap = can_overlap and not setup.get(SchedulingOptions).disable_overlap_schedule
+    memory_usage = device.memory_usage()
+    logger.info(
+        "Weights take %(weight).2f GiB, and %(token_capacity)d tokens of KV %(kvcache).2f GiB.",
+        memory_usage,
+    )
+    link.send(ready(setup, assembly, device, overlap=overlap))
+    return StepLoop(
+        scheduler,
+        stages,
+        control,
+        device.platform,
+        link,
+        watchdog,
+        overlap=overlap,
+        memory_usage=memory_usage,
+    )
+
+
+def _attach_features(device: DeviceHalf, scheduler: Scheduler, control: Control) -> None:
+    runner, grammars = device.runner, device.grammars
+    scheduler.prerequisites.append(grammars)
+    if runner.adapters:
+        scheduler.serve_adapters(runner.adapters.backend)
+        control.handlers |= runner.adapters.handlers
+    control.handlers[commands.SetVocabulary] = partial(_set_vocabulary, grammars, runner.sampling)
+
+
+def _build_control(
+    setup: Setup, scheduler: Scheduler, warmup: Warmup, stages: Stages, cleanup: ExitStack
+) -> Control:
+    control, options, runner = Control(scheduler), setup.get(RolloutOptions), warmup.runner
+    if setup.get(ProcessOptions).enable_profiler:
+        control.handlers[commands.GetStageTimes] = StageTimer(stages).report
+    memory = Memory(options, scheduler, warmup)
+    groups = TrainerGroups(runner.platform, options.dist_timeout)
+    tracer = Tracer(stages, runner.platform, lambda: scheduler.state()["num_steps"])
+    cleanup.callback(groups.close)
+    cleanup.callback(tracer.close)
+    control.handlers |= {
+        commands.ReleaseMemory: memory.release,
+        commands.ResumeMemory: memory.resume,
+        commands.JoinGroup: groups.join,
+        commands.LeaveGroup: groups.leave,
+        commands.StartTrace: tracer.start,
+        commands.StopTrace: tracer.stop,
+        **Updates(setup, runner.model, scheduler, memory, groups).handlers,
+    }
+    return control
+
+
+def _set_vocabulary(
+    grammars: GrammarLibrary, sampling: SamplingStage, command: commands.SetVocabulary
+) -> None:
+    grammars.set_vocabulary(command)
+    sampling.masks.rehearse(sampling.logits)
