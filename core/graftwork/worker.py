@@ -1,7 +1,8 @@
-"""The child process that runs the step loop: `python -m graftwork.worker DIRECTORY`.
+"""The child process that runs the step loop: `python -m graftwork.worker DIRECTORY [DP_RANK]`.
 
 The directory holds the sockets and the engine's options. Standard input is a pipe that the parent
-holds open and never writes to.
+holds open and never writes to. With several replicas the engine's child is their dispatcher, and
+starts one of these for each rank.
 """
 
 import gc
@@ -20,18 +21,21 @@ from graftwork.api import ConfigurationError
 from graftwork.frontend.logs import set_log_level
 from graftwork.registry import Setup
 from graftwork.registry.options import build_options
-from graftwork.registry.settings import ProcessOptions
+from graftwork.registry.settings import ProcessOptions, ReplicaOptions
 from graftwork.transport.messages import Failed
 from graftwork.transport.switchboard import Switchboard
 
 
-def main(directory: Path) -> None:
+def main(directory: Path, dp_rank: int | None = None) -> None:
     # A supervisor may signal every process at once, and the parent needs this one to drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(directory,), daemon=True).start()
     given = msgspec.msgpack.decode((directory / "options").read_bytes())
-    set_log_level(build_options(ProcessOptions, given).log_level)
+    if dp_rank:
+        given["show_progress"] = False  # Their bars would overwrite each other.
+    origin = "" if dp_rank is None else f" DP{dp_rank}"
+    set_log_level(build_options(ProcessOptions, given).log_level, origin)
     with closing(Switchboard(directory)) as link:
         try:
             setup = Setup(given)
@@ -40,9 +44,14 @@ def main(directory: Path) -> None:
             hint = "A plugin that a child process can't import needs in_process=True."
             link.send(Failed(f"{error}\n{hint}", misconfigured=True))
             return
+        if dp_rank is None and setup.get(ReplicaOptions).dp_size > 1:
+            from graftwork.replicas.dispatcher import dispatch
+
+            dispatch(setup, link, directory)
+            return
         from graftwork.runner.startup import serve
 
-        serve(setup, link, once_ready=_freeze_heap)
+        serve(setup, link, dp_rank or 0, once_ready=_freeze_heap)
 
 
 def _freeze_heap() -> None:
@@ -61,4 +70,4 @@ def _exit_with_parent(directory: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

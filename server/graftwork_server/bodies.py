@@ -112,12 +112,14 @@ class Routed(msgspec.Struct, kw_only=True):
     routed_dp_rank: int | None = None
 
     def refuse_routing(self) -> None:
-        for field in ("session_params", "bootstrap_host", "bootstrap_port", "bootstrap_room"):
+        for field in ("session_params", "bootstrap_host", "bootstrap_port"):
             if getattr(self, field) is not None:
                 raise unsupported(field)
-        for field in ("data_parallel_rank", "routed_dp_rank"):
-            if getattr(self, field):
-                raise FieldError(field, "must be 0: this server has one replica.")
+
+    def placement(self) -> dict[str, Any]:
+        """The arguments for `generate` that bear on the choice of a replica."""
+        names = ("bootstrap_room", "data_parallel_rank", "routed_dp_rank")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
 class Pooled(Routed, kw_only=True):
@@ -139,5 +141,10 @@ class Pooled(Routed, kw_only=True):
         for field in ("image_data", "audio_data", "video_data", "lora_path"):
             if getattr(self, field):
                 raise unsupported(field)
+        if self.bootstrap_room is not None:
+            raise unsupported("bootstrap_room")
+        rank, *others = set(self.placement().values()) or {None}
+        if others:
+            raise FieldError("data_parallel_rank", "and routed_dp_rank disagree. Give only one.")
         names = ("rid", "priority", "cache_salt", "extra_key", "metadata")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | {"routed_dp_rank": rank}

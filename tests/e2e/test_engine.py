@@ -75,6 +75,7 @@ def test_a_result(engine, reference):
         "weight_version": "default",
         "num_retractions": 0,
         "total_retractions": 0,
+        "dp_rank": None,
     }
 
 

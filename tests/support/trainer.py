@@ -1,6 +1,6 @@
 """A trainer's side of a weight update group, made with torch's own helper as RL frameworks do.
 
-Run as `trainer.py PORT BACKEND`. For each line of input, it broadcasts that safetensors file.
+Run as `trainer.py PORT BACKEND [SIZE]`. For each input line, it broadcasts that safetensors file.
 """
 
 import sys
@@ -11,14 +11,15 @@ from torch import distributed
 from torch.distributed import distributed_c10d
 
 
-def main(port, backend):
+def main(port, backend, size="2"):
+    size = int(size)
     name, timeout = "weight_update_group", timedelta(seconds=60)
-    store, _, _ = next(distributed.rendezvous(f"tcp://127.0.0.1:{port}", 0, 2, timeout=timeout))
+    store, _, _ = next(distributed.rendezvous(f"tcp://127.0.0.1:{port}", 0, size, timeout=timeout))
     store = distributed.PrefixStore(name, store)
     group, _ = distributed_c10d._new_process_group_helper(
-        2, 0, [], distributed.Backend(backend), store, group_name=name, timeout=timeout
+        size, 0, [], distributed.Backend(backend), store, group_name=name, timeout=timeout
     )
-    distributed_c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+    distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
     for line in sys.stdin:
         tensors = load_file(line.strip(), device="cpu" if backend == "gloo" else "cuda")
         for _, tensor in sorted(tensors.items()):

@@ -82,7 +82,10 @@ def show(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("line", "options"),
     [
-        ("--tp 1 --dp 1 --ep 1 --nnodes=1 --mem-frac 0.8", {"mem_fraction_static": 0.8}),
+        (
+            "--tp 1 --dp 1 --ep 1 --nnodes=1 --mem-frac 0.8",
+            {"dp_size": 1, "mem_fraction_static": 0.8},
+        ),
         ("--tensor-parallel-size 1 --enable-dp-attention false --disaggregation-mode null", {}),
         ("--tp 1.0 --no-lora-strict-loading", {}),
         (

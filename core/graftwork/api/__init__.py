@@ -12,6 +12,7 @@ from graftwork.api.attention import (
     Phase,
     SharedPrefix,
 )
+from graftwork.api.balancing import Arrival, Balancer, BalancerContext, ReplicaLoad
 from graftwork.api.cache import CacheContext, CacheKey, PrefixCache, PrefixMatch
 from graftwork.api.commands import Command, CommandContext, CommandProvider, LoadedModel
 from graftwork.api.errors import ConfigurationError, EngineError, OverloadedError, RequestError
@@ -98,11 +99,14 @@ __all__ = [
     "API_VERSION",
     "AdapterBackend",
     "AdapterContext",
+    "Arrival",
     "Attend",
     "AttentionBackend",
     "AttentionBatch",
     "AttentionContext",
     "AttentionSpec",
+    "Balancer",
+    "BalancerContext",
     "Batch",
     "CacheContext",
     "CacheKey",
@@ -191,6 +195,7 @@ __all__ = [
     "Recorder",
     "Recur",
     "RecurrentSpec",
+    "ReplicaLoad",
     "RequestError",
     "RequestRecord",
     "RequestView",

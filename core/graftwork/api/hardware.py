@@ -28,6 +28,13 @@ class PlatformContext(Context):
     """The share of the device's memory for weights and KV, if the user set one."""
     cache_dir: Path | None = None
     """An existing directory for all compiled kernels, if the user set one."""
+    device_index: int = 0
+    """The device to use, among the visible ones of its kind."""
+    all_device_indices: Sequence[int] = (0,)
+    """That of each of the engine's processes on this machine, this one included.
+
+    Raise `ConfigurationError` if any is absent. Processes that end up on one device share it out.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

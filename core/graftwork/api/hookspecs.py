@@ -47,6 +47,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_balancers(self) -> Iterable[Provider]:
+        """`Balancer` classes, which choose among replicas, named by `load_balance_method`."""
+        return ()
+
+    @hookspec
     def graftwork_caches(self) -> Iterable[Provider]:
         """`PrefixCache` classes, named by `cache_backend`."""
         return ()

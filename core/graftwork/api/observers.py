@@ -40,6 +40,8 @@ class RequestRecord:
     """Those of the `Caller`."""
     is_streamed: bool = False
 
+    dp_rank: int | None = None
+    """The replica that it was sent to, if there are several."""
     enqueued: tuple[float, float] | None = None
     """When the step loop took it in."""
     prefills: list[tuple[float, float]] = field(default_factory=list)
@@ -56,7 +58,7 @@ class RequestRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class LoopFigures:
-    """The whole engine's state, whichever process submitted the requests."""
+    """One step loop's state, whichever process submitted the requests."""
 
     num_running_reqs: int = 0
     num_waiting_reqs: int = 0
@@ -72,6 +74,10 @@ class LoopFigures:
     num_steps: int = 0
     num_retractions: int = 0
     """This and `num_steps` are totals since the start."""
+    dp_rank: int | None = None
+    """Set if there are several replicas, each of which reports on its own."""
+    is_lost: bool = False
+    """The replica has stopped, and others go on."""
 
 
 class Observer:

@@ -44,6 +44,8 @@ class Capability(StrEnum):
     """Models: calls its layers or runs them in blocks, unless they aren't `adaptable`."""
     PRIORITIES = "priorities"
     """Policy: offers requests of a higher `rank` first."""
+    BOOTSTRAP_ROOMS = "bootstrap_rooms"
+    """Balancer: goes by `Arrival.bootstrap_room`."""
 
 
 @dataclass(frozen=True)

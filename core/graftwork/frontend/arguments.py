@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from graftwork.api import RequestError
 from graftwork.frontend.checks import convert, is_blank, plain, portable, refuse_unsupported
+from graftwork.frontend.pinning import RANK_NAMES
 
 MAX_LOGPROBS = 1024
 MAX_PROCESSORS = 16
@@ -20,9 +21,7 @@ _UNSUPPORTED = (
     "video_data",
     "bootstrap_host",
     "bootstrap_port",
-    "bootstrap_room",
 )
-_RANKS = ("data_parallel_rank", "routed_dp_rank")
 _LISTS = ("token_ids_logprob", "logit_processors")
 _SCHEMAS = ("json_schema", "structural_tag")
 _Key = Annotated[str, Meta(max_length=1024)]
@@ -54,6 +53,7 @@ class PromptOptions(Struct, kw_only=True):
     lora_path: _Key = ""
     rid: _Key = ""
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    bootstrap_room: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     cache_salt: _Key = ""
     extra_key: _Key = ""
     metadata: dict[str, Any] = {}
@@ -69,9 +69,7 @@ class Arguments:
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         refuse_unsupported({name: given[name] for name in _UNSUPPORTED})
-        for name in _RANKS:
-            if plain(given[name]) not in (None, 0):
-                raise RequestError(f"{name} must be 0 or left out, as this engine has one replica.")
+        self.ranks = {name: given[name] for name in RANK_NAMES}
         self._given = given
         self.call = convert(_given_for(CallOptions, given), CallOptions)
         self.is_text = given["prompt"] is not None
@@ -136,7 +134,7 @@ def image_list(data: Any) -> list[Any]:
 def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """The parameters of a call that has fewer than `generate`, as `Arguments` takes them."""
     names = (*CallOptions.__struct_fields__, *PromptOptions.__struct_fields__, *_UNSUPPORTED)
-    return dict.fromkeys((*names, *_RANKS, "prompt", "input_ids", "image_data")) | dict(given)
+    return dict.fromkeys((*names, *RANK_NAMES, "prompt", "input_ids", "image_data")) | dict(given)
 
 
 def _given_for(record: type[Struct], given: Mapping[str, Any]) -> dict[str, Any]:

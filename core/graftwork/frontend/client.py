@@ -22,7 +22,10 @@ from graftwork.transport.messages import (
     Figures,
     FromLoop,
     Outputs,
+    Place,
+    Placed,
     Progress,
+    ReplicaChanged,
     Reply,
     Submit,
     Timings,
@@ -47,6 +50,7 @@ class Client:
         *,
         model_path: str,
         weight_version: str,
+        num_replicas: int,
         max_running: int,
         max_queued: int | None,
         max_image_bytes: int,
@@ -58,6 +62,10 @@ class Client:
         self.model_path = model_path
         self.weight_version = weight_version
         """Changed by the thread that reads the link, so exactly between two steps' outputs."""
+        self._versions = dict.fromkeys(range(num_replicas), weight_version)
+        """Each replica's, if there are several. They differ while an update is under way."""
+        self.lost_replicas: dict[int, str] = {}
+        """Replaced, never changed, so that any thread may read it."""
         self._max_running = max_running
         self._max_queued = max_queued
         self._max_image_bytes = max_image_bytes
@@ -154,7 +162,10 @@ class Client:
     def _check_room(self, num_new: int) -> None:
         """Refuses before a stream starts. Only the loop knows when fewer than the most can run."""
         limit = self._max_queued
-        if limit is not None and len(self._live) + num_new > self._max_running + limit:
+        if limit is None:
+            return
+        num_serving = len(self._versions) - len(self.lost_replicas)
+        if len(self._live) + num_new > (self._max_running + limit) * num_serving:
             raise OverloadedError(queue_is_full(limit))
 
     def _check_pixels(self, new: list[Sample]) -> None:
@@ -214,8 +225,21 @@ class Client:
             case WeightsChanged():
                 self.weight_version = message.weight_version or self.weight_version
                 self.model_path = without_credentials(message.model_path or self.model_path)
+            case Placed():
+                self._place(message.places)
+            case ReplicaChanged(loss=str(loss)):
+                self.lost_replicas = self.lost_replicas | {message.dp_rank: loss}
+            case ReplicaChanged(weight_version=str(version)):
+                self._versions[message.dp_rank] = version
             case Failed():
                 raise EngineError(message.message)
+
+    def _place(self, places: Iterable[Place]) -> None:
+        for place in places:
+            if found := self._live.get(place.id):
+                found[1].report_replica(place.dp_rank)
+                if self._observers:
+                    self._observers.place(found[1])
 
     def _answer(self, reply: Reply) -> None:
         with self._lock:
@@ -248,7 +272,8 @@ class Client:
         if piece.finish_reason:
             # Before the caller hears of it, so that whatever it sends next follows the abort.
             self._retire([sample], abort=progress.ending is None)
-        return job.publish(sample, piece, self.weight_version)
+        version = self.weight_version if sample.dp_rank is None else self._versions[sample.dp_rank]
+        return job.publish(sample, piece, version)
 
     def _fail(self, job: Job, error: Exception) -> Waiter | None:
         with self._lock:

@@ -67,6 +67,7 @@ class Encoding:
         if self._dimensions and self._dimensions > info.size:
             raise RequestError(f"dimensions can be at most {info.size}, the embedding's size.")
         self.arguments = Arguments(self._given)
+        self._dp_rank = intake.pinning.rank(self.arguments.ranks)
 
     def pass_through(self, middleware: Chain) -> None:
         """Each text of a pair passes on its own, so that no middleware misses one."""
@@ -157,6 +158,7 @@ class Encoding:
             priority=its.priority,
             cache_namespace=its.cache_namespace,
             metadata=its.metadata,
+            dp_rank=self._dp_rank,
         )
 
     def _read(self, result: Result) -> Result:

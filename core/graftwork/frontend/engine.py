@@ -97,6 +97,7 @@ class Engine:
             Observers(started.observers) if started.observers else None,
             model_path=self._model_info.model_path,
             weight_version=setup.get(RolloutOptions).weight_version,
+            num_replicas=self._intake.pinning.num_replicas,
             max_running=ready.resolved["max_running_requests"],
             max_queued=setup.get(SchedulingOptions).max_queued_requests,
             max_image_bytes=self._intake.images.max_bytes,
@@ -132,8 +133,13 @@ class Engine:
 
     @property
     def is_alive(self) -> bool:
-        """False once it has been shut down or its step loop has failed."""
+        """False once it has been shut down or its step loop has failed: with replicas, the last."""
         return self._client.is_alive
+
+    @property
+    def lost_replicas(self) -> Mapping[int, str]:
+        """Why each replica that has stopped while others serve did so, by `dp_rank`."""
+        return MappingProxyType(self._client.lost_replicas)
 
     @property
     def weight_version(self) -> str:
@@ -282,6 +288,7 @@ class Engine:
         cache_salt: Each[str] = None,
         extra_key: Each[str] = None,
         metadata: Each[Mapping[str, Any]] = None,
+        routed_dp_rank: int | None = None,
     ) -> Any:
         """A dict of `embedding` and `meta_info`, or a list for a batch. A classifier gives logits.
 
@@ -303,6 +310,7 @@ class Engine:
         cache_salt: Each[str] = None,
         extra_key: Each[str] = None,
         metadata: Each[Mapping[str, Any]] = None,
+        routed_dp_rank: int | None = None,
     ) -> Any:
         return await self._async_pool(locals(), "encode")
 
@@ -316,6 +324,7 @@ class Engine:
         cache_salt: Each[str] = None,
         extra_key: Each[str] = None,
         metadata: Each[Mapping[str, Any]] = None,
+        routed_dp_rank: int | None = None,
     ) -> Any:
         """A dict of `label`, `probs` and `meta_info`, or a list of them for a batch."""
         return self._pool(locals(), "classify")
@@ -330,6 +339,7 @@ class Engine:
         cache_salt: Each[str] = None,
         extra_key: Each[str] = None,
         metadata: Each[Mapping[str, Any]] = None,
+        routed_dp_rank: int | None = None,
     ) -> Any:
         return await self._async_pool(locals(), "classify")
 
@@ -342,6 +352,7 @@ class Engine:
         cache_salt: Each[str] = None,
         extra_key: Each[str] = None,
         metadata: Each[Mapping[str, Any]] = None,
+        routed_dp_rank: int | None = None,
     ) -> Any:
         """For each `[query, document]`, in order, a dict whose `embedding` is the pair's score."""
         return self._pool(locals(), "rerank")
@@ -355,6 +366,7 @@ class Engine:
         cache_salt: Each[str] = None,
         extra_key: Each[str] = None,
         metadata: Each[Mapping[str, Any]] = None,
+        routed_dp_rank: int | None = None,
     ) -> Any:
         return await self._async_pool(locals(), "rerank")
 
@@ -438,7 +450,7 @@ class Engine:
         group_name: str = "weight_update_group",
         backend: str = "nccl",
     ) -> tuple[bool, str]:
-        """Join, as rank `rank_offset`, the process group that a trainer is creating as rank 0."""
+        """Join the group that a trainer is creating as rank 0. Ranks run from `rank_offset` up."""
         given = locals()
         return _outcome(lambda: self._call(commands.JoinGroup, **given))
 
@@ -598,12 +610,13 @@ class Engine:
         except RequestError as error:
             return AdapterResult(False, str(error), self.list_lora_adapters())
 
-    def _info_with(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _info_with(self, state: dict[str, Any] | list[dict[str, Any]]) -> dict[str, Any]:
         return {
             **msgspec.json.decode(self._server_info),
             "model_path": self._client.model_path,
             "weight_version": self.weight_version,
-            "internal_states": [state],
+            "internal_states": state if isinstance(state, list) else [state],
+            "lost_replicas": sorted(self.lost_replicas),
         }
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -16,10 +17,17 @@ import msgspec
 
 from graftwork.api import ConfigurationError, EngineError
 from graftwork.registry import Setup
+from graftwork.registry.settings import ReplicaOptions
 from graftwork.transport.link import Link
 from graftwork.transport.local import local_links
 from graftwork.transport.messages import Failed, FromLoop, Ready, Stop, ToLoop
-from graftwork.transport.sockets import OWNER, frontend_link, loop_address, private_directory
+from graftwork.transport.sockets import (
+    OWNER,
+    SocketLink,
+    frontend_link,
+    loop_address,
+    private_directory,
+)
 
 POLL_SECONDS = 0.1
 STOP_SECONDS = 10.0
@@ -33,13 +41,13 @@ class Host(ABC):
     _early: tuple[FromLoop, ...] = ()
     """What arrived together with `Ready`."""
 
-    def receive(self) -> list[FromLoop]:
+    def receive(self, timeout: float = POLL_SECONDS) -> list[FromLoop]:
         """What arrives within a moment. Raises `EngineError` once the loop has died unheard."""
         if self._early:
             early, self._early = self._early, ()
             return list(early)
         fate = self._fate()  # Asked first, so that its last words are still read.
-        messages = self.link.receive(POLL_SECONDS)
+        messages = self.link.receive(POLL_SECONDS if fate else timeout)
         if fate and not messages:
             raise EngineError(f"The step loop {fate}.")
         return messages
@@ -82,16 +90,25 @@ class ThreadHost(Host):
 
 
 class ProcessHost(Host):
-    def __init__(self, setup: Setup) -> None:
+    """An engine's child, or with a `dp_rank` and a `directory` to create, a dispatcher's."""
+
+    link: SocketLink[ToLoop, FromLoop]
+
+    def __init__(
+        self, setup: Setup, directory: Path | None = None, dp_rank: int | None = None
+    ) -> None:
         options = _encode_options(setup)
         with ExitStack() as resources:
-            self.directory = directory = private_directory()
+            self.directory = directory = directory or private_directory()
+            directory.mkdir(exist_ok=True)
             resources.callback(shutil.rmtree, directory, ignore_errors=True)
             (directory / "options").write_bytes(options)
             self.link = frontend_link(directory, OWNER)
             resources.callback(self.link.close)
-            self._process = resources.enter_context(_spawn(str(directory)))
+            self._process = resources.enter_context(_spawn(str(directory), dp_rank))
             resources.callback(self._process.kill)
+            if dp_rank is None and setup.get(ReplicaOptions).dp_size > 1:
+                resources.callback(_kill_group, self._process.pid)
             self._resources = resources.pop_all()
 
     def stop(self, *, patient: bool) -> None:
@@ -148,13 +165,20 @@ class GuestHost(Host):
         return None if self._address.exists() else "has ended, or is no longer shared"
 
 
-def _spawn(directory: str) -> subprocess.Popen[bytes]:
+def _kill_group(leader: int) -> None:
+    """Replicas leave when their dispatcher does, but one that hangs could not."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _spawn(directory: str, dp_rank: int | None) -> subprocess.Popen[bytes]:
+    rank = [] if dp_rank is None else [str(dp_rank)]
     search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "graftwork.worker", directory],
+        [sys.executable, "-P", "-m", "graftwork.worker", directory, *rank],
         stdin=subprocess.PIPE,
         env={**os.environ, "PYTHONPATH": search_path},
-        start_new_session=True,  # Keeps the terminal's Ctrl-C away from it.
+        start_new_session=not rank,  # Keeps the terminal's Ctrl-C away from it and its replicas.
     )
 
 

@@ -20,6 +20,7 @@ from graftwork.frontend.grammars import GrammarMenu
 from graftwork.frontend.images import CallImages, Images
 from graftwork.frontend.jobs import Job, Sample
 from graftwork.frontend.parsers import Parsers
+from graftwork.frontend.pinning import Pinning
 from graftwork.frontend.processors import ProcessorMenu
 from graftwork.frontend.sampling import SamplingParams, parse_params, sample_seed, sampling_spec
 from graftwork.registry.settings import FrontendOptions
@@ -68,6 +69,7 @@ class Intake:
     processors: ProcessorMenu
     grammars: GrammarMenu
     images: Images
+    pinning: Pinning
     has_priorities: bool
     takes_adapters: bool
     seeds: random.Random
@@ -94,6 +96,7 @@ class Intake:
 
     def _samples(self, arguments: Arguments) -> Iterator[Sample]:
         call, images = arguments.call, CallImages(self.images)
+        dp_rank = self.pinning.rank(arguments.ranks)
         settings: Iterable[_Settings] = self._all_settings(arguments)
         if arguments.is_text:
             settings = list(settings)  # Nothing is tokenized for a call that these will refuse.
@@ -104,6 +107,11 @@ class Intake:
                 template = self._template(prompt, placed, its, call)
                 template = self.grammars.guided(template, its.grammar, its.params, prompt)
                 n, group = its.params.n, its.options.rid
+                if self.pinning.num_replicas > 1:
+                    family, room = uuid.uuid4().hex if n > 1 else "", its.options.bootstrap_room
+                    template = replace(
+                        template, dp_rank=dp_rank, bootstrap_room=room, family=family
+                    )
                 for j in range(n):
                     index, rid = place * n + j, group
                     if rid and (n > 1 or (arguments.is_batch and arguments.shares_rid)):
@@ -132,6 +140,7 @@ class Intake:
         self._need_tokenizer("stop", params.stop)
         self._need_tokenizer("stop_regex", params.stop_regex)
         self.check_priority(options)
+        self.pinning.check_room(options.bootstrap_room)
         if options.lora_path and not self.takes_adapters:
             raise RequestError(
                 "An adapter, in lora_path or a model's name, needs an engine with enable_lora."

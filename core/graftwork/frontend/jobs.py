@@ -39,6 +39,7 @@ class Sample:
         self.params = params
         self.decoder = decoder
         self.prompt_tokens = len(spec.token_ids) // 4
+        self.dp_rank: int | None = None
         self._text: list[str] = []
         self._token_ids: list[int] = []
         self._lists: dict[str, list[Any]] = defaultdict(list)
@@ -47,7 +48,11 @@ class Sample:
             "finish_reason": None,
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": 0,
+            "dp_rank": None,
         }
+
+    def report_replica(self, dp_rank: int) -> None:
+        self.dp_rank = self._meta["dp_rank"] = dp_rank
 
     def report_prompt(self, token_ids: list[int]) -> None:
         self._lists["prompt_token_ids"] = token_ids

@@ -19,11 +19,12 @@ class _Fallback(logging.Handler):
                 self.handleError(record)
 
 
-def set_log_level(level: str) -> None:
+def set_log_level(level: str, origin: str = "") -> None:
     logger.setLevel(level.upper())
     if not logger.handlers:
         handler = _Fallback()
-        handler.setFormatter(logging.Formatter("[%(asctime)s] %(levelname)s %(message)s", "%X"))
+        layout = f"[%(asctime)s{origin}] %(levelname)s %(message)s"
+        handler.setFormatter(logging.Formatter(layout, "%X"))
         logger.addHandler(handler)
 
 

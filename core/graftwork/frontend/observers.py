@@ -63,6 +63,11 @@ class Observers:
                 self._live[sample.spec.id] = _Watched(record)
                 self._tell("request_started", record)
 
+    def place(self, sample: Sample) -> None:
+        with self._lock:
+            if watched := self._live.get(sample.spec.id):
+                watched.record.dp_rank = sample.dp_rank
+
     def note(self, timings: Iterable[Timing]) -> None:
         with self._lock:
             for timing in timings:

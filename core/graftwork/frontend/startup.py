@@ -19,6 +19,7 @@ from graftwork.frontend.images import Images
 from graftwork.frontend.intake import Intake
 from graftwork.frontend.observers import Observers
 from graftwork.frontend.parsers import Parsers
+from graftwork.frontend.pinning import Pinning
 from graftwork.frontend.processors import ProcessorMenu
 from graftwork.frontend.sampling import check_preferred_ids, parse_preferred
 from graftwork.registry import Entry, Setup
@@ -33,7 +34,7 @@ from graftwork.registry.settings import (
 )
 from graftwork.runner.loading import open_loader
 from graftwork.transport.commands import Command
-from graftwork.transport.messages import Call, Failed, Ready, Reply
+from graftwork.transport.messages import Call, Failed, Ready, ReplicaChanged, Reply
 from graftwork.transport.sockets import OWNER
 
 _LOOP_KINDS = ("platform", "attention", "kernels", "sampler", "policy", "cache", "loader", "model")
@@ -60,7 +61,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         raise ConfigurationError("Give model_path: a checkpoint directory or a Hub id.")
     if conflicts := list(find_conflicts(setup)):
         raise ConfigurationError("\n".join(conflicts))
-    processors = ProcessorMenu(setup)
+    processors, pinning = ProcessorMenu(setup), Pinning(setup)
     preferred_params = parse_preferred(options.preferred_sampling_params)
     in_process = setup.get(ProcessOptions).in_process
     middleware_entries = setup.enabled("middleware", setup.get(HookOptions).middleware)
@@ -99,6 +100,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
             processors=processors,
             grammars=grammars,
             images=images,
+            pinning=pinning,
             has_priorities=setup.get(SchedulingOptions).enable_priority_scheduling,
             takes_adapters=setup.get(AdapterOptions).enabled,
             seeds=random.Random(_seed(model, host)),
@@ -117,6 +119,9 @@ def _call(host: Host, command: Command | None) -> None:
     host.link.send(Call(0, command))
     while not (messages := host.receive()):
         pass
+    for news in messages:
+        if isinstance(news, ReplicaChanged):
+            raise EngineError(news.loss)
     if isinstance(answer := messages[-1], Failed):
         raise EngineError(answer.message)
     if isinstance(answer, Reply) and answer.refusal:

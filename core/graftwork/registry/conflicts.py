@@ -6,6 +6,8 @@ from graftwork.api import Capability
 from graftwork.registry.settings import (
     AdapterOptions,
     ModelOptions,
+    ProcessOptions,
+    ReplicaOptions,
     RolloutOptions,
     SchedulingOptions,
 )
@@ -26,6 +28,8 @@ def find_conflicts(setup: Setup) -> Iterator[str]:
         yield "lora_paths needs enable_lora, which is turned off. Give only one."
     if rollouts.enable_weights_cpu_backup and not rollouts.enable_memory_saver:
         yield "enable_weights_cpu_backup needs enable_memory_saver."
+    if setup.get(ReplicaOptions).dp_size > 1 and setup.get(ProcessOptions).in_process:
+        yield "With dp_size above 1, each replica needs a process. Leave in_process out."
     if setup.get(ModelOptions).cpu_offload_gb and (
         Capability.HOST_MEMORY not in setup.platform.provider.capabilities
     ):

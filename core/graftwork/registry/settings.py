@@ -144,6 +144,27 @@ class SchedulingOptions:
 
 
 @dataclass(frozen=True)
+class ReplicaOptions:
+    """Replicas and their devices."""
+
+    dp_size: int = option(
+        1,
+        "How many replicas serve, each with its own device, weights and scheduler.",
+        aliases=("data_parallel_size",),
+        minimum=1,
+        maximum=256,
+    )
+    base_gpu_id: int = option(0, "The first replica's device, among the visible ones.", minimum=0)
+    gpu_id_step: int = option(
+        1, "From one replica's device to the next one's. With 0 they share one.", minimum=0
+    )
+
+    @property
+    def device_indices(self) -> tuple[int, ...]:
+        return tuple(self.base_gpu_id + rank * self.gpu_id_step for rank in range(self.dp_size))
+
+
+@dataclass(frozen=True)
 class ProviderOptions:
     """Which provider serves each part. Unset or `auto` leaves the choice to the platform."""
 
@@ -156,6 +177,7 @@ class ProviderOptions:
     sampling_backend: str | None = option(None, "The sampler.")
     speculative_algorithm: str | None = option(None, "What drafts tokens. Unset, nothing does.")
     schedule_policy: str | None = option(None, "The order in which waiting requests start.")
+    load_balance_method: str | None = option(None, "How a replica is chosen for each request.")
     cache_backend: str | None = option(None, "The prefix cache.")
     load_format: str | None = option(None, "The checkpoint loader.")
     model_impl: str | None = option(None, "The model's implementation.")
@@ -295,6 +317,7 @@ CORE_OPTIONS: tuple[type, ...] = (
     FrontendOptions,
     MemoryOptions,
     SchedulingOptions,
+    ReplicaOptions,
     ProviderOptions,
     GrammarOptions,
     SpeculationOptions,

@@ -15,6 +15,7 @@ from graftwork.registry import Setup
 from graftwork.registry.settings import (
     MemoryOptions,
     ProcessOptions,
+    ReplicaOptions,
 )
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.device import DeviceHalf
@@ -29,14 +30,20 @@ logger = logging.getLogger("graftwork")
 
 
 def serve(
-    setup: Setup, link: Link[FromLoop, ToLoop], once_ready: Callable[[], None] = lambda: None
+    setup: Setup,
+    link: Link[FromLoop, ToLoop],
+    dp_rank: int = 0,
+    once_ready: Callable[[], None] = lambda: None,
 ) -> None:
     """Send `Ready` and run until `Stop`. Whatever goes wrong is sent as `Failed`."""
     process = setup.get(ProcessOptions)
     timeout = process.watchdog_timeout
     stuck = Failed(f"A step took longer than watchdog_timeout ({timeout:g} s).", False)
+    devices = setup.get(ReplicaOptions).device_indices
     try:
         context = PlatformContext(
+            device_index=devices[dp_rank],
+            all_device_indices=devices,
             memory_fraction=setup.get(MemoryOptions).mem_fraction_static,
             cache_dir=writable_directory(path, "cache_dir")
             if (path := process.cache_dir)

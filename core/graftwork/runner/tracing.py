@@ -101,7 +101,7 @@ class _Trace:
         if not self.parts:
             self._stages.launch, self._stages.sample = self._launch, self._sample
         if taken:
-            path = f"{self._stem}{self._part}.trace.json.gz"
+            path = f"{self._stem}{self._command.label}{self._part}.trace.json.gz"
             self._platform.synchronize()
             taken.stop()
             try:

@@ -14,6 +14,7 @@ import pytest
 if TYPE_CHECKING:
     from graftwork.testing.adapters import AdapterContract
     from graftwork.testing.attention import AttentionContract
+    from graftwork.testing.balancing import BalancerContract
     from graftwork.testing.base import Contract
     from graftwork.testing.cache import CacheContract
     from graftwork.testing.grammar import GrammarContract
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AdapterContract",
     "AttentionContract",
+    "BalancerContract",
     "CacheContract",
     "Contract",
     "DetokenizerContract",
@@ -63,6 +65,7 @@ __all__ = [
 _MODULES = {
     "AdapterContract": "adapters",
     "AttentionContract": "attention",
+    "BalancerContract": "balancing",
     "CacheContract": "cache",
     "Contract": "base",
     "DetokenizerContract": "text",

@@ -111,6 +111,8 @@ class StartTrace(_Command, frozen=True):
     with_stack: bool = False
     record_shapes: bool = False
     profile_by_stage: bool = False
+    label: str = ""
+    """Tells the files of several replicas apart."""
 
 
 class StopTrace(_Command, frozen=True):

@@ -93,7 +93,7 @@ class ImageSpec(Struct, frozen=True, kw_only=True):
     pixels: Frame
 
 
-class RequestSpec(Struct, frozen=True, kw_only=True):
+class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A checked request: its ids are in range and it fits `Limits.max_request_tokens`."""
 
     id: str
@@ -115,6 +115,11 @@ class RequestSpec(Struct, frozen=True, kw_only=True):
     priority: int | None = None
     cache_namespace: str = ""
     metadata: dict[str, Any] = {}
+    dp_rank: int | None = None
+    """The replica that the caller named."""
+    bootstrap_room: int | None = None
+    family: str = ""
+    """Equal for the samples of one prompt, if there are several of them and of replicas."""
 
 
 class Submit(Struct, tag=True):
@@ -236,6 +241,25 @@ class WeightsChanged(Struct, tag=True):
     model_path: str | None = None
 
 
+class Place(Struct, array_like=True):
+    id: str
+    dp_rank: int
+
+
+class Placed(Struct, tag=True):
+    """Sent only if there are several replicas. It precedes all other news of these requests."""
+
+    places: list[Place]
+
+
+class ReplicaChanged(Struct, tag=True):
+    """One of several replicas has taken an update, or has stopped for the reason in `loss`."""
+
+    dp_rank: int
+    weight_version: str | None = None
+    loss: str | None = None
+
+
 class Reply(Struct, tag=True):
     id: int
     value: Any = None
@@ -285,4 +309,6 @@ class Failed(Struct, tag=True):
 
 
 ToLoop = Submit | Abort | AbortNamed | Call | Stop
-FromLoop = Ready | Outputs | Timings | Figures | WeightsChanged | Reply | Failed
+FromLoop = (
+    Ready | Outputs | Timings | Figures | WeightsChanged | Placed | ReplicaChanged | Reply | Failed
+)

@@ -20,8 +20,8 @@ Received = TypeVar("Received")
 OWNER = 0
 """The seat of the front end that started the loop."""
 
-# A Unix socket's path has at most 103 bytes on macOS, and ours add up to 27 to this.
-_MAX_TEMP_PATH = 75
+# A Unix socket's path has at most 103 bytes on macOS, and ours add up to 29 to this.
+_MAX_TEMP_PATH = 74
 
 
 class SocketLink(Generic[Sent, Received]):

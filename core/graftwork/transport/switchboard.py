@@ -13,8 +13,11 @@ from graftwork.transport.messages import (
     Call,
     FromLoop,
     Outputs,
+    Place,
+    Placed,
     Progress,
     Ready,
+    ReplicaChanged,
     Reply,
     Stop,
     Submit,
@@ -23,9 +26,9 @@ from graftwork.transport.messages import (
     ToLoop,
     WeightsChanged,
 )
-from graftwork.transport.sockets import OWNER, loop_address, loop_link, wait_for_any
+from graftwork.transport.sockets import OWNER, SocketLink, loop_address, loop_link, wait_for_any
 
-Item = TypeVar("Item", Progress, Timing)
+Item = TypeVar("Item", Progress, Timing, Place)
 
 
 class _Origin(NamedTuple):
@@ -49,6 +52,12 @@ class Switchboard:
         self._call_ids = itertools.count()
         self._ready: Ready | None = None
         self._weights = WeightsChanged()
+        self._replicas: dict[int, ReplicaChanged] = {}
+
+    @property
+    def links(self) -> Iterable[SocketLink[FromLoop, ToLoop]]:
+        """To wait on, together with others."""
+        return self._links.values()
 
     def receive(self, timeout: float | None) -> list[ToLoop]:
         if len(self._links) > 1:
@@ -75,6 +84,9 @@ class Switchboard:
             case Timings():
                 for seat, timings in self._by_seat(message.timings):
                     self._send(seat, Timings(timings))
+            case Placed():
+                for seat, places in self._by_seat(message.places):
+                    self._send(seat, Placed(places))
             case Reply():
                 seat, call = self._calls.pop(message.id)
                 if message.refusal is None:
@@ -84,6 +96,8 @@ class Switchboard:
                 self._ready = message
                 self._send(OWNER, message)
             case _:
+                if isinstance(message, ReplicaChanged):
+                    self._replicas[message.dp_rank] = message
                 for seat in tuple(self._links):
                     self._send(seat, message)
 
@@ -121,6 +135,8 @@ class Switchboard:
         self._links[seat] = loop_link(self._directory, seat)
         self._send(seat, self._ready)
         self._send(seat, self._weights)
+        for news in self._replicas.values():
+            self._send(seat, news)
         return seat
 
     def _close_seat(self, seat: int) -> Abort:

@@ -128,6 +128,7 @@ class OpenAIBody(Routed, kw_only=True):
         sampling |= {"sampling_seed": self.seed, "min_new_tokens": self.min_tokens}
         fixed = {"max_new_tokens": max_tokens, "n": self.num_samples, **constraint}
         return _given({name: getattr(self, name) for name in _ENGINE_KEYWORDS}) | {
+            **self.placement(),
             "sampling_params": defaults | _given(sampling) | fixed,
             "return_hidden_states": bool(self.return_hidden_states),
             "stream": bool(self.stream),

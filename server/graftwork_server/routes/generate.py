@@ -53,7 +53,7 @@ class GenerateBody(Routed, kw_only=True):
         names = set(self.__struct_fields__) - set(Routed.__struct_fields__)
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         given["prompt"] = given.pop("text", None)
-        return given
+        return given | self.placement()
 
 
 @router.api_route("/generate", methods=["POST", "PUT"])

@@ -14,7 +14,7 @@ from graftwork_server.service import Service
 
 router = APIRouter()
 
-_ONE_RANK = {"tp_size": 1, "pp_size": 1, "dp_size": 1, "disaggregation_mode": "null"}
+_ONE_RANK = {"tp_size": 1, "pp_size": 1, "disaggregation_mode": "null"}
 """What routers look for, unless a plugin declares these options."""
 _SECRET_ENDINGS = ("_key", "_keys", "_password", "_secret", "_token")
 
@@ -63,7 +63,7 @@ async def loads(request: Request) -> Response:
     if (rank := request.query_params.get("dp_rank")) is not None:
         found = [load for load in found if str(load["dp_rank"]) == rank]
         if not found:
-            raise FieldError("dp_rank", "names no replica of this server.")
+            raise FieldError("dp_rank", "names no replica that is serving.")
     totals = {
         "total_running_reqs": sum(load["num_running_reqs"] for load in found),
         "total_waiting_reqs": sum(load["num_waiting_reqs"] for load in found),
@@ -90,25 +90,26 @@ async def old_loads(request: Request) -> Response:
 
 async def _read_loads(engine: Engine) -> list[dict[str, Any]]:
     info = await engine.async_get_server_info()
-    capacity = info["max_total_num_tokens"]
     return [
         {
-            "dp_rank": rank,
+            "dp_rank": state.get("dp_rank", 0),
             "num_running_reqs": state["num_running_reqs"],
             "num_waiting_reqs": state["num_waiting_reqs"],
             "num_used_tokens": state["num_used_tokens"],
             "num_total_tokens": state["num_used_tokens"] + state["num_waiting_tokens"],
-            "max_total_num_tokens": capacity,
-            "token_usage": state["num_used_tokens"] / capacity,
+            "max_total_num_tokens": state["memory_usage"]["token_capacity"],
+            "token_usage": state["num_used_tokens"] / state["memory_usage"]["token_capacity"],
             "gen_throughput": state["last_gen_throughput"],
             "max_running_requests": info["max_running_requests"],
         }
-        for rank, state in enumerate(info["internal_states"])
+        for state in info["internal_states"]
     ]
 
 
-async def read_state(engine: Engine) -> Any:
-    return (await engine.async_get_server_info())["internal_states"][0]
+async def read_states(engine: Engine) -> dict[int, Any]:
+    """That of each replica that serves, by rank."""
+    states = (await engine.async_get_server_info())["internal_states"]
+    return {state.get("dp_rank", 0): state for state in states}
 
 
 def _is_secret(name: str, value: object) -> bool:

@@ -1,6 +1,7 @@
 """The CPU as a device: work is done by the time that the launching call returns."""
 
 import ctypes
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,8 +9,10 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
-from graftwork.api import ConfigurationError, Download, Platform, PlatformDefaults
+from graftwork.api import ConfigurationError, Download, Platform, PlatformContext, PlatformDefaults
 from graftwork_hardware_cpu import memory
+
+logger = logging.getLogger("graftwork")
 
 # The machine is probably doing other work too.
 DEFAULT_KV_SHARE = 0.25
@@ -21,6 +24,14 @@ class CpuPlatform(Platform):
     # Small chunks keep streams moving while a long prompt is read.
     defaults = PlatformDefaults(page_size=16, chunked_prefill_size=512, max_running_requests=64)
 
+    def __init__(self, context: PlatformContext) -> None:
+        super().__init__(context)
+        self._num_sharing = len(context.all_device_indices)
+        if list(context.all_device_indices) != list(range(self._num_sharing)):
+            logger.warning("base_gpu_id and gpu_id_step have no effect on a CPU.")
+        if self._num_sharing > 1:  # Then the process is the engine's own.
+            torch.set_num_threads(max(1, torch.get_num_threads() // self._num_sharing))
+
     def choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         if stored == torch.bfloat16 and _has_native_bfloat16():
             return torch.bfloat16
@@ -30,15 +41,15 @@ class CpuPlatform(Platform):
         host = memory.measure()
         fraction = self.context.memory_fraction
         if fraction is None:
-            return int(host.available * DEFAULT_KV_SHARE)
-        allowed = int(host.total * fraction)
+            return int(host.available * DEFAULT_KV_SHARE) // self._num_sharing
+        allowed = int(host.total * fraction) // self._num_sharing
         held = psutil.Process().memory_info().rss
         if allowed <= held:
             raise ConfigurationError(
                 f"mem_fraction_static={fraction} allows {allowed / 2**30:.2f} GiB, and "
                 f"{held / 2**30:.2f} GiB is in use before any KV. Raise it, or leave it unset."
             )
-        return min(allowed - held, host.available)
+        return min(allowed - held, host.available // self._num_sharing)
 
     def upload(self, array: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
         snapshot = torch.from_numpy(array.copy())

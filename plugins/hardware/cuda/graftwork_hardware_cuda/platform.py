@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -43,7 +43,10 @@ class CudaPlatform(Platform):
                 f"torch {torch.__version__} can't start CUDA. Check that the driver supports CUDA "
                 f"{torch.version.cuda} and that CUDA_VISIBLE_DEVICES is right, or set device=cpu."
             )
-        self.device = torch.device("cuda", torch.cuda.current_device())
+        _check_visible(context.all_device_indices)
+        self.device = torch.device("cuda", context.device_index)
+        torch.cuda.set_device(self.device)  # For this thread, so that nothing lands on GPU 0.
+        self._num_sharing = context.all_device_indices.count(context.device_index)
         self._properties = torch.cuda.get_device_properties(self.device)
         self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         self.defaults = _defaults(self._properties.total_memory / _GIB)
@@ -82,8 +85,9 @@ class CudaPlatform(Platform):
         fraction = self.context.memory_fraction
         if fraction is None:
             # Graphs keep their activations in a pool apart, so those are needed twice.
-            return free - 2 * activations - _DRIVER_RESERVE
-        wanted, room = int(total * fraction) - held, free - activations - _DRIVER_RESERVE
+            return free // self._num_sharing - 2 * activations - _DRIVER_RESERVE
+        wanted = int(total * fraction) // self._num_sharing - held
+        room = free - activations - _DRIVER_RESERVE
         if wanted > room:
             raise ConfigurationError(
                 f"mem_fraction_static={fraction} asks for {wanted / _GIB:.1f} GiB of KV, but "
@@ -120,6 +124,16 @@ class _PinnedDownload(Download):
     def wait(self) -> NDArray[Any]:
         self._done.synchronize()
         return self._staged.numpy()
+
+
+def _check_visible(indices: Sequence[int]) -> None:
+    needed, visible = max(indices) + 1, torch.cuda.device_count()
+    if needed > visible:
+        raise ConfigurationError(
+            f"The engine would use GPU {', '.join(map(str, sorted(set(indices))))}, which takes "
+            f"{needed} visible GPUs, and this process sees {visible}. Lower dp_size, base_gpu_id "
+            "or gpu_id_step, or widen CUDA_VISIBLE_DEVICES."
+        )
 
 
 @cache

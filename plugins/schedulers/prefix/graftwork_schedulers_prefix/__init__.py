@@ -1,4 +1,4 @@
-"""Scheduling policies that favour cached prefixes: lpm and dfs-weight."""
+"""Scheduling policies and a balancer that favour cached prefixes."""
 
 from collections.abc import Iterator
 
@@ -16,4 +16,13 @@ def graftwork_policies() -> Iterator[Provider]:
         "dfs-weight",
         "graftwork_schedulers_prefix._policies:HeaviestSubtreeFirst",
         summary="Depth first through the cache, the branch with most waiting requests first",
+    )
+
+
+@hookimpl
+def graftwork_balancers() -> Iterator[Provider]:
+    yield Provider(
+        "prefix_aware",
+        "graftwork_schedulers_prefix._balancer:PrefixAware",
+        summary="The replica that has seen the longest prefix, unless it is busier than the rest",
     )

@@ -34,6 +34,7 @@ _TALLIED = {
     QUEUE_TIME: "From reaching the scheduler to the first step.",
 }
 _RANKS = {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+_NO_FIGURES = LoopFigures(), 0
 
 
 def _ladder(low: float, high: float) -> list[float]:
@@ -56,8 +57,8 @@ class Metrics(Observer, Collector):
         self._tally = Tally(self._edges)
         self._label_sets = LabelSets(options)
         self._labels: dict[RequestRecord, Labels] = {}
-        self._figures = LoopFigures()
-        self._recent_retractions = 0
+        self._figures: dict[int | None, tuple[LoopFigures, int]] = {}
+        """By replica, with the retractions since its report before. Replaced, never changed."""
         directory = context.directory
         self._peers = Peers(directory, context.worker, self._tally.rows) if directory else None
 
@@ -93,8 +94,9 @@ class Metrics(Observer, Collector):
             self._observe_queue_time(request)
 
     def loop_reported(self, figures: LoopFigures) -> None:
-        self._recent_retractions = figures.num_retractions - self._figures.num_retractions
-        self._figures = figures
+        before, _ = self._figures.get(figures.dp_rank, _NO_FIGURES)
+        recent = figures.num_retractions - before.num_retractions
+        self._figures = self._figures | {figures.dp_rank: (figures, recent)}
 
     def close(self) -> None:
         if self._peers:
@@ -113,14 +115,15 @@ class Metrics(Observer, Collector):
 
     def _observe_queue_time(self, request: RequestRecord) -> None:
         if request.enqueued and request.prefills:
-            self._tally.observe(QUEUE_TIME, (), request.prefills[0][0] - request.enqueued[1])
+            waited = request.prefills[0][0] - request.enqueued[1]
+            self._tally.observe(QUEUE_TIME, tuple(_replica(request.dp_rank).values()), waited)
 
     def _tallied(
         self, name: str, fixed: Mapping[str, str], series: Mapping[Labels, list[float]]
     ) -> Metric:
         varying: Labels = ("is_streaming", *self._label_sets.names)
         if name == QUEUE_TIME:
-            fixed, varying = {**fixed, **_RANKS}, ()
+            fixed, varying = {**fixed, **_RANKS}, ("dp_rank",) if any(series) else ()
         elif name == CACHED_TOKENS:
             fixed = {**fixed, "cache_source": "device"}
         title, names = (f"sglang:{name}", _TALLIED[name]), [*fixed, *varying]
@@ -138,19 +141,35 @@ class Metrics(Observer, Collector):
 
     def _of_the_loop(self, labels: Mapping[str, str]) -> Iterator[Metric]:
         """Every worker is sent the same figures, so these are not summed."""
-        now = self._figures
-        for name, meaning, value in (
-            ("num_running_reqs", "Requests that are running.", now.num_running_reqs),
-            ("num_queue_reqs", "Requests that are waiting.", now.num_waiting_reqs),
-            ("gen_throughput", "Generated tokens a second.", now.gen_throughput),
-            ("cache_hit_rate", "The cached share of the latest prompts.", now.cache_hit_rate),
-            ("num_used_tokens", "Tokens of KV that requests hold.", now.num_used_tokens),
-            ("token_usage", "The share of the KV pool that requests hold.", now.token_usage),
-            ("num_retracted_reqs", "Retractions just now.", self._recent_retractions),
-            ("spec_accept_length", "Mean tokens from a step with drafts.", now.spec_accept_length),
-            ("num_retracted_requests_total", "All retractions.", now.num_retractions),
-        ):
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"sglang:{name}", meaning, labels=list(labels))
-            family.add_metric(list(labels.values()), value)
-            yield family
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        for now, recent_retractions in self._figures.values() or [_NO_FIGURES]:
+            its = {**labels, **_replica(now.dp_rank)}
+            for name, meaning, value in _readings(now, recent_retractions):
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = families.setdefault(name, kind(f"sglang:{name}", meaning, labels=[*its]))
+                family.add_metric(list(its.values()), value)
+        yield from families.values()
+
+
+def _replica(dp_rank: int | None) -> dict[str, str]:
+    return {} if dp_rank is None else {"dp_rank": str(dp_rank)}
+
+
+def _readings(now: LoopFigures, recent_retractions: int) -> Iterator[tuple[str, str, float]]:
+    yield from (
+        ("num_running_reqs", "Requests that are running.", now.num_running_reqs),
+        ("num_queue_reqs", "Requests that are waiting.", now.num_waiting_reqs),
+        ("gen_throughput", "Generated tokens a second.", now.gen_throughput),
+        ("cache_hit_rate", "The cached share of the latest prompts.", now.cache_hit_rate),
+        ("num_used_tokens", "Tokens of KV that requests hold.", now.num_used_tokens),
+        ("token_usage", "The share of the KV pool that requests hold.", now.token_usage),
+        ("num_retracted_reqs", "Retractions just now.", recent_retractions),
+        ("spec_accept_length", "Mean tokens from a step with drafts.", now.spec_accept_length),
+        ("num_retracted_requests_total", "All retractions.", now.num_retractions),
+    )
+    if now.dp_rank is not None:
+        yield (
+            "replica_up",
+            "1 while the replica serves, and 0 once it has stopped.",
+            not now.is_lost,
+        )

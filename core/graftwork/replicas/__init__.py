@@ -1,0 +1,1 @@
+"""Data parallelism: a process that looks like one step loop to front ends, and feeds several."""

@@ -1,0 +1,213 @@
+"""Passes messages between the front ends and the replicas.
+
+All pass through one thread, so the balancer sees every request, and every replica gets the calls in
+the same order, as a collective broadcast needs.
+"""
+
+import dataclasses
+import logging
+from collections import defaultdict
+from concurrent.futures import Executor, ThreadPoolExecutor
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from graftwork.api import (
+    BalancerContext,
+    ConfigurationError,
+    EngineError,
+    LoopFigures,
+    RequestError,
+)
+from graftwork.frontend.hosts import POLL_SECONDS, ProcessHost
+from graftwork.registry import Setup
+from graftwork.registry.settings import ReplicaOptions
+from graftwork.replicas.calls import merge, spread
+from graftwork.replicas.launch import start_replica, wait_until_ready
+from graftwork.replicas.placement import Placement
+from graftwork.transport.commands import Observe, Update
+from graftwork.transport.messages import (
+    Abort,
+    Call,
+    Ending,
+    Failed,
+    Figures,
+    FromLoop,
+    Outputs,
+    Place,
+    Placed,
+    Progress,
+    ReplicaChanged,
+    Reply,
+    Stop,
+    Submit,
+)
+from graftwork.transport.sockets import wait_for_any
+from graftwork.transport.switchboard import Switchboard
+
+logger = logging.getLogger("graftwork")
+
+
+def dispatch(setup: Setup, front: Switchboard, directory: Path) -> None:
+    """Send `Ready` and run until `Stop`, or until no replica is left. Leaves none running."""
+    size = setup.get(ReplicaOptions).dp_size
+    hosts: dict[int, ProcessHost] = {}
+    failure = None
+    # A process may take seconds to give its device back, and nothing else should wait for that.
+    with ThreadPoolExecutor(size) as stoppers:
+        try:
+            entry = setup.choose("balancer")
+            for rank in range(size):
+                hosts[rank] = start_replica(setup, directory, rank)
+            ready = wait_until_ready(hosts)
+            context = BalancerContext(
+                num_replicas=size,
+                page_size=ready.resolved["page_size"],
+                pool_tokens=ready.limits.pool_tokens,
+            )
+            placement = Placement(setup.build(entry, context), hosts)
+            resolved = ready.resolved | {"load_balance_method": entry.name}
+            front.send(
+                replace(ready, resolved=resolved, providers=[*ready.providers, *setup.built])
+            )
+            _Dispatcher(front, hosts, placement, stoppers).run()
+        except (ConfigurationError, EngineError) as error:
+            failure = Failed(str(error), isinstance(error, ConfigurationError))
+        except Exception as error:
+            logger.exception("The dispatcher has failed.")
+            failure = Failed(f"{type(error).__name__}: {error}", misconfigured=False)
+        for host in hosts.values():
+            stoppers.submit(host.stop, patient=failure is None)
+    if failure:
+        front.send(failure)
+
+
+class _Dispatcher:
+    def __init__(
+        self,
+        front: Switchboard,
+        hosts: dict[int, ProcessHost],
+        placement: Placement,
+        stoppers: Executor,
+    ) -> None:
+        self._front = front
+        self._hosts = hosts
+        """Those that still serve."""
+        self._placement = placement
+        self._stoppers = stoppers
+        self._calls: dict[int, tuple[Call, dict[int, Reply]]] = {}
+        self._figures = {rank: LoopFigures(dp_rank=rank) for rank in hosts}
+
+    def run(self) -> None:
+        while True:
+            replicas = (host.link for host in self._hosts.values())
+            wait_for_any([*self._front.links, *replicas], POLL_SECONDS)
+            for rank in tuple(self._hosts):
+                if fate := self._read(rank):
+                    self._lose(rank, fate)
+            for message in self._front.receive(0):
+                match message:
+                    case Submit():
+                        self._submit(message)
+                    case Abort():
+                        self._abort(message)
+                    case Call():
+                        self._call(message)
+                    case Stop():
+                        return
+
+    def _submit(self, message: Submit) -> None:
+        shares, places, refused = defaultdict(list), [], []
+        for spec in message.requests:
+            if (rank := self._placement.place(spec)) is None:
+                reason = f"Replica {spec.dp_rank} has stopped. Name another, or none."
+                refused.append(Progress(spec.id, [], ending=Ending("overloaded", reason)))
+            else:
+                shares[rank].append(spec)
+                places.append(Place(spec.id, rank))
+        for rank, specs in shares.items():
+            self._hosts[rank].link.send(Submit(specs))
+        self._front.send(Placed(places))
+        if refused:
+            self._front.send(Outputs(refused))
+
+    def _abort(self, message: Abort) -> None:
+        for rank, host in self._hosts.items():
+            if ids := self._placement.among(rank, message.ids):
+                host.link.send(Abort(ids))
+
+    def _call(self, call: Call) -> None:
+        try:
+            each = spread(call.command, self._hosts)
+        except RequestError as error:
+            self._front.send(Reply(call.id, refusal=str(error)))
+            return
+        self._calls[call.id] = call, {}
+        for rank, command in each.items():
+            self._hosts[rank].link.send(Call(call.id, command))
+        if isinstance(call.command, Observe):
+            for figures in self._figures.values():
+                self._front.send(Figures(figures))
+
+    def _read(self, rank: int) -> str | None:
+        """Pass on what a replica has sent. If it has ended, say how."""
+        try:
+            messages = self._hosts[rank].receive(0)
+        except EngineError as error:
+            return str(error)
+        for message in messages:
+            if isinstance(message, Failed):
+                return message.message
+            self._pass_on(rank, message)
+        return None
+
+    def _pass_on(self, rank: int, message: FromLoop) -> None:
+        match message:
+            case Outputs():
+                self._placement.advance(rank, message.progress)
+                self._front.send(message)
+            case Figures():
+                self._report(rank, message.figures)
+            case Reply():
+                call, replies = self._calls[message.id]
+                replies[rank] = message
+                version = call.command.weight_version if isinstance(call.command, Update) else None
+                if version and message.refusal is None:
+                    # This one goes on with new weights while others finish requests with the old.
+                    self._front.send(ReplicaChanged(rank, weight_version=version))
+                self._settle(message.id)
+            case _:
+                self._front.send(message)
+
+    def _report(self, rank: int, figures: LoopFigures) -> None:
+        self._figures[rank] = dataclasses.replace(figures, dp_rank=rank)
+        self._front.send(Figures(self._figures[rank]))
+
+    def _settle(self, call_id: int) -> None:
+        """A replica that has stopped has no say: the answer is about those that serve."""
+        call, replies = self._calls[call_id]
+        if not self._hosts.keys() <= replies.keys():
+            return
+        del self._calls[call_id]
+        try:
+            value = merge(call.command, {rank: replies[rank] for rank in self._hosts})
+        except RequestError as error:
+            self._front.send(Reply(call_id, refusal=str(error)))
+        else:
+            self._front.send(Reply(call_id, value))
+
+    def _lose(self, rank: int, fate: str) -> None:
+        self._stoppers.submit(self._hosts.pop(rank).stop, patient=False)
+        if not self._hosts:
+            raise EngineError(f"Replica {rank}, the last, has stopped. {fate}")
+        reason = f"Replica {rank} has stopped. {fate}"
+        logger.error("%s %d of %d still serve.", reason, len(self._hosts), len(self._figures))
+        self._front.send(ReplicaChanged(rank, loss=reason))
+        last = self._figures[rank]
+        totals = LoopFigures(num_steps=last.num_steps, num_retractions=last.num_retractions)
+        self._report(rank, dataclasses.replace(totals, is_lost=True))
+        if ids := self._placement.remove(rank):
+            ending = Ending("error", reason)
+            self._front.send(Outputs([Progress(id_, [], ending=ending) for id_ in ids]))
+        for call_id in tuple(self._calls):
+            self._settle(call_id)
