@@ -71,18 +71,11 @@ def test_the_answer_marker_comes_ahead_of_the_grammar(path):
     assert feed(guide, [*path, END])[-5] == {ord(">")}
 
 
-def test_drafts_across_the_end_of_thinking_are_checked_once_and_can_be_undone():
+def test_the_grammar_follows_a_forced_end_of_thinking():
     path = [*b"<t>hm", CLOSE, *b"{aa}", END]
     guide = new_guide(start=b"<t>", budget=2)
     masks = feed(guide, path)
     assert masks[5:8] == [{CLOSE}, {ord("{")}, {ord("a")}]
-    for count in range(1, len(path) + 1):
-        guide.rollback(count)
-        assert feed(guide, path[-count:-1]) == masks[-count:-1]
-        guide.rollback(count - 1)
-        assert feed(guide, path[-count:]) == masks[-count:]
-    guide.rollback(4)
-    assert not guide.advance(ord("{"))
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,10 @@ class Matcher(ABC):
 
     @abstractmethod
     def rollback(self, num_tokens: int) -> None:
-        """Undo the last calls of `advance`: any number, the end token's included."""
+        """Undo the last calls of `advance`: any number, the end token's included.
+
+        Core's own verification of drafts never needs to.
+        """
 
 
 class GrammarBackend(ABC):

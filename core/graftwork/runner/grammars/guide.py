@@ -30,14 +30,9 @@ class Guide:
         self._stop_ids = stop_ids
         self._compiled = compiled
         self._vocabulary = vocabulary
-        self._reset()
-
-    def _reset(self) -> None:
-        thinking = self._spec.thinking
-        self._token_ids: list[int] = []
-        self._num_plain = 0
-        """How many of the last tokens concerned the matcher alone."""
+        self._num_tokens = 0
         self.has_ended = False
+        thinking = spec.thinking
         self._opening: tuple[int, ...] = thinking.start_ids if thinking else ()
         """What is left of the start marker, while the model may still be writing it."""
         self._begun = 0
@@ -67,7 +62,7 @@ class Guide:
         else:
             assert self._compiled
             mask &= self._compiled.usable
-            is_early = len(self._token_ids) < self._spec.min_new_tokens
+            is_early = self._num_tokens < self._spec.min_new_tokens
             is_complete = allows(mask, self._vocabulary.end_id)
             if is_early:
                 ban(mask, self._stop_ids)
@@ -78,8 +73,7 @@ class Guide:
 
     def advance(self, token_id: int) -> bool:
         """Take a token, and tell whether it was allowed."""
-        self._token_ids.append(token_id)
-        self._num_plain = 0 if self._opening or not self.matcher else self._num_plain + 1
+        self._num_tokens += 1
         if self._opening:
             if token_id == self._opening[0]:
                 self._open(token_id)
@@ -89,17 +83,6 @@ class Guide:
             self._think(token_id)
             return True
         return self._answer(token_id)
-
-    def rollback(self, num_tokens: int) -> None:
-        """Undo the last calls of `advance`, all of which allowed their token."""
-        kept = self._token_ids[: len(self._token_ids) - num_tokens]
-        if self._matcher and num_tokens <= self._num_plain and not self.has_ended:
-            self._matcher.rollback(num_tokens)
-            self._token_ids, self._num_plain = kept, self._num_plain - num_tokens
-            return
-        self._reset()
-        for token_id in kept:
-            self.advance(token_id)
 
     def _start_answer(self) -> None:
         self._thoughts: int | None = None
