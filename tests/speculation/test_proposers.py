@@ -1,21 +1,24 @@
 """Our proposers: what they draft, and that it changes nothing."""
 
+import json
 import logging
 import random
 from array import array
+from pathlib import Path
 
 import pytest
+import torch
 
 from graftwork import Engine
 from graftwork.api import ConfigurationError, DraftRequest, ProposerContext
 from graftwork.registry import Setup
 from graftwork.testing import ProposerContract
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import TINY, edit_weights, write_checkpoint
 from tests.support.deferred import Deferred
 from tests.support.engines import GREEDY, assert_at_rest, small_engine, state
 from tests.support.parity import check_greedy
 from tests.support.reference import Reference
-from tests.support.speculation import PINNED, Spy, count_drafts, write_near_copy
+from tests.support.speculation import PINNED, ReferenceHead, Spy, count_drafts, write_near_copy
 
 HEADS = ["EAGLE", "EAGLE3"]
 PROPOSERS = ["NGRAM", "STANDALONE", *HEADS]
@@ -95,6 +98,53 @@ def test_a_head_drafts_as_its_reference_does_from_cached_pages_too(tame, head, n
     assert len(spy.seen) >= 10
     for text, drafts in spy.seen:
         assert drafts == trained.reference.draft(text, len(drafts))
+
+
+@pytest.mark.parametrize(
+    ("layout", "switches"),
+    [
+        ("speculators", ["norm_before_residual", "norm_before_fc"]),
+        ("without a head", ["fc_norm", "norm_output"]),
+    ],
+)
+def test_other_published_layouts_of_eagle3(tame, tmp_path, layout, switches):
+    reference = ReferenceHead(tame, third=True, taps=[1, 4, 5], switches=switches)
+    for name, weight in reference.named_parameters():
+        if "norm" in name:
+            weight.data = torch.rand_like(weight) * 2
+    if layout == "without a head":
+        del reference.lm_head
+    config = json.loads(Path(reference.save(tmp_path), "config.json").read_text())
+    if layout == "speculators":
+        outer = {key: config.pop(key) for key in ("draft_vocab_size", *switches)}
+        outer |= {"architectures": ["Eagle3Speculator"], "target_hidden_size": None}
+        outer["eagle_aux_hidden_state_layer_ids"] = [1, 4, 5]
+        config = outer | {"transformer_layer_config": config}
+        edit_weights(tmp_path, lambda s: {k.replace("midlayer", "layers.0"): s[k] for k in s})
+    else:
+        config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 3, 4]}
+        config["rope_scaling"] = {"type": "mrope", "mrope_section": [2, 3, 3]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    spy, options = Spy("EAGLE3"), PINNED | {"speculative_draft_model_path": str(tmp_path)}
+    with small_engine(tame, plugins=[spy], speculative_algorithm="spy", **options) as engine:
+        generate(engine, 6, (0, 0))
+    assert len(spy.seen) >= 10
+    for text, drafts in spy.seen:
+        assert drafts == reference.draft(text, len(drafts))
+
+
+def test_only_eagle3_may_be_narrower_than_its_target(tame, expected, tmp_path):
+    config = TINY | {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
+    config |= {"hidden_size": 32, "target_hidden_size": TINY["hidden_size"], "eagle_config": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = PINNED | {"speculative_draft_model_path": str(tmp_path)}
+    options["speculative_draft_load_format"] = "dummy"
+    with pytest.raises(ConfigurationError, match="a target with a hidden_size of 32"):
+        small_engine(tame, speculative_algorithm="EAGLE", **options)
+    with small_engine(tame, speculative_algorithm="EAGLE3", **options) as engine:
+        results = generate(engine, 4)
+    assert outputs(results) == [ids[:4] for ids in expected]
+    assert sum(count_drafts(results))
 
 
 @pytest.mark.parametrize("name", HEADS)

@@ -80,13 +80,17 @@ def write_tame_target(path, **overrides):
 
 
 class ReferenceHead(torch.nn.Module):
-    """EAGLE, or with `third` EAGLE-3. Its parameters have the names of the published heads."""
+    """EAGLE, or with `third` EAGLE-3. Its parameters have the names of the published heads.
 
-    def __init__(self, target_path, third):
+    `taps` are the layers whose inputs EAGLE-3 reads. `switches` name the norms of its later kinds.
+    """
+
+    def __init__(self, target_path, third, taps=None, switches=()):
         super().__init__()
         torch.manual_seed(0)
         target = AutoModelForCausalLM.from_pretrained(target_path).requires_grad_(False)
         self.target, self.third = lambda: target, third  # Not a submodule, and so not saved.
+        self.taps, self.switches = taps, dict.fromkeys(switches, True)
         self.values = TINY | {"num_hidden_layers": 1, "architectures": ["LlamaForCausalLM"]}
         config, size = LlamaConfig(**self.values, attn_implementation="sdpa"), TINY["hidden_size"]
         self.rotary = llama.LlamaRotaryEmbedding(config)
@@ -102,12 +106,16 @@ class ReferenceHead(torch.nn.Module):
         self.midlayer, self.fc = layer, torch.nn.Linear(3 * size, size, bias=False)
         self.kept = torch.tensor([i for i in range(TINY["vocab_size"]) if i % 40])
         self.lm_head = torch.nn.Linear(size, len(self.kept), bias=False)
+        if "fc_norm" in switches:
+            self.fc_norm = torch.nn.ModuleList(llama.LlamaRMSNorm(size) for _ in range(3))
+        if "norm_before_fc" in switches:
+            self.input_norm = llama.LlamaRMSNorm(3 * size)
 
     def observe(self, ids):
         """What the head reads of the target, and the target's logits."""
         output = self.target()(ids, output_hidden_states=True)
         states, depth = output.hidden_states, len(output.hidden_states) - 1
-        three = torch.cat([states[2], states[depth // 2], states[depth - 3]], -1)
+        three = torch.cat([states[i] for i in self.taps or (2, depth // 2, depth - 3)], -1)
         return three if self.third else states[-1], output.logits
 
     def forward(self, features, next_ids):
@@ -115,21 +123,31 @@ class ReferenceHead(torch.nn.Module):
         if self.third:
             layer, hidden = self.midlayer, features
             x = torch.cat([layer.input_layernorm(embedded), layer.hidden_norm(features)], -1)
+            if "norm_before_residual" in self.switches:
+                hidden = layer.hidden_norm(features)
         else:
             layer = self.layers[0]
             x = hidden = self.fc(torch.cat([embedded, features], -1))
         angles = self.rotary(x, torch.arange(x.shape[1])[None])
         hidden = hidden + layer.self_attn(x, position_embeddings=angles, attention_mask=None)[0]
-        return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        return self.norm(hidden) if "norm_output" in self.switches else hidden
 
     def features(self, observed):
+        if "fc_norm" in self.switches:
+            parts = zip(self.fc_norm, observed.chunk(3, -1), strict=True)
+            observed = torch.cat([norm(part) for norm, part in parts], -1)
+        if "norm_before_fc" in self.switches:
+            observed = self.input_norm(observed)
         return self.fc(observed) if self.third else observed
 
     def logits(self, hidden):
-        if not self.third:
+        if self.third and "norm_output" not in self.switches:
+            hidden = self.norm(hidden)
+        if not hasattr(self, "lm_head"):
             return self.target().lm_head(hidden)
         logits = hidden.new_full((*hidden.shape[:-1], TINY["vocab_size"]), -1e4)
-        return logits.index_copy(-1, self.kept, self.lm_head(self.norm(hidden)))
+        return logits.index_copy(-1, self.kept, self.lm_head(hidden))
 
     def fit(self, steps):
         """To the target's likeliest token, on random texts."""
@@ -156,11 +174,12 @@ class ReferenceHead(torch.nn.Module):
         return ids[0, len(text) :].tolist()
 
     def save(self, path):
-        tensors, values = dict(self.state_dict()), dict(self.values)
-        if self.third:
+        tensors, values = dict(self.state_dict()), self.values | self.switches
+        if hasattr(self, "lm_head"):
             values["draft_vocab_size"] = len(self.kept)
             tensors["d2t"] = self.kept - torch.arange(len(self.kept))
             tensors["t2d"] = torch.isin(torch.arange(TINY["vocab_size"]), self.kept)
+        if self.third:
             save_file(tensors, Path(path, "model.safetensors"))
         else:
             tensors["embed_tokens.weight"] = self.target().model.embed_tokens.weight.data

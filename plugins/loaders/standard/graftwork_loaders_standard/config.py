@@ -61,8 +61,8 @@ def read_config(files: Files, overrides: Mapping[str, Any]) -> ModelConfig:
 
 def describe(values: dict[str, Any], path: Path, files: Files) -> ModelConfig:
     """`values` has the keys of config.json, and was read from `path`. `files` may add to it."""
-    # A model of several parts keeps its language model's sizes one level down.
-    text = values.get("text_config")
+    # A model of several parts keeps its language model's sizes one level down, as may a draft head.
+    text = values.get("text_config") or values.get("transformer_layer_config")
     flat = {**text, **values} if isinstance(text, dict) else values
     model = _check(_implied(flat) | flat, _Model, path)
     generation = _read_generation(files)

@@ -1,8 +1,8 @@
-"""The heads of EAGLE (Li et al., 2024) and EAGLE-3 (2025), in their authors' checkpoint layouts."""
+"""The heads of EAGLE (Li et al., 2024) and EAGLE-3 (2025), in their published layouts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import torch
@@ -29,10 +29,17 @@ class _Taps(msgspec.Struct, frozen=True):
 
 
 class HeadConfig(LlamaConfig, kw_only=True, frozen=True):
+    rope_aliases: ClassVar[Mapping[str, str]] = {"mrope": "default"}
+
     bias: bool = True
     qkv_bias: bool = False
     draft_vocab_size: Count | None = None
-    eagle_config: _Taps = _Taps()
+    target_hidden_size: Count | None = None
+    eagle_config: _Taps | None = None
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    """Here, unlike in `eagle_config`, the layers whose inputs it was trained on."""
+    norm_before_residual: bool | None = None
+    norm_output: bool | None = None
 
 
 class _Layer:
@@ -83,15 +90,12 @@ class _Head(DraftHead):
                 "Set speculative_algorithm to STANDALONE or NGRAM."
             )
         self.target: Decoder[Any] = target
-        self.config = parse(own.values, HeadConfig, "draft config")
+        values = {**(own.values.get("transformer_layer_config") or {}), **own.values}
+        self.config = parse(values, HeadConfig, "draft config")
         self.hidden_size = self.config.hidden_size
         if own.quantization:
             raise ConfigurationError("The EAGLE head is quantized. Use its plain weights.")
-        if self.hidden_size != target.hidden_size:
-            raise ConfigurationError(
-                f"The EAGLE head has a hidden_size of {self.hidden_size}, and the target "
-                f"{target.hidden_size}. Use a head that was trained for this model."
-            )
+        self._check_width(self.config.target_hidden_size or self.hidden_size)
         self.rotary = build_rotary(context, self.config)
         self._stored = {name.removeprefix("model.") for name in own.stored_tensors()}
         if self._stored and "fc.weight" not in self._stored:
@@ -99,7 +103,7 @@ class _Head(DraftHead):
                 "The draft checkpoint has no fc.weight, so it is no EAGLE head. For a whole "
                 "model, set speculative_algorithm to STANDALONE."
             )
-        is_third = any(name.startswith("midlayer.") for name in self._stored)
+        is_third = any(name.endswith(".hidden_norm.weight") for name in self._stored)
         if self._stored and is_third != isinstance(self, Eagle3):
             name = "EAGLE3" if is_third else "EAGLE"
             raise ConfigurationError(
@@ -110,8 +114,8 @@ class _Head(DraftHead):
         """Published configs don't always say what their checkpoints hold."""
         return name in self._stored if self._stored else by_config
 
-    def norm(self, prefix: str) -> RMSNorm:
-        return RMSNorm(self.context, prefix, self.hidden_size, self.config.rms_norm_eps)
+    def norm(self, prefix: str, size: int | None = None) -> RMSNorm:
+        return RMSNorm(self.context, prefix, size or self.hidden_size, self.config.rms_norm_eps)
 
     def weight_name(self, stored_name: str) -> str | None:
         name = stored_name.removeprefix("model.")
@@ -119,12 +123,20 @@ class _Head(DraftHead):
         is_spare = name == "t2d" or name.endswith("rotary_emb.inv_freq")
         return None if is_spare or (is_targets and name not in self.context.weights) else name
 
+    def _check_width(self, size: int) -> None:
+        if size != self.target.hidden_size:
+            raise ConfigurationError(
+                f"The EAGLE head needs a target with a hidden_size of {size}, and this one has "
+                f"{self.target.hidden_size}. Use a head that was trained for this model."
+            )
+
 
 class Eagle(_Head):
     """Predicts the target's next final state, and so uses the target's embedding and head."""
 
     def __init__(self, context: ModelContext, target: Model) -> None:
         super().__init__(context, target)
+        self._check_width(self.hidden_size)
         size, biased = self.hidden_size, self.stores("fc.bias", self.config.bias)
         self._fc = Linear(self.context, 2 * size, {"fc": size}, bias=biased)
         prefixes = [f"layers.{index}" for index in range(self.config.num_hidden_layers)]
@@ -151,21 +163,27 @@ class Eagle3(_Head):
 
     def __init__(self, context: ModelContext, target: Model) -> None:
         super().__init__(context, target)
-        context, size = self.context, self.hidden_size
+        context, config, size = self.context, self.config, self.hidden_size
         self.tapped_layers = self._choose_layers(target.num_tappable)
-        biased = self.stores("fc.bias", False)
-        self._fc = Linear(context, len(self.tapped_layers) * size, {"fc": size}, bias=biased)
-        has_own = self.stores("embed_tokens.weight", False)
+        count, width = len(self.tapped_layers), self.target.hidden_size
+        apart, jointly = (self.stores(f"{n}.weight", False) for n in ("fc_norm.0", "input_norm"))
+        self._tap_norms = [self.norm(f"fc_norm.{i}", width) for i in range(count) if apart]
+        self._joint_norm = self.norm("input_norm", count * width) if jointly else None
+        self._fc = Linear(context, count * width, {"fc": size}, bias=self.stores("fc.bias", False))
+        has_own = size != width or self.stores("embed_tokens.weight", False)
         self._embedding = (
             Embedding(context, "embed_tokens", size) if has_own else self.target.embedding
         )
-        self._token_norm = self.norm("midlayer.input_layernorm")
-        self._feature_norm = self.norm("midlayer.hidden_norm")
-        self._layer = _Layer(self, "midlayer", 2 * size)
+        layer = "layers.0" if self.stores("layers.0.hidden_norm.weight", False) else "midlayer"
+        self._token_norm = self.norm(f"{layer}.input_layernorm")
+        self._feature_norm = self.norm(f"{layer}.hidden_norm")
+        self._layer = _Layer(self, layer, 2 * size)
         self._final_norm = self.norm("norm")
-        self._num_scored = self.config.draft_vocab_size or context.config.vocab_size
+        self._num_scored = config.draft_vocab_size or context.config.vocab_size
         narrow = replace(context, config=replace(context.config, vocab_size=self._num_scored))
-        self._head = LogitsHead(narrow, "lm_head", size)
+        could_borrow = (self._num_scored, size) == (context.config.vocab_size, width)
+        has_own = not could_borrow or self.stores("lm_head.weight", True)
+        self._head = LogitsHead(narrow, "lm_head", size) if has_own else self.target.head
         self._target_ids = torch.arange(self._num_scored, device=context.device)
         if self.stores("d2t", self._num_scored != context.config.vocab_size):
             context.weights["d2t"] = self._target_ids
@@ -174,22 +192,28 @@ class Eagle3(_Head):
             raise ConfigurationError("The EAGLE3 head has a draft_vocab_size, but lacks its d2t.")
 
     def features(self, tapped: Sequence[Tensor], final: Tensor) -> Tensor:
-        return self._fc(torch.cat(list(tapped), 1))
+        if self._tap_norms:
+            tapped = [norm(states) for norm, states in zip(self._tap_norms, tapped, strict=True)]
+        joined = torch.cat(list(tapped), 1)
+        return self._fc(self._joint_norm(joined) if self._joint_norm else joined)
 
     def forward(self, batch: Batch) -> Tensor:
         assert batch.features is not None
         tokens = self._token_norm(self._embedding(batch.token_ids))
-        both = torch.cat([tokens, self._feature_norm(batch.features)], 1)
-        return self._layer(both, batch.features, batch)
+        normed = self._feature_norm(batch.features)
+        residual = normed if self.config.norm_before_residual else batch.features
+        hidden = self._layer(torch.cat([tokens, normed], 1), residual, batch)
+        return self._final_norm(hidden) if self.config.norm_output else hidden
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         scores = out.new_empty(len(hidden), self._num_scored)
-        self._head(self._final_norm(hidden), scores)
+        self._head(hidden if self.config.norm_output else self._final_norm(hidden), scores)
         out.fill_(-torch.inf).index_copy_(1, self._target_ids, scores)
 
     def _choose_layers(self, depth: int) -> list[int]:
-        outputs = self.config.eagle_config.eagle_aux_hidden_state_layer_ids
-        layers = [index + 1 for index in outputs] if outputs else [2, depth // 2, depth - 3]
+        outputs = (self.config.eagle_config or _Taps()).eagle_aux_hidden_state_layer_ids or ()
+        stated = [index + 1 for index in outputs] or self.config.eagle_aux_hidden_state_layer_ids
+        layers = stated or [2, depth // 2, depth - 3]
         if not all(0 <= layer < depth for layer in layers):
             raise ConfigurationError(
                 f"The EAGLE3 head reads the inputs of layers {layers}, but the target has {depth} "
