@@ -115,6 +115,26 @@ def test_an_older_format_and_a_byte_order_mark_are_read(engine, mixed, tmp_path)
         engine.generate(input_ids=[PROMPT] * 2, sampling_params=GREEDY, lora_path=[None, "é: 1"])
 
 
+def test_notes_of_trainers_and_untrained_modules_change_nothing(engine, mixed, tmp_path):
+    def with_tower(b):
+        prefix = "base_model.model.model.vision_tower.encoder.layers.0.self_attn.q_proj"
+        tower = {f"{prefix}.lora_A.weight": torch.ones(8, 4), f"{prefix}.lora_B.weight": b}
+        return altered(mixed["all"].path, tmp_path, lambda stored: stored | tower, **notes)
+
+    notes = {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True}
+    notes |= {"merge_weights": True, "corda_config": {"corda_method": "ipm"}}
+    assert "vision_tower" in refusal(engine, with_tower(torch.eye(4, 8)))
+    assert engine.load_lora_adapter("a", with_tower(torch.zeros(4, 8))).error_message == ""
+    check_mixed(engine, {"a": mixed["all"]}, [PROMPT], 2)
+    assert engine.unload_lora_adapter("a").success
+
+
+@pytest.mark.parametrize("name", ["", " a", "a\nb", "\ud800", "a" * 1025])
+def test_a_name_that_requests_could_not_give_is_refused(engine, mixed, name):
+    result = engine.load_lora_adapter(name, mixed["all"].path)
+    assert (result.loaded_adapters, "lora_name" in result.error_message) == ({}, True)
+
+
 def test_each_form_of_lora_paths(tiny_llama, mixed, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     cached, commit = tmp_path / "models--acme--tuned", "a" * 40

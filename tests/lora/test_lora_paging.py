@@ -190,3 +190,30 @@ def test_slow_and_changed_files_hold_up_nobody_else(
         with pytest.raises(RequestError, match="'a' have changed"):
             evicted.result(30)
         check_mixed(engine, {"b": mixed["layer"], "c": mixed["all"]}, [PROMPT], 2)
+
+
+def test_an_adapter_is_read_again_from_where_it_was_and_behind_no_load(
+    tiny_llama, mixed, tmp_path, monkeypatch, threads
+):
+    (latest := tmp_path / "latest").symlink_to(mixed["all"].path)
+    reads, arrived, open_now = threading.Semaphore(0), threading.Event(), reading.open_adapter
+
+    def open_slowly(folder):
+        if folder.name == "rslora":
+            reads.release()
+            assert arrived.wait(30)
+        return open_now(folder)
+
+    monkeypatch.setattr(reading, "open_adapter", open_slowly)
+    options = {"max_loras_per_batch": 1, "max_loaded_loras": 1, "skip_tokenizer_init": True}
+    options |= {"lora_paths": {"a": latest, "b": mixed["layer"].path}, "max_lora_rank": 16}
+    with small_engine(tiny_llama, **options) as engine:
+        ask(engine, "b")
+        latest.unlink()
+        latest.symlink_to(mixed["layer"].path)
+        loads = [threads.submit(engine.load_lora_adapter, n, mixed["rslora"].path) for n in "wxyz"]
+        assert all(reads.acquire(timeout=30) for _ in loads)
+        result = threads.submit(ask, engine, "a", **LOGPROBS).result(20)
+        arrived.set()
+        assert all(load.result(30).success for load in loads)
+    mixed["all"].assert_matches(PROMPT, result)

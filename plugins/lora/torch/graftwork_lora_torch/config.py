@@ -14,10 +14,12 @@ _Rank = Annotated[int, msgspec.Meta(ge=1)]
 # They matter only to training, or to a setting that is refused. The matrices of a `fan_in_fan_out`
 # module are stored like any other's.
 _HARMLESS = {
-    "auto_mapping", "base_model_name_or_path", "eva_config", "fan_in_fan_out", "inference_mode",
-    "layers_pattern", "loftq_config", "lora_dropout", "megatron_core", "peft_version",
-    "qalora_group_size", "revision", "runtime_config", "task_type",
+    "astra_config", "auto_mapping", "base_model_name_or_path", "corda_config", "eva_config",
+    "fan_in_fan_out", "inference_mode", "layers_pattern", "loftq_config", "lora_dropout",
+    "lora_ga_config", "megatron_core", "merge_weights", "peft_version", "qalora_group_size",
+    "revision", "runtime_config", "task_type",
 }  # fmt: skip
+_TRAINERS_NOTES = "unsloth_"
 # The others, such as PiSSA's, move part of the base weights into the adapter.
 _PLAIN_STARTS = ("gaussian", "eva", "orthogonal")
 
@@ -68,7 +70,8 @@ def parse_config(text: bytes) -> tuple[Config, list[str]]:
         raise RequestError(f"Its peft_type is {config.peft_type}, and only LORA is supported.")
     known = _HARMLESS.union(Config.__struct_fields__)
     # A setting that is new to us may change the maths as well as one that we know to.
-    refused = [name for name, value in values.items() if value and name not in known]
+    unknown = (name for name, value in values.items() if value and name not in known)
+    refused = [name for name in unknown if not name.startswith(_TRAINERS_NOTES)]
     if config.bias != "none":
         refused.append(f"bias={config.bias}")
     if isinstance(start := config.init_lora_weights, str) and start.lower() not in _PLAIN_STARTS:

@@ -14,11 +14,14 @@ _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-def open_adapter(path: str, download_dir: str | None) -> tuple[bytes, dict[str, Tensor]]:
-    """The text of its config, and its tensors."""
+def find_adapter(path: str, download_dir: str | None) -> Path:
+    """The directory, which stays the same when a link or the Hub's branch moves on."""
     folder = Path(path).expanduser()
-    if not folder.exists():
-        folder = _download(path, download_dir)
+    return (folder if folder.exists() else _download(path, download_dir)).resolve()
+
+
+def open_adapter(folder: Path) -> tuple[bytes, dict[str, Tensor]]:
+    """The text of its config, and its tensors."""
     config = folder / _CONFIG
     weights = next(filter(Path.is_file, (folder / name for name in _WEIGHTS)), None)
     if not (config.is_file() and weights):

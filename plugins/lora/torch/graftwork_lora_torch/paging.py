@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
+from pathlib import Path
 
 from graftwork.api import QueueView, RequestError, SlotChange
 from graftwork_lora_torch.device import PIECE_BYTES, Slots
@@ -22,6 +23,8 @@ _PATIENCE = 4
 class Adapter:
     name: str
     path: str
+    """As the user gave it."""
+    folder: Path
     pinned: bool
     digest: str
     contents: Contents | None

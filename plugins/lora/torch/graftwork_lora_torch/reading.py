@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,13 +14,14 @@ from torch import Tensor
 from graftwork.api import RequestError
 from graftwork.layers import Embedding, Linear
 from graftwork_lora_torch.config import Config, parse_config
-from graftwork_lora_torch.files import open_adapter
+from graftwork_lora_torch.files import find_adapter, open_adapter
 from graftwork_lora_torch.targets import Target, Targets
 
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)\."
     r"(?:lora_(?P<half>[AB])\.weight|lora_embedding_(?P<embedding_half>[AB])|(?:base_layer\.)?weight)"
 )
+_MATRICES = (".lora_A.weight", ".lora_B.weight")
 _NAMES_SHOWN = 5
 
 
@@ -55,16 +57,17 @@ class Reader:
     download_dir: str | None
     max_rank: int
 
-    def read(self, path: str) -> tuple[Contents, list[BaseCopy]]:
+    def read(self, path: str) -> tuple[Path, Contents, list[BaseCopy]]:
         try:
-            return self._read(path)
+            folder = find_adapter(path, self.download_dir)
+            return folder, *self._read(folder)
         except Exception as error:
             known = isinstance(error, RequestError)
             cause = error if known else f"Reading it failed with {type(error).__name__}: {error}"
             raise RequestError(f"The adapter at {path} can't be loaded. {cause}") from None
 
-    def _read(self, path: str) -> tuple[Contents, list[BaseCopy]]:
-        text, tensors = open_adapter(path, self.download_dir)
+    def _read(self, folder: Path) -> tuple[Contents, list[BaseCopy]]:
+        text, tensors = open_adapter(folder)
         config, refused = parse_config(text)
         halves, copies, left_over = self._sort(config, tensors)
         if config.ensure_weight_tying and any(not isinstance(t.layer, Linear) for t in halves):
@@ -95,7 +98,7 @@ class Reader:
         for name, tensor in tensors.items():
             key = _KEY.fullmatch(name)
             if not (key and (target := self.targets.find(key["module"]))):
-                left_over.append(name)
+                left_over += [] if _is_untrained(name, tensors) else [name]
                 continue
             half = key["embedding_half" if isinstance(target.layer, Embedding) else "half"]
             if half and config.adapts(key["module"]) and half not in halves.get(target, ()):
@@ -157,6 +160,12 @@ class Reader:
         digest = hashlib.sha256(table.data)
         digest.update(data.data)
         return Contents(data, table, digest.hexdigest())
+
+
+def _is_untrained(name: str, tensors: dict[str, Tensor]) -> bool:
+    """B starts as zeros. In a vision tower it stays so when the training has only text."""
+    b = tensors.get(name.replace(".lora_A.", ".lora_B.")) if name.endswith(_MATRICES) else None
+    return b is not None and not b.any()
 
 
 def _as_bytes(tensor: Tensor) -> NDArray[np.uint8]:

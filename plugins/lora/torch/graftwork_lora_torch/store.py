@@ -39,7 +39,9 @@ class AdapterStore(AdapterBackend):
         self.targets = Targets(context.model, options.lora_target_modules)
         limit = options.max_lora_rank or MAX_RANK
         self._reader = Reader(self.targets, dtype, context.download_dir, limit)
-        self._threads = ThreadPoolExecutor(_READERS, "graftwork-lora")
+        # Apart, so that no request waits behind a download.
+        self._loaders = ThreadPoolExecutor(_READERS, "graftwork-lora")
+        self._rereaders = ThreadPoolExecutor(_READERS, "graftwork-lora")
         self._named: dict[str, Adapter] = {}
         self._loading: dict[str, bool] = {}
         """Whether each is to be pinned."""
@@ -108,7 +110,8 @@ class AdapterStore(AdapterBackend):
         self._pager.restore()
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._loaders, self._rereaders):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def _find(self, name: str) -> Adapter:
         if name not in self._named:
@@ -139,20 +142,21 @@ class AdapterStore(AdapterBackend):
         self._check_place(name, pinned)
         self._loading[name] = pinned
         try:
-            reading = self._threads.submit(self._reader.read, path)
+            reading = self._loaders.submit(self._reader.read, path)
             yield None
             while not reading.done():
                 yield reading
-            contents, copies = reading.result()
+            folder, contents, copies = reading.result()
             for copy in copies:
                 yield from compare_with_base(self.context.platform, copy)
-            self._named[name] = Adapter(name, path, pinned, contents.digest, contents)
+            self._named[name] = Adapter(name, path, folder, pinned, contents.digest, contents)
         finally:
             del self._loading[name]
 
     def _check_place(self, name: str, pinned: bool) -> None:
-        if not name.isprintable():
-            raise RequestError("lora_name must be printable text.")
+        # A request's `model` is stripped, and would then name another adapter.
+        if not name.isprintable() or name != name.strip():
+            raise RequestError("lora_name must be printable text, with no space at either end.")
         if name in self._named or name in self._loading:
             raise RequestError(f"An adapter is already named {name!r}. Unload it first.")
         others = {*self._named.values(), *self._used_by.values()} if pinned else ()
@@ -165,7 +169,7 @@ class AdapterStore(AdapterBackend):
 
     def _reread(self, adapter: Adapter) -> Future[Contents]:
         def read() -> Contents:
-            contents, _ = self._reader.read(adapter.path)
+            _, contents, _ = self._reader.read(str(adapter.folder))
             if contents.digest != adapter.digest:
                 raise RequestError(
                     f"The files of the adapter {adapter.name!r} have changed since it was loaded. "
@@ -173,7 +177,7 @@ class AdapterStore(AdapterBackend):
                 )
             return contents
 
-        return self._threads.submit(read)
+        return self._rereaders.submit(read)
 
     def _trim_host(self) -> None:
         if not (limit := self._options.max_loaded_loras):
