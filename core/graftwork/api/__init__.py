@@ -15,6 +15,7 @@ from graftwork.api.attention import (
 from graftwork.api.balancing import Arrival, Balancer, BalancerContext, ReplicaLoad
 from graftwork.api.cache import CacheContext, CacheKey, PrefixCache, PrefixMatch
 from graftwork.api.commands import Command, CommandContext, CommandProvider, LoadedModel
+from graftwork.api.distributed import Launcher, LauncherContext, Ranks, Rendezvous
 from graftwork.api.errors import ConfigurationError, EngineError, OverloadedError, RequestError
 from graftwork.api.grammar import (
     Grammar,
@@ -96,6 +97,10 @@ from graftwork.api.text import (
 from graftwork.api.urls import without_credentials
 
 __all__ = [
+    "Launcher",
+    "LauncherContext",
+    "Ranks",
+    "Rendezvous",
     "API_VERSION",
     "AdapterBackend",
     "AdapterContext",

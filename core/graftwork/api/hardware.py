@@ -82,6 +82,8 @@ class Platform(ABC):
     device: torch.device
     defaults: PlatformDefaults = PlatformDefaults()
     recorder: Recorder | None = None
+    collectives: str = "gloo"
+    """The backend of `torch.distributed` for ranks that each have a device of their own."""
 
     def __init__(self, context: PlatformContext) -> None:
         self.context = context

@@ -107,6 +107,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_launchers(self) -> Iterable[Provider]:
+        """`Launcher` classes, named by `rank_launcher`."""
+        return ()
+
+    @hookspec
     def graftwork_middleware(self) -> Iterable[Provider]:
         """`Middleware` classes, which see each request first, in the order of `middleware`."""
         return ()

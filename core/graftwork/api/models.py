@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from graftwork.api.attention import AttentionSpec, LayerKV
+    from graftwork.api.distributed import Ranks
     from graftwork.api.kernels import Kernels
     from graftwork.api.loading import ModelConfig
     from graftwork.api.media import ImageEncoder
@@ -54,6 +55,8 @@ class ModelContext(Context):
     is_embedding: bool = False
     """The final hidden states are pooled, and `logits` is never called."""
     quantization: Quantization | None = None
+    ranks: Ranks | None = None
+    """Set if the model is split over several. Only one with `SHARDING` gets any."""
     takes_images: bool = True
     """If false, a model with a vision tower leaves it out, and skips its weights."""
     offload: Callable[[Sequence[int], torch.dtype], Tensor | None] | None = None
@@ -71,7 +74,7 @@ class ModelContext(Context):
     conversions: dict[str, Conversion] = field(default_factory=dict)
     """Filled in by the layers: the checkpoint names that take more than a copy.
 
-    One that is also in `weights` must have that weight's shape.
+    One that is also in `weights` must have that weight's shape, or that of which it is a share.
     """
 
     def empty_matrix(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -42,6 +42,8 @@ class Capability(StrEnum):
     """Models: has its matrices from `graftwork.layers`, and can be built on the meta device."""
     ADAPTERS = "adapters"
     """Models: calls its layers or runs them in blocks, unless they aren't `adaptable`."""
+    SHARDING = "sharding"
+    """Models: gives its layers the shares from `split` and `split_heads`."""
     PRIORITIES = "priorities"
     """Policy: offers requests of a higher `rank` first."""
     BOOTSTRAP_ROOMS = "bootstrap_rooms"

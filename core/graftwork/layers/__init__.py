@@ -23,8 +23,13 @@ from graftwork.layers.parts import (
     parameter,
 )
 from graftwork.layers.pool import store_in_pool
+from graftwork.layers.shares import Heads, Share, split, split_heads
 
 __all__ = [
+    "Heads",
+    "Share",
+    "split",
+    "split_heads",
     "AttentionInput",
     "Block",
     "Embedding",

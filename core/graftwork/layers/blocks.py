@@ -12,14 +12,16 @@ from graftwork.layers.parts import Linear, RMSNorm, Rotary
 class Block:
     """Call `run`: it is a provider's fused code if one has claimed the block, else `run_by_ops`.
 
-    Fused code knows of no `delta`, so an adapter backend replaces `run` where it sets one.
+    Fused code knows of no `delta`, so an adapter backend replaces `run` where it sets one. Nor
+    does it know of ranks, so a block that sums over them is not offered.
     """
 
     run_by_ops: Callable[..., Tensor]
 
-    def __init__(self, context: ModelContext) -> None:
+    def __init__(self, context: ModelContext, *, reduces: bool = False) -> None:
         self._kernels = context.kernels
-        offered = all(part.is_simple for part in vars(self).values() if isinstance(part, Linear))
+        linears = (part for part in vars(self).values() if isinstance(part, Linear))
+        offered = not reduces and all(linear.is_simple for linear in linears)
         self.run = (context.kernels.claim(self) if offered else None) or self.run_by_ops
         context.adaptable.append(self)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,8 +10,10 @@ from torch import Tensor
 from graftwork.api import Conversion, Experts, Matrix, ModelContext, Packing, Recipe, Routing
 from graftwork.layers import matrices
 from graftwork.layers.blocks import Block
+from graftwork.layers.cuts import Cut
 from graftwork.layers.matrices import Weight
 from graftwork.layers.parts import Linear, RMSNorm
+from graftwork.layers.shares import Share, split
 
 logger = logging.getLogger("graftwork")
 
@@ -31,27 +34,31 @@ def stack_experts(
 
     Given the `names` of the gate, up and down projections, they may also be stored one at a time,
     as `{prefix}.{index}.{name}.weight`. A stack may have its last two dimensions `transposed`, and
-    its gate and up rows `interleaved`.
+    its gate and up rows `interleaved`. Each rank holds its `split` of every expert's `inner`.
     """
+    own, full = split(context, inner, "The experts' intermediate size"), Share.of(hidden)
 
-    def stack(name: str, rows: int, inputs: int, each: Sequence[str], mixed: bool) -> Weight:
-        whole = Matrix(name=f"{prefix}.{name}", shape=(count, rows, inputs), transposed=transposed)
+    def stack(name: str, rows: list[Share], inputs: Share, each: Sequence[str], mixed: bool) -> Weight:
+        all_rows, shape = sum(rows[1:], rows[0]), (rows[0].whole, inputs.whole)
+        stacked = count, all_rows.whole, inputs.whole
+        whole = Matrix(name=f"{prefix}.{name}", shape=stacked, transposed=transposed)
         parts = [
-            Matrix(name=f"{prefix}.{index}.{part}.weight", shape=(rows // len(each), inputs))
+            Cut(Matrix(name=f"{prefix}.{index}.{part}.weight", shape=shape), rows[0], inputs)
             for index in range(count)
             for part in each
         ]
-        return _stack(context, whole, parts, mixed)
+        return _stack(context, Cut(whole, all_rows, inputs), parts, mixed)
 
     return Experts(
-        gate_up=stack("gate_up_proj", 2 * inner, hidden, names[:2] if names else (), interleaved),
-        down=stack("down_proj", hidden, inner, names[2:] if names else (), False),
+        gate_up=stack("gate_up_proj", [own, own], full, names[:2] if names else (), interleaved),
+        down=stack("down_proj", [full], own, names[2:] if names else (), False),
         activation=activation,
     )
 
 
-def _stack(context: ModelContext, whole: Matrix, parts: list[Matrix], interleaved: bool) -> Weight:
-    recipe, *recipes = (matrices.recipe_for(context, matrix) for matrix in (whole, *parts))
+def _stack(context: ModelContext, whole: Cut, parts: list[Cut], interleaved: bool) -> Weight:
+    stored_as = whole.matrix
+    recipe, *recipes = (matrices.recipe_for(context, cut.matrix) for cut in (whole, *parts))
     packing = _common_packing(whole, [recipe] if recipe or not parts else recipes)
     stacked = matrices.allocate(context, packing, whole.shape)
 
@@ -64,10 +71,11 @@ def _stack(context: ModelContext, whole: Matrix, parts: list[Matrix], interleave
     def divide(made: Weight) -> list[Tensor]:
         if interleaved:
             made = _gates_first(made) if isinstance(made, Tensor) else made.map_rows(_gates_first)
+        made = matrices.part_for(stacked, whole, made)
         return [value for piece in pieces(made) for value in matrices.tensors_like(stacked, piece)]
 
     def divide_plain(stored: Tensor) -> list[Tensor]:
-        if not whole.transposed:
+        if not stored_as.transposed:
             return divide(stored)
         values = divide(stored.mT)
         # Without parts, the one weight is a view of the stack that is transposed as well.
@@ -75,20 +83,21 @@ def _stack(context: ModelContext, whole: Matrix, parts: list[Matrix], interleave
 
     names: list[str] = []
     places = zip(parts or [whole], recipes or [recipe], pieces(stacked), strict=True)
-    for matrix, own, place in places:
-        matrices.declare(context, matrix, own, place)
-        names += matrices.tensors_of(matrix.name, place)
+    for cut, own, place in places:
+        matrices.declare(context, cut, own, place)
+        names += matrices.tensors_of(cut.matrix.name, place)
     if recipe:
         matrices.follow(context, recipe, names, divide)
     elif not packing:
-        context.conversions[whole.name] = Conversion(whole.plain_shape, names, divide_plain)
+        context.conversions[stored_as.name] = Conversion(stored_as.plain_shape, names, divide_plain)
     return stacked
 
 
-def _common_packing(whole: Matrix, recipes: Sequence[Recipe | None]) -> Packing | None:
+def _common_packing(whole: Cut, recipes: Sequence[Recipe | None]) -> Packing | None:
     packing, *others = {matrices.packing_of(whole, recipe) for recipe in recipes}
     if others or (packing and packing.reordered):
-        logger.warning("The experts of %s are not packed alike, so they are unpacked.", whole.name)
+        name = whole.matrix.name
+        logger.warning("The experts of %s are not packed alike, so they are unpacked.", name)
         return None
     return packing
 
@@ -115,8 +124,11 @@ class MixtureOfExperts(Block):
         self.norm = norm
         self.router = router
         self.routing = routing
-        self.experts = experts
-        super().__init__(context)
+        self._ranks = context.ranks
+        # The ranks' results are summed, so only one of them adds the bias.
+        adds_bias = not (self._ranks and self._ranks.rank)
+        self.experts = experts if adds_bias else replace(experts, down_bias=None)
+        super().__init__(context, reduces=bool(self._ranks))
 
     def run_by_ops(self, hidden: Tensor) -> Tensor:
         x, router = self.norm(hidden), self.router
@@ -125,4 +137,7 @@ class MixtureOfExperts(Block):
         if router.bias is not None:
             logits.add_(router.bias)
         ids, weights = self._kernels.route(logits, self.routing)
-        return hidden.add_(self._kernels.experts(x, ids, weights, self.experts))
+        result = self._kernels.experts(x, ids, weights, self.experts)
+        if self._ranks:
+            self._ranks.all_reduce(result := result.contiguous())
+        return hidden.add_(result)

@@ -8,27 +8,28 @@ import torch
 from torch import Tensor
 
 from graftwork.api import Conversion, Matrix, ModelContext, Packed, Packing, Recipe
+from graftwork.layers.cuts import Cut
 
 Weight = Tensor | Packed
 
 
-def stack_rows(context: ModelContext, matrices: Sequence[Matrix]) -> list[Weight]:
+def stack_rows(context: ModelContext, cuts: Sequence[Cut]) -> list[Weight]:
     """The matrices one above another, in one weight for each run of those that are packed alike."""
 
-    def kind(pair: tuple[Matrix, Recipe | None]) -> tuple[Packing | None, str]:
+    def kind(pair: tuple[Cut, Recipe | None]) -> tuple[Packing | None, str]:
         packing = packing_of(*pair)
-        return packing, pair[0].name if packing and packing.reordered else ""
+        return packing, pair[0].matrix.name if packing and packing.reordered else ""
 
     weights = []
-    for (packing, _), group in groupby(((m, recipe_for(context, m)) for m in matrices), kind):
+    for (packing, _), group in groupby(((c, recipe_for(context, c.matrix)) for c in cuts), kind):
         run, start = list(group), 0
-        shape = sum(matrix.shape[0] for matrix, _ in run), matrices[0].shape[1]
+        shape = sum(cut.rows.size for cut, _ in run), cuts[0].inputs.size
         # Only layers' weights are offloaded.
-        place = replace(context, offload=None) if matrices[0].role == "vocabulary" else context
+        place = replace(context, offload=None) if cuts[0].matrix.role == "vocabulary" else context
         weights.append(allocate(place, packing, shape))
-        for matrix, recipe in run:
-            declare(context, matrix, recipe, weights[-1][start : start + matrix.shape[0]])
-            start += matrix.shape[0]
+        for cut, recipe in run:
+            declare(context, cut, recipe, weights[-1][start : start + cut.rows.size])
+            start += cut.rows.size
     return weights
 
 
@@ -36,13 +37,16 @@ def recipe_for(context: ModelContext, matrix: Matrix) -> Recipe | None:
     return context.quantization.recipe(matrix) if context.quantization else None
 
 
-def packing_of(matrix: Matrix, recipe: Recipe | None) -> Packing | None:
+def packing_of(cut: Cut, recipe: Recipe | None) -> Packing | None:
     """None if it comes plain, or must be unpacked since kernels can't take it."""
+    matrix = cut.matrix
     if not (recipe and recipe.packing) or matrix.role == "plain":
         return None
     packing = recipe.packing
     fits = matrix.shape[-1] % 32 == 0 and packing.group % 16 == 0
-    return packing if fits and not (packing.reordered and matrix.role == "vocabulary") else None
+    if not fits or (packing.reordered and matrix.role == "vocabulary"):
+        return None
+    return cut.packing(packing)
 
 
 def allocate(context: ModelContext, packing: Packing | None, shape: Sequence[int]) -> Weight:
@@ -61,17 +65,36 @@ def allocate(context: ModelContext, packing: Packing | None, shape: Sequence[int
     )
 
 
-def declare(context: ModelContext, matrix: Matrix, recipe: Recipe | None, place: Weight) -> None:
-    """`place` is what `matrix` is loaded into."""
+def declare(context: ModelContext, cut: Cut, recipe: Recipe | None, place: Weight) -> None:
+    """`place` is what `cut` is loaded into."""
+    matrix = cut.matrix
     if not recipe and isinstance(place, Tensor):
         context.weights[matrix.name] = place.mT if matrix.transposed else place
+        if not cut.is_whole:
+            context.conversions[matrix.name] = Conversion(
+                matrix.plain_shape, [matrix.name], lambda stored: [_cut_as_stored(cut, stored)]
+            )
         return
     places = tensors_of(matrix.name, place)
     context.weights.update(places)
     if isinstance(place, Packed):
         context.packed.update(places)
     if recipe:
-        follow(context, recipe, list(places), lambda made: tensors_like(place, made))
+        follow(context, recipe, list(places), lambda made: tensors_like(place, part_for(place, cut, made)))
+
+
+def _cut_as_stored(cut: Cut, stored: Tensor) -> Tensor:
+    return cut.of_plain(stored.mT).mT if cut.matrix.transposed else cut.of_plain(stored)
+
+
+def part_for(place: Weight, cut: Cut, made: Weight) -> Weight:
+    """This rank's part of a whole matrix."""
+    if cut.is_whole:
+        return made
+    if isinstance(made, Packed) and isinstance(place, Packed):
+        return cut.of_packed(made)
+    [plain] = tensors_like(place, made)
+    return cut.of_plain(plain)
 
 
 def follow(

@@ -1,27 +1,45 @@
 """Single layers, each one op on its own weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graftwork.api import ConfigurationError, Conversion, Delta, Matrix, ModelContext, Packed
+from graftwork.api import ConfigurationError, Conversion, Delta, Matrix, ModelContext, Packed, Ranks
+from graftwork.layers.cuts import Cut
 from graftwork.layers.matrices import Weight, stack_rows
+from graftwork.layers.shares import Share, split, splits
 
 
 def parameter(
     context: ModelContext,
     name: str,
-    *shape: int,
+    *shape: int | Share,
     dtype: torch.dtype | None = None,
     transposed: bool = False,
 ) -> Tensor:
     """A weight of its own. `transposed` means that its last two dimensions are stored swapped."""
-    weight = torch.empty(shape, dtype=dtype or context.dtype, device=context.device)
-    context.weights[name] = weight.mT if transposed else weight
+    shares = [Share.of(size) for size in shape]
+    sizes = [share.size for share in shares]
+    weight = torch.empty(sizes, dtype=dtype or context.dtype, device=context.device)
+    if transposed:
+        shares[-2:] = shares[-1], shares[-2]
+    _declare(context, name, weight.mT if transposed else weight, shares)
     return weight
+
+
+def _declare(context: ModelContext, name: str, place: Tensor, shares: Sequence[Share]) -> None:
+    def take(stored: Tensor) -> list[Tensor]:
+        for dim, share in enumerate(shares):
+            stored = share.take(stored, dim)
+        return [stored]
+
+    context.weights[name] = place
+    if not all(share.is_whole for share in shares):
+        context.conversions[name] = Conversion([share.whole for share in shares], [name], take)
 
 
 class Linear:
@@ -30,6 +48,9 @@ class Linear:
     `transposed` means that the checkpoint stores each weight as `[inputs, outputs]`. `plain` keeps
     the weight out of quantization, for a small layer that decides much or one that is read raw.
     Such a layer takes no adapter, unless it is `adaptable`: always called, on a step's tokens.
+
+    Given a `Share` of the outputs it computes just those. Given one of the inputs it takes just
+    those, and sums its result over the ranks. `inputs`, `outputs` and `sizes` are this rank's.
     """
 
     delta: Delta | None = None
@@ -37,8 +58,8 @@ class Linear:
     def __init__(
         self,
         context: ModelContext,
-        inputs: int,
-        outputs: Mapping[str, int],
+        inputs: int | Share,
+        outputs: Mapping[str, int | Share],
         *,
         bias: bool = False,
         transposed: bool = False,
@@ -46,27 +67,35 @@ class Linear:
         adaptable: bool = False,
     ) -> None:
         self._kernels = context.kernels
-        self.sizes = dict(outputs)
+        self.input_share = columns = Share.of(inputs)
+        self.output_shares = shares = {prefix: Share.of(rows) for prefix, rows in outputs.items()}
+        self.sizes = {prefix: rows.size for prefix, rows in shares.items()}
+        self._summed_over = None if columns.is_whole else context.ranks
         if adaptable or not plain:
             context.adaptable.append(self)
-        self.inputs, self.outputs = inputs, sum(outputs.values())
+        self.inputs, self.outputs = columns.size, sum(self.sizes.values())
         role: Literal["plain", "projection"] = "plain" if plain else "projection"
-        matrices = [
-            Matrix(name=f"{prefix}.weight", shape=(rows, inputs), role=role, transposed=transposed)
-            for prefix, rows in outputs.items()
+        matrix = partial(Matrix, role=role, transposed=transposed)
+        cuts = [
+            Cut(matrix(name=f"{prefix}.weight", shape=(rows.whole, columns.whole)), rows, columns)
+            for prefix, rows in shares.items()
         ]
-        self._parts = stack_rows(context, matrices)
+        self._parts = stack_rows(context, cuts)
         self.bias = None
         if bias:
             self.bias = torch.empty(self.outputs, dtype=context.dtype, device=context.device)
-            biases = self.bias.split_with_sizes(list(outputs.values()))
-            context.weights.update(zip((f"{p}.bias" for p in outputs), biases, strict=True))
+            biases = self.bias.split_with_sizes(list(self.sizes.values()))
+            for (prefix, rows), place in zip(shares.items(), biases, strict=True):
+                _declare(context, f"{prefix}.bias", place, [rows])
+            if self._summed_over and self._summed_over.rank:
+                self.bias = None  # The first rank adds it.
 
     @property
     def is_simple(self) -> bool:
         """Whether it is just `weight` and `bias`. Kernels are offered no block with any other."""
         first, *others = self._parts
-        return not others and (isinstance(first, Tensor) or first.order is None)
+        in_order = isinstance(first, Tensor) or first.order is None
+        return in_order and not others and not self._summed_over
 
     @property
     def weight(self) -> Weight:
@@ -85,6 +114,8 @@ class Linear:
         result = self.without_delta(x)
         if self.delta:
             self.delta(x, result)
+        if self._summed_over:
+            self._summed_over.all_reduce(result)
         return result
 
     def without_delta(self, x: Tensor) -> Tensor:
@@ -132,25 +163,41 @@ class LayerNorm:
         return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
+def _own_vocabulary(context: ModelContext) -> Share:
+    return split(context, context.config.vocab_size, "vocab_size")
+
+
 def _vocabulary_matrix(context: ModelContext, prefix: str, size: int) -> Weight:
     shape = context.config.vocab_size, size
     matrix = Matrix(name=f"{prefix}.weight", shape=shape, role="vocabulary")
-    [weight] = stack_rows(context, [matrix])
+    [weight] = stack_rows(context, [Cut(matrix, _own_vocabulary(context), Share.of(size))])
     return weight
 
 
 class Embedding:
+    """A rank holds its `share` of the rows. The result, which a `delta` sees, is whole."""
+
     delta: Delta | None = None
 
     def __init__(self, context: ModelContext, prefix: str, size: int) -> None:
         self.prefix, self._dtype = prefix, context.dtype
+        self.share, self._ranks = _own_vocabulary(context), context.ranks
         self.weight = _vocabulary_matrix(context, prefix, size)
         context.adaptable.append(self)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        result = self._look_up(token_ids)
+        ranks = self._ranks
+        result = self._look_up_on(ranks, token_ids) if ranks else self._look_up(token_ids)
         if self.delta:
             self.delta(token_ids, result)
+        return result
+
+    def _look_up_on(self, ranks: Ranks, token_ids: Tensor) -> Tensor:
+        [own] = self.share.runs
+        indices = token_ids - own.start
+        held = indices.clamp(0, len(own) - 1)
+        result = self._look_up(held).masked_fill_((held != indices)[:, None], 0)
+        ranks.all_reduce(result)
         return result
 
     def _look_up(self, token_ids: Tensor) -> Tensor:
@@ -170,6 +217,8 @@ class LogitsHead:
     ) -> None:
         self._kernels = context.kernels
         self.prefix = prefix
+        self.share, self._ranks = _own_vocabulary(context), context.ranks
+        self._widths = [s.size for s in splits(context, context.config.vocab_size, "vocab_size")]
         self.weight: Weight
         if context.is_embedding:  # It is never called, and the checkpoint may lack its weights.
             self.weight = torch.empty(0, size, dtype=context.dtype, device=context.device)
@@ -178,12 +227,26 @@ class LogitsHead:
             context.adaptable.append(self)
 
     def __call__(self, hidden: Tensor, out: Tensor) -> None:
+        if self._ranks:
+            self._project_on(self._ranks, hidden, out)
+        else:
+            self._project(hidden, out)
+        if self.delta:
+            self.delta(hidden, out)
+
+    def _project_on(self, ranks: Ranks, hidden: Tensor, out: Tensor) -> None:
+        rows = len(hidden)
+        padded = out.new_empty(rows * max(self._widths))
+        self._project(hidden, padded[: rows * self.share.size].view(rows, -1))
+        places = out.split_with_sizes(self._widths, dim=1)
+        for place, part in zip(places, ranks.all_gather(padded), strict=True):
+            place.copy_(part[: place.numel()].view(place.shape))
+
+    def _project(self, hidden: Tensor, out: Tensor) -> None:
         if isinstance(self.weight, Packed):
             self._kernels.packed_linear(hidden, self.weight, None, out)
         else:
             self._kernels.logits(hidden, self.weight, out)
-        if self.delta:
-            self.delta(hidden, out)
 
 
 class Rotary:

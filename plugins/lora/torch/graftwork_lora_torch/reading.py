@@ -110,18 +110,19 @@ class Reader:
         return halves, copies, left_over
 
     def _base_copy(self, name: str, target: Target, stored: Tensor) -> BaseCopy:
-        weight = target.layer.weight
-        if tuple(stored.shape) != tuple(weight.shape):
+        assert not isinstance(target.layer, Linear)
+        weight, rows = target.layer.weight, target.layer.share
+        if tuple(stored.shape) != (whole := (rows.whole, weight.shape[1])):
             raise RequestError(
                 f"{name} has the shape {tuple(stored.shape)}, and the model's is "
-                f"{tuple(weight.shape)}. An adapter can't bring added tokens."
+                f"{whole}. An adapter can't bring added tokens."
             )
         if not isinstance(weight, Tensor):
             raise RequestError(
                 f"{name} can't be compared with the model's, which is quantized. If it wasn't "
                 "trained, save the adapter with save_embedding_layers=False."
             )
-        return BaseCopy(name, _as_bytes(stored.to(self.dtype, copy=True)), weight)
+        return BaseCopy(name, _as_bytes(rows.take(stored, 0).to(self.dtype, copy=True)), weight)
 
     def _pair(
         self, config: Config, target: Target, halves: dict[str, tuple[str, Tensor]]
@@ -133,7 +134,8 @@ class Reader:
             raise RequestError(f"It changes {module}. Add that to lora_target_modules.")
         a, b, rank = halves["A"][1], halves["B"][1], config.rank(module)
         found = tuple(a.shape), tuple(b.shape)
-        if found != (needed := ((rank, target.inputs), (target.outputs, rank))):
+        needed = (rank, target.input_share.whole), (target.output_share.whole, rank)
+        if found != needed:
             raise RequestError(
                 f"The matrices of {module} have the shapes {found}, but its config and this model "
                 f"imply {needed}. Check that it was made for this model, without added tokens."
@@ -145,19 +147,27 @@ class Reader:
         return a, b.T, config.scale(module)
 
     def _pack(self, pairs: dict[Target, tuple[Tensor, Tensor, float]]) -> Contents:
-        size = sum(padded(a.numel()) + padded(b.numel()) for a, b, _ in pairs.values())
+        size = sum(
+            padded(len(a) * target.inputs) + padded(len(a) * target.outputs)
+            for target, (a, _, _) in pairs.items()
+        )
+        digest = hashlib.sha256()
         flat = torch.zeros(size, dtype=self.dtype)
         table, end = np.zeros((len(self.targets.all), 3), np.int64), 0
         for target, (a, b, scale) in pairs.items():
             table[target.index, 2] = len(a)
-            for column, matrix in enumerate((a.detach(), b.detach().float() * scale)):
+            halves = a.detach(), b.detach().float() * scale
+            for column, share in enumerate((target.input_share, target.output_share)):
+                matrix = share.take(halves[column], 1)
+                if not share.is_whole:  # It names cached KV, which other ranks' shares change too.
+                    digest.update(_as_bytes(halves[column].to(self.dtype)).data)
                 flat[end : end + matrix.numel()].view(matrix.shape).copy_(matrix)
                 table[target.index, column] = end
                 end += padded(matrix.numel())
         if not flat.isfinite().all():
             raise RequestError(f"Some of its weights are not finite in {self.dtype}.")
         data = _as_bytes(flat)
-        digest = hashlib.sha256(table.data)
+        digest.update(table.data)
         digest.update(data.data)
         return Contents(data, table, digest.hexdigest())
 

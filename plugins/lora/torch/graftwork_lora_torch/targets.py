@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 from graftwork.api import ConfigurationError, Model
-from graftwork.layers import Embedding, Linear, LogitsHead
+from graftwork.layers import Embedding, Linear, LogitsHead, Share
 
 Layer = Linear | Embedding | LogitsHead
 
@@ -17,12 +18,20 @@ class Target:
 
     index: int
     layer: Layer
-    inputs: int
-    outputs: int
+    input_share: Share
+    output_share: Share
     start: int
     """Its first column in the layer's result."""
     allowed: bool
     """By `lora_target_modules`."""
+
+    @cached_property
+    def inputs(self) -> int:
+        return self.input_share.size
+
+    @cached_property
+    def outputs(self) -> int:
+        return self.output_share.size
 
 
 class Targets:
@@ -45,13 +54,13 @@ class Targets:
                 self._by_name[name] = target = Target(
                     index=len(self.all),
                     layer=layer,
-                    inputs=inputs,
-                    outputs=outputs,
+                    input_share=inputs,
+                    output_share=outputs,
                     start=start,
                     allowed=allowed,
                 )
                 self.all.append(target)
-                start += outputs
+                start += outputs.size
             if any(target.allowed for target in self.all[-len(sizes) :]):
                 self.by_layer[layer] = self.all[-len(sizes) :]
         if unmatched:
@@ -69,10 +78,10 @@ class Targets:
         return self._by_name.get(name.removesuffix(".weight"))
 
 
-def _shape(layer: Layer) -> tuple[int, dict[str, int]]:
+def _shape(layer: Layer) -> tuple[Share, dict[str, Share]]:
     if isinstance(layer, Linear):
-        return layer.inputs, layer.sizes
-    vocabulary, size = layer.weight.shape
+        return layer.input_share, layer.output_shares
+    vocabulary, size = Share.of(layer.share.whole), Share.of(layer.weight.shape[1])
     if isinstance(layer, Embedding):
         return vocabulary, {layer.prefix: size}
     return size, {layer.prefix: vocabulary}

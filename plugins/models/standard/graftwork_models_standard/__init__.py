@@ -38,7 +38,7 @@ def graftwork_models() -> Iterator[Provider]:
         ),
     )
     yield _provider("phi3", "phi3:Phi3", "Phi-3, Phi-3.5 and Phi-4")
-    yield _provider("gpt2", "gpt2:GPT2", "GPT-2", also=("GPT2LMHeadModel",), deterministic=False)
+    yield _provider("gpt2", "gpt2:GPT2", "GPT-2", also=("GPT2LMHeadModel",), deterministic=False, shards=False)
     yield _provider("granite", "granite:Granite", "The dense Granite models")
     yield _provider("granitemoe", "granite:GraniteMoe", "Granite with experts")
     yield _provider("mixtral", "mixtral:Mixtral", "Mixtral")
@@ -58,7 +58,7 @@ def graftwork_models() -> Iterator[Provider]:
 def _hybrid(name: str, family: str, summary: str) -> Provider:
     heads = ("ForConditionalGeneration", "TextModel", "TextForSequenceClassification")
     also = tuple(family + head for head in heads)
-    provider = _provider(name, f"qwen3_next:{family}", summary, also=also, deterministic=False)
+    provider = _provider(name, f"qwen3_next:{family}", summary, also=also, deterministic=False, shards=False)
     return replace(provider, options=RecurrentOptions)
 
 
@@ -75,16 +75,17 @@ def _encoder(name: str, summary: str, *families: str) -> Provider:
 
 
 def _provider(
-    name: str, target: str, summary: str, *, also: tuple[str, ...] = (), deterministic: bool = True
+    name: str, target: str, summary: str, *, also: tuple[str, ...] = (), deterministic: bool = True, shards: bool = True
 ) -> Provider:
     """The target's class is named as transformers names the family."""
     family = target.partition(":")[2]
     architectures = {f"{family}ForCausalLM", f"{family}Model", *also}
     architectures.add(f"{family}ForSequenceClassification")
+    optional = {Capability.DETERMINISTIC: deterministic, Capability.SHARDING: shards}
     return Provider(
         name,
         f"graftwork_models_standard.{target}",
         summary=summary,
-        capabilities={*_DECODER, *([Capability.DETERMINISTIC] if deterministic else ())},
+        capabilities={*_DECODER, *(one for one, has in optional.items() if has)},
         handles=lambda architecture: architecture in architectures,
     )

@@ -13,11 +13,15 @@ from graftwork.layers import (
     Block,
     Embedding,
     GatedProjection,
+    Heads,
     Linear,
     LogitsHead,
     ResidualProjection,
     RMSNorm,
     Rotary,
+    Share,
+    split,
+    split_heads,
 )
 from graftwork_models_standard.config import DecoderConfig
 from graftwork_models_standard.rope import build_rotary
@@ -122,7 +126,7 @@ class Decoder(Model, Generic[Config]):
         qkv = self.qkv_sizes(prefix, spec)
         return AttentionInput(
             self.context,
-            spec,
+            self.heads.local(spec),
             norm=self.rms_norm(f"{layer}.input_layernorm", config.hidden_size),
             qkv=Linear(self.context, config.hidden_size, qkv, bias=self.extras.qkv_bias),
             rotary=self.rotary_of(index),
@@ -131,17 +135,21 @@ class Decoder(Model, Generic[Config]):
         )
 
     def attention_output(self, layer: str) -> Linear:
-        inputs = self.config.num_attention_heads * self.config.attention_width
+        inputs = self.heads.queries * self.config.attention_width
         outputs = {f"{layer}.self_attn.o_proj": self.config.hidden_size}
         return Linear(self.context, inputs, outputs, bias=self.extras.output_bias)
 
-    def qkv_sizes(self, prefix: str, spec: AttentionSpec) -> dict[str, int]:
-        q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+    def qkv_sizes(self, prefix: str, spec: AttentionSpec) -> dict[str, Share]:
+        q_size, kv_size = self.heads.queries * spec.head_dim, self.heads.kv * spec.head_dim
         return {
             f"{prefix}.q_proj": q_size,
             f"{prefix}.k_proj": kv_size,
             f"{prefix}.v_proj": kv_size,
         }
+
+    @cached_property
+    def heads(self) -> Heads:
+        return split_heads(self.context, self.config.num_attention_heads, self.config.kv_heads)
 
     def rotary_of(self, index: int) -> Rotary:
         return self.rotary
@@ -158,15 +166,16 @@ class Decoder(Model, Generic[Config]):
     def feed_forward_norm(self, layer: str) -> RMSNorm:
         return self.rms_norm(f"{layer}.post_attention_layernorm", self.config.hidden_size)
 
-    def mlp(self, prefix: str, norm: RMSNorm, inner: int) -> tuple[GatedProjection, Linear]:
+    def mlp(self, prefix: str, norm: RMSNorm, width: int) -> tuple[GatedProjection, Linear]:
         context, size, bias = self.context, self.config.hidden_size, self.extras.mlp_bias
+        inner = split(context, width, "intermediate_size")
         gate_up = Linear(context, size, self.gate_up_sizes(prefix, inner), bias=bias)
         gate = GatedProjection(
             context, norm=norm, gate_up=gate_up, activation=self.config.activation
         )
         return gate, Linear(context, inner, {f"{prefix}.down_proj": size}, bias=bias)
 
-    def gate_up_sizes(self, prefix: str, inner: int) -> dict[str, int]:
+    def gate_up_sizes(self, prefix: str, inner: Share) -> dict[str, Share]:
         return {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
 
     def rms_norm(self, prefix: str, size: int) -> RMSNorm:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -11,12 +12,15 @@ from torch import Tensor
 
 from graftwork.api import Batch, ModelContext, Routing
 from graftwork.layers import (
+    Heads,
     LatentAttention,
     Linear,
     MixtureOfExperts,
     ResidualProjection,
     RMSNorm,
+    Share,
     parameter,
+    split_heads,
     stack_experts,
 )
 from graftwork_models_standard.config import Count, DecoderConfig, Positive, check_top_k, parse
@@ -129,16 +133,21 @@ class Deepseek(Decoder[Config]):
                 return None
         return super().weight_name(stored_name)
 
+    @cached_property
+    def heads(self) -> Heads:
+        """Every rank holds the one latent."""
+        return split_heads(self.context, self.config.num_attention_heads, 1)
+
     def attention(self, index: int, layer: str) -> Callable[[Tensor, Batch], Tensor]:
         context, config, prefix = self.context, self.config, f"{layer}.self_attn"
-        size, heads, rank = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
+        size, heads, rank = config.hidden_size, self.heads.queries, config.kv_lora_rank
         plain, rotated, bias = (
             config.qk_nope_head_dim,
             config.qk_rope_head_dim,
             config.attention_bias,
         )
 
-        def linear(name: str, inputs: int, outputs: int, bias: bool = False) -> Linear:
+        def linear(name: str, inputs: int, outputs: int | Share, bias: bool = False) -> Linear:
             return Linear(context, inputs, {f"{prefix}.{name}": outputs}, bias=bias)
 
         query: list[Linear | RMSNorm]
@@ -153,7 +162,7 @@ class Deepseek(Decoder[Config]):
         expanded = {f"{prefix}.kv_b_proj": heads * (plain + config.v_head_dim)}
         attention = LatentAttention(
             context,
-            num_heads=heads,
+            num_heads=heads.size,
             value_dim=config.v_head_dim,
             scale=(plain + rotated) ** -0.5 * self.sharpening,
             norm=self.rms_norm(f"{layer}.input_layernorm", size),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graftwork.api import AttentionSpec, Conversion, Experts, ModelContext, Routing
-from graftwork.layers import Linear, MixtureOfExperts, ResidualProjection, parameter, stack_experts
+from graftwork.layers import Linear, MixtureOfExperts, ResidualProjection, parameter, split, stack_experts
 from graftwork_models_standard.config import (
     Count,
     DecoderConfig,
@@ -71,7 +71,7 @@ class GptOss(Decoder[GptOssConfig]):
 
     def attention(self, index: int, layer: str) -> SelfAttention:
         output = ResidualProjection(self.context, self.attention_output(layer))
-        sinks = parameter(self.context, f"{layer}.self_attn.sinks", self.config.num_attention_heads)
+        sinks = parameter(self.context, f"{layer}.self_attn.sinks", self.heads.queries)
         return SelfAttention(self.attention_input(index, layer), output, sinks)
 
     def feed_forward(self, index: int, layer: str) -> Callable[[Tensor], Tensor]:
@@ -101,15 +101,18 @@ class GptOss(Decoder[GptOssConfig]):
             interleaved=True,
         )
         bias = f"{prefix}.gate_up_proj_bias"
-        context.conversions[bias] = Conversion((count, 2 * inner), [bias], _gates_first)
+        own = split(context, inner, "intermediate_size")
+        context.conversions[bias] = Conversion(
+            (count, 2 * inner), [bias], lambda stored: [(own + own).take(_gates_first(stored), 1)]
+        )
         return replace(
             experts,
-            gate_up_bias=parameter(context, bias, count, 2 * inner),
+            gate_up_bias=parameter(context, bias, count, 2 * own.size),
             down_bias=parameter(context, f"{prefix}.down_proj_bias", count, size),
             alpha=config.swiglu_alpha,
             limit=config.swiglu_limit,
         )
 
 
-def _gates_first(stored: Tensor) -> list[Tensor]:
-    return [torch.cat([stored[..., 0::2], stored[..., 1::2]], dim=-1)]
+def _gates_first(stored: Tensor) -> Tensor:
+    return torch.cat([stored[..., 0::2], stored[..., 1::2]], dim=-1)

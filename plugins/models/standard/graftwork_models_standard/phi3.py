@@ -1,6 +1,7 @@
 """Phi-3, Phi-3.5 and Phi-4, which store their projections already stacked."""
 
 from graftwork.api import AttentionSpec, ModelContext
+from graftwork.layers import Share
 from graftwork_models_standard.config import Count, DecoderConfig, Positive, parse
 from graftwork_models_standard.decoder import Decoder, Extras
 
@@ -24,8 +25,9 @@ class Phi3(Decoder[Phi3Config]):
     def __init__(self, context: ModelContext) -> None:
         super().__init__(context, parse(context.config.values, Phi3Config), Extras())
 
-    def qkv_sizes(self, prefix: str, spec: AttentionSpec) -> dict[str, int]:
-        return {f"{prefix}.qkv_proj": (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim}
+    def qkv_sizes(self, prefix: str, spec: AttentionSpec) -> dict[str, Share]:
+        heads = self.heads
+        return {f"{prefix}.qkv_proj": (heads.queries + heads.kv + heads.kv) * spec.head_dim}
 
-    def gate_up_sizes(self, prefix: str, inner: int) -> dict[str, int]:
-        return {f"{prefix}.gate_up_proj": 2 * inner}
+    def gate_up_sizes(self, prefix: str, inner: Share) -> dict[str, Share]:
+        return {f"{prefix}.gate_up_proj": inner + inner}

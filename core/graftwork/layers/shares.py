@@ -1,0 +1,96 @@
+"""Which part of a dimension this rank holds. With one rank, every share is whole."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from graftwork.api import AttentionSpec, ConfigurationError, ModelContext
+
+_PLAIN_UNIT = 32
+_PACKED_UNIT = 128
+"""The largest group that formats commonly use."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """Runs of a dimension of size `whole`. `a + b` lays two end to end; `a * n` widens each."""
+
+    whole: int
+    runs: tuple[range, ...]
+
+    @classmethod
+    def of(cls, size: int | Share) -> Share:
+        return size if isinstance(size, Share) else cls(size, (range(size),))
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.runs))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.size == self.whole
+
+    def __add__(self, other: Share) -> Share:
+        moved = (range(run.start + self.whole, run.stop + self.whole) for run in other.runs)
+        return Share(self.whole + other.whole, (*self.runs, *moved))
+
+    def __mul__(self, width: int) -> Share:
+        runs = tuple(range(run.start * width, run.stop * width) for run in self.runs)
+        return Share(self.whole * width, runs)
+
+    def take(self, tensor: Tensor, dim: int) -> Tensor:
+        """Reads no more of a mapped file than the share."""
+        if self.is_whole:
+            return tensor
+        parts = [tensor.narrow(dim, run.start, len(run)) for run in self.runs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: Share
+    kv: Share
+
+    def local(self, spec: AttentionSpec) -> AttentionSpec:
+        return replace(spec, num_heads=self.queries.size, num_kv_heads=self.kv.size)
+
+
+def split(context: ModelContext, size: int, name: str) -> Share:
+    """This rank's share of a dimension that can be cut anywhere. `name` is its key in a config."""
+    return splits(context, size, name)[context.ranks.rank if context.ranks else 0]
+
+
+def splits(context: ModelContext, size: int, name: str) -> list[Share]:
+    """That of every rank. Cuts fall on round numbers, which suit kernels and packed weights."""
+    count = context.ranks.size if context.ranks else 1
+    if size < count:
+        raise ConfigurationError(f"{name} is {size}, too few for tp_size={count}. Lower tp_size.")
+    unit = _PACKED_UNIT if context.quantization else _PLAIN_UNIT
+    while size % unit or size // unit < count:
+        unit //= 2
+    return [Share(size // unit, (run,)) * unit for run in _even_runs(size // unit, count)]
+
+
+def split_heads(context: ModelContext, num_heads: int, num_kv_heads: int) -> Heads:
+    """A KV head stays with its queries. If there are too few, ranks hold copies of one."""
+    rank, count = (context.ranks.rank, context.ranks.size) if context.ranks else (0, 1)
+    group = num_heads // num_kv_heads
+    if num_kv_heads >= count:
+        kv = Share(num_kv_heads, (_even_runs(num_kv_heads, count)[rank],))
+        return Heads(kv * group, kv)
+    holders = _even_runs(count, num_kv_heads)
+    if group < max(map(len, holders)):
+        raise ConfigurationError(
+            f"num_attention_heads is {num_heads}, too few for tp_size={count}. Lower tp_size."
+        )
+    head = next(index for index, ranks in enumerate(holders) if rank in ranks)
+    own = _even_runs(group, len(holders[head]))[holders[head].index(rank)]
+    queries = range(head * group + own.start, head * group + own.stop)
+    return Heads(Share(num_heads, (queries,)), Share(num_kv_heads, (range(head, head + 1),)))
+
+
+def _even_runs(size: int, count: int) -> list[range]:
+    return [range(size * index // count, size * (index + 1) // count) for index in range(count)]
