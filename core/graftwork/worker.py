@@ -14,6 +14,7 @@ import sys
 import threading
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -26,12 +27,18 @@ from graftwork.transport.messages import Failed
 from graftwork.transport.switchboard import Switchboard
 
 
-def main(directory: Path, dp_rank: int | None = None) -> None:
+def become_child(directory: Path, *, owns_directory: bool) -> dict[str, Any]:
+    """Tie this process's life to its parent's, and return the engine's options."""
     # A supervisor may signal every process at once, and the parent needs this one to drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, args=(directory,), daemon=True).start()
-    given = msgspec.msgpack.decode((directory / "options").read_bytes())
+    owned = directory if owns_directory else None
+    threading.Thread(target=_exit_with_parent, args=(owned,), daemon=True).start()
+    return msgspec.msgpack.decode((directory / "options").read_bytes(), type=dict[str, Any])
+
+
+def main(directory: Path, dp_rank: int | None = None) -> None:
+    given = become_child(directory, owns_directory=True)
     if dp_rank:
         given["show_progress"] = False  # Their bars would overwrite each other.
     origin = "" if dp_rank is None else f" DP{dp_rank}"
@@ -49,23 +56,29 @@ def main(directory: Path, dp_rank: int | None = None) -> None:
 
             dispatch(setup, link, directory)
             return
+        if setup.get(ReplicaOptions).tp_size > 1:
+            from graftwork.ranks.leader import lead
+
+            lead(setup, link, directory, dp_rank or 0, freeze_heap)
+            return
         from graftwork.runner.startup import serve
 
-        serve(setup, link, dp_rank or 0, once_ready=_freeze_heap)
+        serve(setup, link, dp_rank or 0, once_ready=freeze_heap)
 
 
-def _freeze_heap() -> None:
+def freeze_heap() -> None:
     """Otherwise each full collection stalls a step to walk the imported libraries."""
     gc.collect()
     gc.freeze()
 
 
-def _exit_with_parent(directory: Path) -> None:
+def _exit_with_parent(directory: Path | None) -> None:
     # The pipe closes when the parent dies, unless a fork of the parent still holds it.
     parent = os.getppid()
     while os.getppid() == parent and not select.select([sys.stdin], [], [], 1)[0]:
         pass
-    shutil.rmtree(directory, ignore_errors=True)
+    if directory:
+        shutil.rmtree(directory, ignore_errors=True)
     os._exit(1)
 
 

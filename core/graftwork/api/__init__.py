@@ -97,10 +97,6 @@ from graftwork.api.text import (
 from graftwork.api.urls import without_credentials
 
 __all__ = [
-    "Launcher",
-    "LauncherContext",
-    "Ranks",
-    "Rendezvous",
     "API_VERSION",
     "AdapterBackend",
     "AdapterContext",
@@ -149,6 +145,8 @@ __all__ = [
     "KVLayout",
     "KernelContext",
     "Kernels",
+    "Launcher",
+    "LauncherContext",
     "LayerKV",
     "LoadedModel",
     "Loader",
@@ -195,11 +193,13 @@ __all__ = [
     "Quantization",
     "QuantizationContext",
     "QueueView",
+    "Ranks",
     "ReasoningParser",
     "Recipe",
     "Recorder",
     "Recur",
     "RecurrentSpec",
+    "Rendezvous",
     "ReplicaLoad",
     "RequestError",
     "RequestRecord",

@@ -29,6 +29,10 @@ class Ranks(ABC):
     def all_gather(self, tensor: Tensor) -> Sequence[Tensor]:
         """That of each rank, in their order. All have one shape."""
 
+    @abstractmethod
+    def least(self, values: Sequence[int]) -> list[int]:
+        """The smallest that any rank gives for each. It waits for them, so never in a step."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class LauncherContext(Context):

@@ -107,7 +107,7 @@ class ProcessHost(Host):
             resources.callback(self.link.close)
             self._process = resources.enter_context(_spawn(str(directory), dp_rank))
             resources.callback(self._process.kill)
-            if dp_rank is None and setup.get(ReplicaOptions).dp_size > 1:
+            if dp_rank is None and len(setup.get(ReplicaOptions).device_indices) > 1:
                 resources.callback(_kill_group, self._process.pid)
             self._resources = resources.pop_all()
 
@@ -166,7 +166,7 @@ class GuestHost(Host):
 
 
 def _kill_group(leader: int) -> None:
-    """Replicas leave when their dispatcher does, but one that hangs could not."""
+    """Replicas and ranks leave when their parent does, but one that hangs could not."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
 

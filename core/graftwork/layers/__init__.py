@@ -26,14 +26,11 @@ from graftwork.layers.pool import store_in_pool
 from graftwork.layers.shares import Heads, Share, split, split_heads
 
 __all__ = [
-    "Heads",
-    "Share",
-    "split",
-    "split_heads",
     "AttentionInput",
     "Block",
     "Embedding",
     "GatedProjection",
+    "Heads",
     "LatentAttention",
     "LayerNorm",
     "Linear",
@@ -43,7 +40,10 @@ __all__ = [
     "RMSNorm",
     "ResidualProjection",
     "Rotary",
+    "Share",
     "parameter",
+    "split",
+    "split_heads",
     "stack_experts",
     "store_in_pool",
 ]

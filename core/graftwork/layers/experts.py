@@ -38,7 +38,9 @@ def stack_experts(
     """
     own, full = split(context, inner, "The experts' intermediate size"), Share.of(hidden)
 
-    def stack(name: str, rows: list[Share], inputs: Share, each: Sequence[str], mixed: bool) -> Weight:
+    def stack(
+        name: str, rows: list[Share], inputs: Share, each: Sequence[str], mixed: bool
+    ) -> Weight:
         all_rows, shape = sum(rows[1:], rows[0]), (rows[0].whole, inputs.whole)
         stacked = count, all_rows.whole, inputs.whole
         whole = Matrix(name=f"{prefix}.{name}", shape=stacked, transposed=transposed)

@@ -80,7 +80,12 @@ def declare(context: ModelContext, cut: Cut, recipe: Recipe | None, place: Weigh
     if isinstance(place, Packed):
         context.packed.update(places)
     if recipe:
-        follow(context, recipe, list(places), lambda made: tensors_like(place, part_for(place, cut, made)))
+        follow(
+            context,
+            recipe,
+            list(places),
+            lambda made: tensors_like(place, part_for(place, cut, made)),
+        )
 
 
 def _cut_as_stored(cut: Cut, stored: Tensor) -> Tensor:

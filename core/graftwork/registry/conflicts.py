@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from graftwork.api import Capability
 from graftwork.registry.settings import (
     AdapterOptions,
+    DeterminismOptions,
     ModelOptions,
     ProcessOptions,
     ReplicaOptions,
@@ -30,6 +31,14 @@ def find_conflicts(setup: Setup) -> Iterator[str]:
         yield "enable_weights_cpu_backup needs enable_memory_saver."
     if setup.get(ReplicaOptions).dp_size > 1 and setup.get(ProcessOptions).in_process:
         yield "With dp_size above 1, each replica needs a process. Leave in_process out."
+    if setup.get(ReplicaOptions).tp_size > 1:
+        if setup.get(ProcessOptions).in_process:
+            yield "With tp_size above 1, each rank needs a process. Leave in_process out."
+        if setup.get(DeterminismOptions).enable_deterministic_inference:
+            yield (
+                "Ranks add their results in an order that depends on the batch, so tp_size above 1 "
+                "isn't deterministic. Turn off enable_deterministic_inference."
+            )
     if setup.get(ModelOptions).cpu_offload_gb and (
         Capability.HOST_MEMORY not in setup.platform.provider.capabilities
     ):

@@ -22,6 +22,7 @@ KINDS = {
         Kind("proposer", "graftwork_proposers", "speculative_algorithm", "proposer"),
         Kind("policy", "graftwork_policies", "schedule_policy", "scheduling policy"),
         Kind("balancer", "graftwork_balancers", "load_balance_method", "balancer"),
+        Kind("launcher", "graftwork_launchers", "rank_launcher", "rank launcher"),
         Kind("cache", "graftwork_caches", "cache_backend", "prefix cache"),
         Kind("loader", "graftwork_loaders", "load_format", "loader"),
         Kind("model", "graftwork_models", "model_impl", "model"),

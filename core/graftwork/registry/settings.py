@@ -145,23 +145,32 @@ class SchedulingOptions:
 
 @dataclass(frozen=True)
 class ReplicaOptions:
-    """Replicas and their devices."""
+    """Replicas, their ranks and their devices."""
 
+    tp_size: int = option(
+        1,
+        "How many ranks each replica's weights and KV are split over, each with a device.",
+        aliases=("tensor_parallel_size",),
+        minimum=1,
+        maximum=256,
+    )
     dp_size: int = option(
         1,
-        "How many replicas serve, each with its own device, weights and scheduler.",
+        "How many replicas serve, each with its own devices, weights and scheduler.",
         aliases=("data_parallel_size",),
         minimum=1,
         maximum=256,
     )
-    base_gpu_id: int = option(0, "The first replica's device, among the visible ones.", minimum=0)
+    base_gpu_id: int = option(0, "The first rank's device, among the visible ones.", minimum=0)
     gpu_id_step: int = option(
-        1, "From one replica's device to the next one's. With 0 they share one.", minimum=0
+        1, "From one rank's device to the next one's. With 0 they share one.", minimum=0
     )
 
     @property
     def device_indices(self) -> tuple[int, ...]:
-        return tuple(self.base_gpu_id + rank * self.gpu_id_step for rank in range(self.dp_size))
+        """Those of the first replica's ranks, then the second's, and so on."""
+        count = self.dp_size * self.tp_size
+        return tuple(self.base_gpu_id + index * self.gpu_id_step for index in range(count))
 
 
 @dataclass(frozen=True)
@@ -178,6 +187,7 @@ class ProviderOptions:
     speculative_algorithm: str | None = option(None, "What drafts tokens. Unset, nothing does.")
     schedule_policy: str | None = option(None, "The order in which waiting requests start.")
     load_balance_method: str | None = option(None, "How a replica is chosen for each request.")
+    rank_launcher: str | None = option(None, "What starts the ranks, with `tp_size` above 1.")
     cache_backend: str | None = option(None, "The prefix cache.")
     load_format: str | None = option(None, "The checkpoint loader.")
     model_impl: str | None = option(None, "The model's implementation.")

@@ -14,22 +14,25 @@ from graftwork.transport.messages import Reply
 _Times = dict[str, dict[str, float]]
 
 
-def spread(command: Command, ranks: Collection[int]) -> dict[int, Command]:
+def spread(command: Command, ranks: Collection[int], tp_size: int) -> dict[int, Command]:
     match command:
         case commands.JoinGroup(rank_offset=first, world_size=size):
             # Refused here, or the replicas that do fit would wait for the trainer.
-            if (needed := first + len(ranks)) > size:
+            if (needed := first + len(ranks) * tp_size) > size:
                 raise RequestError(
-                    f"Each of the {len(ranks)} replicas joins as a rank of its own, from "
+                    f"Each of the {len(ranks)} replicas joins with tp_size={tp_size} ranks, from "
                     f"rank_offset={first}, so world_size must be at least {needed}, not {size}."
                 )
-            return {rank: replace(command, rank_offset=first + i) for i, rank in enumerate(ranks)}
+            return {
+                rank: replace(command, rank_offset=first + i * tp_size)
+                for i, rank in enumerate(ranks)
+            }
         case commands.StartTrace():
             return {rank: replace(command, label=f"-DP-{rank}") for rank in ranks}
     return dict.fromkeys(ranks, command)
 
 
-def merge(command: Command, replies: Mapping[int, Reply]) -> Any:
+def merge(command: Command, replies: Mapping[int, Reply], tp_size: int) -> Any:
     """The one answer. Raises `RequestError`, which says who did what, unless all have succeeded."""
     values = {}
     refusals = defaultdict(list)
@@ -39,7 +42,7 @@ def merge(command: Command, replies: Mapping[int, Reply]) -> Any:
         else:
             refusals[reply.refusal].append(rank)
     if not refusals:
-        return _combine(command, values)
+        return _combine(command, values, tp_size)
     if not values and len(refusals) == 1:
         raise RequestError(*refusals)
     parts = [f"It failed on {_named(ranks)}: {refusal}" for refusal, ranks in refusals.items()]
@@ -48,7 +51,7 @@ def merge(command: Command, replies: Mapping[int, Reply]) -> Any:
     raise RequestError(" ".join(parts))
 
 
-def _combine(command: Command, values: Mapping[int, Any]) -> Any:
+def _combine(command: Command, values: Mapping[int, Any], tp_size: int) -> Any:
     first, *others = values.values()
     match command:
         case commands.GetState():
@@ -58,7 +61,8 @@ def _combine(command: Command, values: Mapping[int, Any]) -> Any:
         case commands.Update():
             return first[0], sum(num_waiting for _, num_waiting in values.values())
         case commands.JoinGroup(group_name=name, rank_offset=offset) if others:
-            return f"Joined the group {name!r} as ranks {offset} to {offset + len(others)}."
+            last = offset + len(values) * tp_size - 1
+            return f"Joined the group {name!r} as ranks {offset} to {last}."
         case commands.LoadAdapter() | commands.UnloadAdapter() | commands.ListAdapters():
             return {name: path for name, path in first.items() if all(name in o for o in others)}
         case commands.GetStageTimes():

@@ -72,7 +72,7 @@ class Control:
     def call(self, call: Call) -> list[Reply]:
         """Run a command, with no step in flight, and return the replies that are now due."""
         replies = self.settle()
-        reply = _attempt(call.id, partial(self.handlers[type(call.command)], call.command))
+        reply = attempt(call.id, partial(self.handlers[type(call.command)], call.command))
         if isinstance(reply.value, Later):
             self._barrier.commands.append((call.id, reply.value))
         elif isinstance(reply.value, Pending):
@@ -86,13 +86,13 @@ class Control:
         replies = self._poll() if self.pending else []
         if not (self._barrier.commands and self._scheduler.at_rest):
             return replies
-        replies += [_attempt(call_id, later.finish) for call_id, later in self._barrier.commands]
+        replies += [attempt(call_id, later.finish) for call_id, later in self._barrier.commands]
         self._barrier.commands.clear()
         self._scheduler.take_prepared()
         return replies
 
     def _poll(self) -> list[Reply]:
-        polled = (_attempt(call_id, pending.poll) for call_id, pending in self.pending.items())
+        polled = (attempt(call_id, pending.poll) for call_id, pending in self.pending.items())
         replies = [reply for reply in polled if reply.value is not None or reply.refusal]
         for reply in replies:
             del self.pending[reply.id]
@@ -106,7 +106,7 @@ class Control:
             self._scheduler.retract_all()
 
 
-def _attempt(call_id: int, work: Callable[[], Any]) -> Reply:
+def attempt(call_id: int, work: Callable[[], Any]) -> Reply:
     try:
         return Reply(call_id, work())
     except (RequestError, ConfigurationError) as error:

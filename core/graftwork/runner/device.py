@@ -20,6 +20,7 @@ from graftwork.runner.assembly import Assembly
 from graftwork.runner.grammars.library import GrammarLibrary
 from graftwork.runner.limits import fit_to_model, scheduler_config, step_sizes
 from graftwork.runner.recurrence import RecurrentStates
+from graftwork.runner.runner import Runner
 from graftwork.runner.sizing import (
     MAIN,
     choose_page_size,
@@ -27,6 +28,7 @@ from graftwork.runner.sizing import (
     recurrent_rows,
 )
 from graftwork.runner.speculation.setup import Speculation
+from graftwork.runner.speculation.verifier import Verifier
 from graftwork.runner.warmup import Warmup
 from graftwork.runner.weights import load_weights
 from graftwork.runner.wiring import build_router, build_runner
@@ -61,9 +63,10 @@ class DeviceHalf:
         self.grammars = cleanup.enter_context(closing(GrammarLibrary(setup)))
         self.runner = runner = build_runner(assembly, platform, model, sizes, self.grammars)
         router = partial(build_router, assembly, platform, runner.tables, runner.replayer)
-        self.steps = (
-            self.speculation.verifier(runner, sizes, router) if self.speculation else runner
-        )
+        self.steps: Runner | Verifier = runner
+        ranks = model.context.ranks
+        if self.speculation and not (ranks and ranks.rank):  # The leader drafts for all.
+            self.steps = self.speculation.verifier(runner, sizes, router)
         load_weights(model, loader, show_progress)
         if adapters := assembly.adapters(platform, model, sizes.max_tokens):
             cleanup.callback(adapters.close)
@@ -98,6 +101,8 @@ class DeviceHalf:
         self._state_bytes = self._allocate_states(runner.states, budget) if runner.states else 0
         budget -= self._state_bytes
         self.num_pages = pool_pages(self._memory, self.sizes, budget, page_bytes)
+        if ranks := self.model.context.ranks:  # One scheduler hands out the pages of them all.
+            self.num_pages = ranks.least(self.num_pages)
         runner.attention.allocate(self.num_pages)
         if runner.drafter:
             runner.drafter.allocate(self.num_pages[MAIN])

@@ -38,6 +38,8 @@ class StepInputs:
         )
         self.last_tokens = self._buffer[: self._first_draft]
         self.drafts = self._buffer[self._first_draft : self._base]
+        self.unseen_tokens = self._buffer[: self._base]
+        """Both of those: the ids that a plan doesn't hold."""
         self.token_rows = np.empty(0, np.intp)
         """The row of each token that was last written, less the padding."""
 

@@ -1,6 +1,7 @@
 """The half of a step loop that a replica has once: scheduler, control and the loop itself."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
@@ -14,7 +15,7 @@ from graftwork.registry.settings import (
     SchedulingOptions,
 )
 from graftwork.runner.assembly import Assembly
-from graftwork.runner.control import Control
+from graftwork.runner.control import Control, Handlers
 from graftwork.runner.device import DeviceHalf
 from graftwork.runner.grammars.library import GrammarLibrary
 from graftwork.runner.groups import TrainerGroups
@@ -42,15 +43,19 @@ def build_loop(
     link: Link[FromLoop, ToLoop],
     watchdog: Watchdog,
     cleanup: ExitStack,
+    share_steps: Callable[[Stages], None] = lambda _: None,
+    share_calls: Callable[[Control], None] = lambda _: None,
 ) -> StepLoop:
-    """Sends `Ready`."""
+    """Sends `Ready`. The last two bring in other ranks, if there are any."""
     runner, steps = device.runner, device.steps
     scheduler = assembly.scheduler(device.scheduling, device.cache, device.num_pages, device.sizes)
     if device.speculation:
         device.speculation.attach(scheduler, runner)
     stages = Stages(scheduler.plan, steps.launch, steps.sample, steps.collect, scheduler.commit)
+    share_steps(stages)
     control = _build_control(setup, scheduler, device.warmup, stages, cleanup)
     _attach_features(device, scheduler, control)
+    share_calls(control)
     can_overlap = Capability.OVERLAP in setup.platform.provider.capabilities
     overlap = can_overlap and not setup.get(SchedulingOptions).disable_overlap_schedule
     memory_usage = device.memory_usage()
@@ -83,24 +88,31 @@ def _attach_features(device: DeviceHalf, scheduler: Scheduler, control: Control)
 def _build_control(
     setup: Setup, scheduler: Scheduler, warmup: Warmup, stages: Stages, cleanup: ExitStack
 ) -> Control:
-    control, options, runner = Control(scheduler), setup.get(RolloutOptions), warmup.runner
+    control, runner = Control(scheduler), warmup.runner
     if setup.get(ProcessOptions).enable_profiler:
         control.handlers[commands.GetStageTimes] = StageTimer(stages).report
+    control.handlers |= rollout_handlers(setup, scheduler, warmup, cleanup)
+    tracer = Tracer(stages, runner.platform, lambda: scheduler.state()["num_steps"])
+    cleanup.callback(tracer.close)
+    control.handlers |= {commands.StartTrace: tracer.start, commands.StopTrace: tracer.stop}
+    return control
+
+
+def rollout_handlers(
+    setup: Setup, scheduler: Scheduler, warmup: Warmup, cleanup: ExitStack
+) -> Handlers:
+    """The calls that change weights or memory."""
+    options, runner = setup.get(RolloutOptions), warmup.runner
     memory = Memory(options, scheduler, warmup)
     groups = TrainerGroups(runner.platform, options.dist_timeout)
-    tracer = Tracer(stages, runner.platform, lambda: scheduler.state()["num_steps"])
     cleanup.callback(groups.close)
-    cleanup.callback(tracer.close)
-    control.handlers |= {
+    return {
         commands.ReleaseMemory: memory.release,
         commands.ResumeMemory: memory.resume,
         commands.JoinGroup: groups.join,
         commands.LeaveGroup: groups.leave,
-        commands.StartTrace: tracer.start,
-        commands.StopTrace: tracer.stop,
         **Updates(setup, runner.model, scheduler, memory, groups).handlers,
     }
-    return control
 
 
 def _set_vocabulary(

@@ -6,7 +6,7 @@ from typing import get_args
 
 from torch import Tensor, UntypedStorage
 
-from graftwork.api import RequestError
+from graftwork.api import Ranks, RequestError
 from graftwork.registry.settings import RolloutOptions
 from graftwork.runner.warmup import Warmup
 from graftwork.runner.weights import listing
@@ -30,15 +30,21 @@ class _Region:
         for storage, _ in self._sizes:
             storage.resize_(0)
 
-    def allocate(self) -> None:
+    def allocate(self, ranks: Ranks | None) -> None:
+        """On all the ranks, or on none."""
+        problem = None
         try:
             for storage, size in self._sizes:
                 storage.resize_(size)
         except RuntimeError as error:
+            problem = str(error)
+        if ranks and ranks.least([int(problem is None)]) == [0]:
+            problem = problem or "Another rank has too little."
+        if problem is not None:
             self.free()
             raise RequestError(
-                f"The memory can't be taken back. Free some, and resume again. {error}"
-            ) from None
+                f"The memory can't be taken back. Free some, and resume again. {problem}"
+            )
         self.resident = True
 
 
@@ -85,17 +91,17 @@ class Memory:
         self._runner.platform.trim_memory()
 
     def resume(self, command: ResumeMemory) -> None:
-        tags = self._tags(command)
+        tags, ranks = self._tags(command), self._runner.model.context.ranks
         try:
             if "weights" in tags and not self.weights.resident:
-                self.weights.allocate()
+                self.weights.allocate(ranks)
                 for name, tensor in self._backup.items():
                     self._tensors[name].copy_(tensor)
                 self._backup = {}
                 if self._adapters:
                     self._adapters.restore()
             if "kv_cache" in tags and not self._kv.resident:
-                self._kv.allocate()
+                self._kv.allocate(ranks)
                 self._runner.attention.clear_blank_pages()
         finally:
             self._guard()

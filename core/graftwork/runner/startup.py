@@ -28,31 +28,48 @@ from graftwork.transport.messages import Failed, FromLoop, ToLoop
 
 logger = logging.getLogger("graftwork")
 
+Start = Callable[[Setup, Platform, Link[FromLoop, ToLoop], Watchdog, ExitStack], StepLoop]
+
+
+def build_platform(setup: Setup, dp_rank: int, tp_rank: int = 0) -> Platform:
+    layout, cache_dir = setup.get(ReplicaOptions), setup.get(ProcessOptions).cache_dir
+    context = PlatformContext(
+        device_index=layout.device_indices[dp_rank * layout.tp_size + tp_rank],
+        all_device_indices=layout.device_indices,
+        memory_fraction=setup.get(MemoryOptions).mem_fraction_static,
+        cache_dir=writable_directory(cache_dir, "cache_dir") if cache_dir else None,
+    )
+    platform: Platform = setup.build(setup.platform, context)
+    return platform
+
+
+def _start_alone(
+    setup: Setup,
+    platform: Platform,
+    link: Link[FromLoop, ToLoop],
+    watchdog: Watchdog,
+    cleanup: ExitStack,
+) -> StepLoop:
+    assembly = Assembly(setup)
+    device = DeviceHalf(setup, assembly, platform, cleanup)
+    return build_loop(setup, assembly, device, link, watchdog, cleanup)
+
 
 def serve(
     setup: Setup,
     link: Link[FromLoop, ToLoop],
     dp_rank: int = 0,
     once_ready: Callable[[], None] = lambda: None,
+    start: Start = _start_alone,
 ) -> None:
     """Send `Ready` and run until `Stop`. Whatever goes wrong is sent as `Failed`."""
-    process = setup.get(ProcessOptions)
-    timeout = process.watchdog_timeout
+    timeout = setup.get(ProcessOptions).watchdog_timeout
     stuck = Failed(f"A step took longer than watchdog_timeout ({timeout:g} s).", False)
-    devices = setup.get(ReplicaOptions).device_indices
     try:
-        context = PlatformContext(
-            device_index=devices[dp_rank],
-            all_device_indices=devices,
-            memory_fraction=setup.get(MemoryOptions).mem_fraction_static,
-            cache_dir=writable_directory(path, "cache_dir")
-            if (path := process.cache_dir)
-            else None,
-        )
-        platform: Platform = setup.build(setup.platform, context)
+        platform = build_platform(setup, dp_rank)
         watchdog = Watchdog(timeout, lambda: link.send(stuck))
         with closing(watchdog), platform.activate(), torch.inference_mode(), ExitStack() as cleanup:
-            loop = _start(setup, platform, link, watchdog, cleanup)
+            loop = start(setup, platform, link, watchdog, cleanup)
             once_ready()
             try:
                 loop.run()
@@ -63,15 +80,3 @@ def serve(
     except Exception as error:
         logger.exception("The step loop has failed.")
         link.send(Failed(f"{type(error).__name__}: {error}", misconfigured=False))
-
-
-def _start(
-    setup: Setup,
-    platform: Platform,
-    link: Link[FromLoop, ToLoop],
-    watchdog: Watchdog,
-    cleanup: ExitStack,
-) -> StepLoop:
-    assembly = Assembly(setup)
-    device = DeviceHalf(setup, assembly, platform, cleanup)
-    return build_loop(setup, assembly, device, link, watchdog, cleanup)

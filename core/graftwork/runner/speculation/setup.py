@@ -137,6 +137,11 @@ class Speculation:
 
 def _load(setup: Setup, platform: Platform, checkpoint: DraftCheckpoint, target: Model) -> Model:
     theirs = target.context
+    if checkpoint.head and theirs.ranks:
+        raise ConfigurationError(
+            f"The draft head {checkpoint.path} borrows the target's layers, which tp_size splits. "
+            "Use a whole draft model, or a speculative_algorithm that needs none."
+        )
     own = _TARGET_ONLY | {"model_path": checkpoint.path, "revision": checkpoint.revision}
     own |= {"dtype": str(theirs.dtype).removeprefix("torch."), "enable_multimodal": False}
     if checkpoint.load_format:

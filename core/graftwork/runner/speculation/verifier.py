@@ -64,6 +64,8 @@ class Verifier:
 
     def __init__(self, runner: Runner, proposer: Proposer, leniency: Leniency | None) -> None:
         self._runner = runner
+        self.launch_target = runner.launch
+        """Takes the plan with its drafts."""
         self._platform = runner.platform
         self._sampling = runner.sampling
         self._proposer = proposer
@@ -84,7 +86,7 @@ class Verifier:
         if plan.drafts:
             self._runner.tables.update(plan)  # A draft model writes to the new pages too.
             self._check = self._draft(replace(plan, new_pages=[], sliding_pages=[]))
-        return self._runner.launch(self._check.plan if self._check else plan)
+        return self.launch_target(self._check.plan if self._check else plan)
 
     def sample(self, step: LaunchedStep) -> None:
         if not (check := self._check):

@@ -34,6 +34,8 @@ _CACHES = {
 
 
 class CudaPlatform(Platform):
+    collectives = "nccl"
+
     def __init__(self, context: PlatformContext) -> None:
         super().__init__(context)
         if root := context.cache_dir:
@@ -131,8 +133,8 @@ def _check_visible(indices: Sequence[int]) -> None:
     if needed > visible:
         raise ConfigurationError(
             f"The engine would use GPU {', '.join(map(str, sorted(set(indices))))}, which takes "
-            f"{needed} visible GPUs, and this process sees {visible}. Lower dp_size, base_gpu_id "
-            "or gpu_id_step, or widen CUDA_VISIBLE_DEVICES."
+            f"{needed} visible GPUs, and this process sees {visible}. Lower dp_size, tp_size, "
+            "base_gpu_id or gpu_id_step, or widen CUDA_VISIBLE_DEVICES."
         )
 
 

@@ -38,7 +38,9 @@ def graftwork_models() -> Iterator[Provider]:
         ),
     )
     yield _provider("phi3", "phi3:Phi3", "Phi-3, Phi-3.5 and Phi-4")
-    yield _provider("gpt2", "gpt2:GPT2", "GPT-2", also=("GPT2LMHeadModel",), deterministic=False, shards=False)
+    yield _provider(
+        "gpt2", "gpt2:GPT2", "GPT-2", also=("GPT2LMHeadModel",), deterministic=False, shards=False
+    )
     yield _provider("granite", "granite:Granite", "The dense Granite models")
     yield _provider("granitemoe", "granite:GraniteMoe", "Granite with experts")
     yield _provider("mixtral", "mixtral:Mixtral", "Mixtral")
@@ -58,7 +60,9 @@ def graftwork_models() -> Iterator[Provider]:
 def _hybrid(name: str, family: str, summary: str) -> Provider:
     heads = ("ForConditionalGeneration", "TextModel", "TextForSequenceClassification")
     also = tuple(family + head for head in heads)
-    provider = _provider(name, f"qwen3_next:{family}", summary, also=also, deterministic=False, shards=False)
+    provider = _provider(
+        name, f"qwen3_next:{family}", summary, also=also, deterministic=False, shards=False
+    )
     return replace(provider, options=RecurrentOptions)
 
 
@@ -75,7 +79,13 @@ def _encoder(name: str, summary: str, *families: str) -> Provider:
 
 
 def _provider(
-    name: str, target: str, summary: str, *, also: tuple[str, ...] = (), deterministic: bool = True, shards: bool = True
+    name: str,
+    target: str,
+    summary: str,
+    *,
+    also: tuple[str, ...] = (),
+    deterministic: bool = True,
+    shards: bool = True,
 ) -> Provider:
     """The target's class is named as transformers names the family."""
     family = target.partition(":")[2]

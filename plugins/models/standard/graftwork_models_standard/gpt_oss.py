@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from graftwork.api import AttentionSpec, Conversion, Experts, ModelContext, Routing
-from graftwork.layers import Linear, MixtureOfExperts, ResidualProjection, parameter, split, stack_experts
+from graftwork.layers import (
+    Linear,
+    MixtureOfExperts,
+    ResidualProjection,
+    parameter,
+    split,
+    stack_experts,
+)
 from graftwork_models_standard.config import (
     Count,
     DecoderConfig,

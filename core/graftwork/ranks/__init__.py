@@ -1,0 +1,1 @@
+"""Tensor parallelism: one scheduler, in the leader, and a share of the model in every rank."""

@@ -1,0 +1,24 @@
+"""A rank other than the leader: `python -m graftwork.ranks DIRECTORY DP_RANK TP_RANK`."""
+
+import os
+import sys
+from pathlib import Path
+
+from graftwork.frontend.logs import set_log_level
+from graftwork.registry import Setup
+from graftwork.registry.options import build_options
+from graftwork.registry.settings import ProcessOptions
+from graftwork.worker import become_child, freeze_heap
+
+
+def main(directory: Path, dp_rank: int, rank: int) -> None:
+    given = become_child(directory, owns_directory=False) | {"show_progress": False}
+    set_log_level(build_options(ProcessOptions, given).log_level, f" DP{dp_rank} TP{rank}")
+    from graftwork.ranks.follower import follow
+
+    follow(Setup(given), directory, dp_rank, rank, freeze_heap)
+    os._exit(1)  # At once, as the others wait to hear of it.
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

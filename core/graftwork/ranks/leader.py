@@ -1,0 +1,108 @@
+"""The step loop of a replica with several ranks. If any of them ends, so does the replica."""
+
+import logging
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+from graftwork.api import ConfigurationError, Platform
+from graftwork.ranks.adapters import LeadingAdapters
+from graftwork.ranks.calls import SharedCalls
+from graftwork.ranks.channel import RankFailure
+from graftwork.ranks.member import Member
+from graftwork.ranks.steps import lead_steps
+from graftwork.registry import Setup
+from graftwork.runner.assembly import Assembly
+from graftwork.runner.control import Control, sendable
+from graftwork.runner.device import DeviceHalf
+from graftwork.runner.leader import build_loop
+from graftwork.runner.loop import StepLoop
+from graftwork.runner.stages import Stages
+from graftwork.runner.startup import serve
+from graftwork.runner.watchdog import Watchdog
+from graftwork.transport.link import Link
+from graftwork.transport.messages import Failed, FromLoop, ToLoop
+
+logger = logging.getLogger("graftwork")
+
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 1.0
+
+
+def lead(
+    setup: Setup,
+    link: Link[FromLoop, ToLoop],
+    directory: Path,
+    dp_rank: int,
+    once_ready: Callable[[], None],
+) -> None:
+    try:
+        member = Member(setup, directory, rank=0)
+    except ConfigurationError as error:
+        link.send(Failed(str(error), misconfigured=True))
+        return
+    command = [sys.executable, "-P", "-m", "graftwork.ranks", str(directory), str(dp_rank)]
+    with closing(member.launcher):
+        member.launcher.start(command)
+        with closing(_Lookout(member, link)) as lookout:
+            try:
+                serve(setup, link, dp_rank, once_ready, partial(_start, member))
+            except RankFailure as failure:
+                # The cause is mostly a rank's end, which the lookout can name.
+                if not lookout.reported.wait(_GRACE_SECONDS):
+                    logger.exception("The ranks are out of step.")
+                    link.send(Failed(sendable(str(failure)), misconfigured=False))
+
+
+def _start(
+    member: Member,
+    setup: Setup,
+    platform: Platform,
+    link: Link[FromLoop, ToLoop],
+    watchdog: Watchdog,
+    cleanup: ExitStack,
+) -> StepLoop:
+    try:
+        member.join(platform, cleanup)
+        assembly = Assembly(setup, member.ranks)
+        device = DeviceHalf(setup, assembly, platform, cleanup)
+        member.channel.verdicts(None)  # Not ready until all are.
+    except RuntimeError as error:
+        raise RankFailure(f"{type(error).__name__}: {error}") from error
+    if adapters := device.runner.adapters:
+        adapters.backend = LeadingAdapters(adapters.backend, member.channel)
+
+    def share_steps(stages: Stages) -> None:
+        lead_steps(member, device.runner, device.steps, stages)
+
+    def share_calls(control: Control) -> None:
+        control.handlers |= SharedCalls(member.channel, member.ranks.size).wrap(control.handlers)
+
+    return build_loop(setup, assembly, device, link, watchdog, cleanup, share_steps, share_calls)
+
+
+class _Lookout:
+    """Reports a lost rank from its own thread, as the loop may be idle or stuck in a collective."""
+
+    def __init__(self, member: Member, link: Link[FromLoop, ToLoop]) -> None:
+        self._member = member
+        self._link = link
+        self.reported = threading.Event()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="graftwork-ranks", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_POLL_SECONDS):
+            if fate := self._member.launcher.lost():
+                self._link.send(self._member.last_words() or Failed(fate, misconfigured=False))
+                self.reported.set()
+                self._member.launcher.close()
+                return

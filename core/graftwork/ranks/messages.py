@@ -1,0 +1,50 @@
+"""What the leader tells the other ranks, which act on it in order."""
+
+from msgspec import Struct
+
+from graftwork.scheduler.plan import StepPlan
+from graftwork.transport.commands import Command
+
+
+class _Order(Struct, tag=True, array_like=True):
+    pass
+
+
+class Step(_Order):
+    plan: StepPlan
+
+
+class Pages(_Order):
+    """Enter the plan's pages in the tables, and run nothing."""
+
+    plan: StepPlan
+
+
+class Perform(_Order):
+    """Answered with a verdict, as are `Finish` and `Load`."""
+
+    command: Command
+
+
+class Finish(_Order):
+    """Do the rest of the oldest command that had to wait for requests to end."""
+
+
+class Load(_Order):
+    key: str
+    """Unlike an adapter's name, it is never used again."""
+    path: str
+
+
+class Seat(_Order):
+    """From now on, plans mean this adapter by this slot."""
+
+    key: str
+    slot: int
+
+
+class Unload(_Order):
+    key: str
+
+
+Order = Step | Pages | Perform | Finish | Load | Seat | Unload

@@ -1,0 +1,39 @@
+"""Models split over several processes, against transformers in float32."""
+
+import pytest
+
+from tests.support.engines import state
+from tests.support.parity import branching_prompts, check_greedy
+from tests.support.ranks import open_ranks
+from tests.support.reference import Reference
+
+SHARDED = [
+    "llama-biases",
+    "qwen2",
+    "qwen3",
+    "gemma2",
+    "phi3",
+    "granitemoe",
+    "mixtral",
+    "qwen3_moe",
+    "gpt_oss",
+    "deepseek_v2",
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "tp_size"),
+    [
+        ("deepseek_v3", 2),
+        *(pytest.param(name, 3, marks=pytest.mark.full) for name in SHARDED),
+        pytest.param("deepseek_v3", 3, marks=pytest.mark.full),
+        pytest.param("llama", 4, marks=pytest.mark.full),
+    ],
+)
+def test_matches_transformers(variant, name, tp_size):
+    """Three ranks divide nothing evenly, and two of them hold copies of one KV head."""
+    reference = Reference(variant(name))
+    with open_ranks(variant(name), tp_size, chunked_prefill_size=32) as engine:
+        check_greedy(engine, reference, branching_prompts()[:3], 3, logprob_start_len=0)
+        whole = sum(weight.nbytes for weight in reference.model.parameters())
+        assert state(engine)["memory_usage"]["weight"] * 2**30 < 0.65 * whole
