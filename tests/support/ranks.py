@@ -1,6 +1,6 @@
 """Engines whose model is split over several processes."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -13,9 +13,17 @@ def open_ranks(path, tp_size=2, **options):
         yield engine
 
 
-def followers(among):
-    return [process for process in among if "graftwork.ranks" in process.cmdline()]
-
-
 def descendants():
     return set(psutil.Process().children(recursive=True))
+
+
+def followers(among):
+    return [one for one in among if not have_ended([one]) and "graftwork.ranks" in one.cmdline()]
+
+
+def have_ended(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True

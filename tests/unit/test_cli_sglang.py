@@ -84,10 +84,10 @@ def show(tmp_path, monkeypatch, capsys):
     [
         (
             "--tp 1 --dp 1 --ep 1 --nnodes=1 --mem-frac 0.8",
-            {"dp_size": 1, "mem_fraction_static": 0.8},
+            {"tp_size": 1, "dp_size": 1, "mem_fraction_static": 0.8},
         ),
-        ("--tensor-parallel-size 1 --enable-dp-attention false --disaggregation-mode null", {}),
-        ("--tp 1.0 --no-lora-strict-loading", {}),
+        ("--expert-parallel-size 1 --enable-dp-attention false --disaggregation-mode null", {}),
+        ("--ep 1.0 --no-lora-strict-loading", {}),
         (
             "--speculative-algo EAGLE3 --no-speculative-adaptive",
             {
@@ -121,10 +121,10 @@ def test_a_flag_for_internals_gets_one_warning(show, caplog):
 
 def test_all_mistakes_are_reported_together(show):
     lines = show(
-        "--tp 2 --enable-dp-attention --page-sise 1 --dtype int8 --revision --api-kye sesame"
+        "--ep 2 --enable-dp-attention --page-sise 1 --dtype int8 --revision --api-kye sesame"
     )
     causes = [
-        "--tp is not",
+        "--ep is not",
         "--enable-dp-attention is not",
         "--page-size?",
         "dtype",
@@ -146,12 +146,12 @@ def test_every_honoured_flag_is_declared():
 
 
 def test_engine_keywords_follow_the_same_table(show, caplog):
-    setup = Setup({"tp_size": 1, "torchao_config": None, "port": 1, "pipeline_parallel_size": 2})
+    setup = Setup({"ep_size": 1, "torchao_config": None, "port": 1, "pipeline_parallel_size": 2})
     assert setup.given == {"pp_size": 2}
     setup.warn_about_unused_options({("policy", "ranked")})
     assert caplog.messages == ["port has no effect: only `graftwork serve` reads it."]
-    with pytest.raises(ConfigurationError, match=r"(?s)tp_size is not supported.*uno_lora_path is"):
-        ServerArgs(tp_size=2, uno_lora_path="a")
+    with pytest.raises(ConfigurationError, match=r"(?s)ep_size is not supported.*uno_lora_path is"):
+        ServerArgs(ep_size=2, uno_lora_path="a")
     with pytest.raises(ConfigurationError, match="only one"):
         ServerArgs(pp_size=2, pipeline_parallel_size=3)
 
@@ -216,7 +216,7 @@ def test_the_line_wins_over_the_file_and_the_file_over_the_environment(show, mon
     monkeypatch.setenv("SGLANG_LOGGING_LEVEL", "DEBUG")
     monkeypatch.setenv("GRAFTWORK_API_KEY", "sesame")
     assert show() == {"log_level": "debug", "api_key": "sesame"}
-    options = show("--sizes 3 --tp 1", config="sizes: [1, 2]\nlog-level: error\ntp: 4\napi-key: 12")
+    options = show("--sizes 3 --ep 1", config="sizes: [1, 2]\nlog-level: error\nep: 4\napi-key: 12")
     assert options == {"sizes": [3], "log_level": "error", "api_key": "12"}
 
 
@@ -236,10 +236,10 @@ def test_a_dry_run_reports_everything_and_reads_no_weights(tiny_llama, tmp_path,
     assert main(line) == 0
     assert "No problems" in capsys.readouterr().out
 
-    mistakes = "--tp 2 --page-size x --schedule-policy nope --context-length 99999999 --routes huh"
+    mistakes = "--ep 2 --page-size x --schedule-policy nope --context-length 99999999 --routes huh"
     assert main([*line, *mistakes.split(), "--chat-template", str(tmp_path / "absent.jinja")]) == 2
     lines = capsys.readouterr().err.splitlines()
-    causes = ["--tp", "page_size", "'nope'", "context_length", "'huh'", "absent.jinja"]
+    causes = ["--ep", "page_size", "'nope'", "context_length", "'huh'", "absent.jinja"]
     assert [sum(cause in line for line in lines) for cause in causes] == [1] * 6
 
 

@@ -12,7 +12,7 @@ from graftwork.api.providers import Context
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 
 class Ranks(ABC):

@@ -1,0 +1,96 @@
+"""Layouts that need engines of their own, and those that are refused."""
+
+import pytest
+
+from graftwork import Engine
+from graftwork.api import ConfigurationError, EngineError
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, wait_until
+from tests.support.packers import write_quantized
+from tests.support.parity import branching_prompts, check_greedy
+from tests.support.quantized import MODELS, assert_serves_packed
+from tests.support.ranks import descendants, followers, have_ended, open_ranks
+from tests.support.reference import Reference
+from tests.support.speculation import PINNED
+
+
+def quantized(folder, name, model):
+    plain = write_checkpoint(folder / "plain", model, False, **MODELS[model])
+    (folder / "packed").mkdir()
+    return write_quantized(plain, folder / "packed", name)
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("awq", "qwen3_moe"),
+        pytest.param("mxfp4", "gpt_oss", marks=pytest.mark.full),
+        pytest.param("fp8-rows", "llama", marks=pytest.mark.full),
+        pytest.param("fp8-blocks", "qwen2", marks=pytest.mark.full),
+    ],
+)
+def test_a_quantized_checkpoint(tmp_path, name, model):
+    packed, unpacked = quantized(tmp_path, name, model)
+    with open_ranks(packed) as engine:
+        assert_serves_packed(engine, unpacked)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"in_process": True}, "each rank needs a process"),
+        ({"enable_deterministic_inference": True}, "isn't deterministic"),
+        ({"rank_launcher": "absent"}, "no rank launcher named 'absent'"),
+    ],
+)
+def test_conflicts_are_refused(tiny_llama, options, complaint):
+    with pytest.raises(ConfigurationError, match=complaint):
+        Engine(model_path=str(tiny_llama), device="cpu", tp_size=2, **options)
+
+
+@pytest.mark.full
+def test_a_model_that_cannot_be_split_is_refused(variant):
+    before = descendants()
+    refusal = pytest.raises(ConfigurationError, match="can't split GPT2LMHeadModel")
+    with refusal, open_ranks(variant("gpt2")):
+        pass
+    wait_until(lambda: have_ended(descendants() - before), 5)
+
+
+@pytest.mark.full
+def test_drafts_from_the_prompt(tiny_llama):
+    with open_ranks(tiny_llama, speculative_algorithm="NGRAM", **PINNED) as engine:
+        check_greedy(engine, Reference(tiny_llama), [PROMPT * 6, *branching_prompts()[:2]], 24)
+
+
+@pytest.mark.full
+def test_killing_the_leader_leaves_no_rank(tiny_llama):
+    before = descendants()
+    with small_engine(tiny_llama, in_process=False, tp_size=2) as engine:
+        [follower] = followers(descendants() - before)
+        follower.parent().kill()
+        wait_until(lambda: have_ended([follower]) and not engine.is_alive, 5)
+
+
+@pytest.mark.full
+def test_a_replica_that_loses_a_rank_leaves_the_other_serving(tiny_llama):
+    before, reference = descendants(), Reference(tiny_llama)
+    layout = {"in_process": False, "tp_size": 2, "dp_size": 2, "dtype": "float32"}
+    with small_engine(tiny_llama, **layout | ROOMY) as engine:
+        processes = descendants() - before
+        results = engine.generate(None, GREEDY, [PROMPT] * 2, return_logprob=True)
+        assert [result["meta_info"]["dp_rank"] for result in results] == [0, 1]
+        _, message = engine.init_weights_update_group("127.0.0.1", 1, 1, 4, backend="gloo")
+        assert "world_size must be at least 5" in message
+        doomed = engine.generate(None, ENDLESS, PROMPT, stream=True, routed_dp_rank=0)
+        next(doomed)
+        victim = min(followers(processes), key=lambda one: one.cmdline()[-2])
+        leader = victim.parent()
+        victim.kill()
+        with pytest.raises(EngineError, match=r"Replica 0 has stopped.*Rank 1 was killed"):
+            list(doomed)
+        wait_until(lambda: have_ended([leader]), 5)
+        results.append(engine.generate(None, GREEDY, PROMPT, return_logprob=True))
+    for result in results:
+        reference.assert_matches(PROMPT, result)
+    wait_until(lambda: have_ended(processes), 5)
