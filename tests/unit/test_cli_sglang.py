@@ -46,7 +46,7 @@ mem-fraction-static: 0.5
 trust-remote-code: true
 sizes: [1, 2]
 json-model-override-args: {rope_theta: 100}
-tp-size: 1
+ep-size: 1
 """
 CONFIGURED = {
     "model_path": "org/model",
@@ -166,7 +166,7 @@ def test_engine_keywords_follow_the_same_table(show, caplog):
         CONFIG.replace("\n", "  # why\n\n"),
         CONFIG.replace("-", "_"),
         CONFIG.replace("true", "Yes").replace("0.5", '"0.5"').replace("[1, 2]", "\n- 1\n- 2"),
-        CONFIG.replace("model-path", "--model").replace("tp-size", "tp").replace("[1, 2]", "1 2"),
+        CONFIG.replace("model-path", "--model").replace("ep-size", "ep").replace("[1, 2]", "1 2"),
         f"---\nversion: 1\npage-size:\n{CONFIG}mem_fraction_static: 0.5",
     ],
 )
@@ -180,7 +180,7 @@ def test_config_files_as_people_save_them(show, text):
         ("dtype: half\npage-sise: 4", "line 2: There is no flag page-sise. Did you mean"),
         ("\r\n\r\npage_size: 1,024", "line 3: page_size can't be '1,024'"),
         ("page-size: 4\npage_size: 8", "line 2: page_size has another value at"),
-        ("tp: 2", "line 1: tp is not supported"),
+        ("ep: 2", "line 1: ep is not supported"),
         ("enable-dp-attention: yes", "line 1: enable-dp-attention is not supported"),
         ("dtype: half\n\tpage-size: 4", "line 2: this is not YAML"),
         ("api-key: 'sesame\n", "line 1 to 2: this is not YAML"),

@@ -4,11 +4,11 @@ import os
 import sys
 from pathlib import Path
 
+from graftwork.child import become_child, freeze_heap
 from graftwork.frontend.logs import set_log_level
 from graftwork.registry import Setup
 from graftwork.registry.options import build_options
 from graftwork.registry.settings import ProcessOptions
-from graftwork.worker import become_child, freeze_heap
 
 
 def main(directory: Path, dp_rank: int, rank: int) -> None:

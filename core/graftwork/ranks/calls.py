@@ -19,7 +19,7 @@ class SharedCalls:
         self._size = size
 
     def wrap(self, own: Handlers) -> Handlers:
-        ways = {
+        ways: dict[type, Callable[[_Handler, Any], Any]] = {
             commands.UpdateFromDisk: self._together,
             commands.UpdateFromFile: self._together,
             commands.UpdateFromGroup: self._together,

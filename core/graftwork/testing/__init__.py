@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from graftwork.testing.hardware import PlatformContract
     from graftwork.testing.kernels import KernelContract
     from graftwork.testing.kv_writes import KVWriteContract
+    from graftwork.testing.launching import LauncherContract
     from graftwork.testing.loading import LoaderContract
     from graftwork.testing.media import MediaContract
     from graftwork.testing.middleware import MiddlewareContract
@@ -45,6 +46,7 @@ __all__ = [
     "GrammarContract",
     "KVWriteContract",
     "KernelContract",
+    "LauncherContract",
     "LoaderContract",
     "LogitProcessorContract",
     "MediaContract",
@@ -72,6 +74,7 @@ _MODULES = {
     "GrammarContract": "grammar",
     "KVWriteContract": "kv_writes",
     "KernelContract": "kernels",
+    "LauncherContract": "launching",
     "LoaderContract": "loading",
     "LogitProcessorContract": "processors",
     "MediaContract": "media",

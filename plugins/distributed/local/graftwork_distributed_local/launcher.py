@@ -4,7 +4,7 @@ import os
 import subprocess
 from collections.abc import Sequence
 
-from torch.distributed import FileStore
+from torch import distributed
 
 from graftwork.api import Launcher, LauncherContext, Rendezvous
 
@@ -21,7 +21,8 @@ class LocalLauncher(Launcher):
     def rendezvous(self) -> Rendezvous:
         # NCCL takes its address from nowhere else.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        store = FileStore(str(self.context.directory / "ranks"), -1)
+        file = str(self.context.directory / "ranks")
+        store = distributed.FileStore(file, -1)  # type: ignore[attr-defined]
         return Rendezvous(store=store, address="127.0.0.1")
 
     def lost(self) -> str | None:
