@@ -1,5 +1,7 @@
 """Two replicas behind two HTTP workers."""
 
+import pytest
+
 from tests.e2e.test_server_workers import Line, http_processes
 from tests.support.replicas import is_running, replica_processes
 from tests.support.servers import Server, wait_until
@@ -14,6 +16,7 @@ FLAGS = [
 ]
 
 
+@pytest.mark.full
 def test_workers_share_the_replicas_and_outlive_one(tiny_llama, tmp_path):
     with Server(tmp_path, tiny_llama, *FLAGS) as server:
         server.ready()
