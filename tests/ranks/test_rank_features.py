@@ -15,7 +15,7 @@ from tests.support.adapters import MIXED, Tuned, altered, check_mixed, lora_path
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, wait_until
 from tests.support.parity import branching_prompts, check_greedy
-from tests.support.ranks import descendants, followers, have_ended
+from tests.support.ranks import descendants, followers, have_ended, with_last_row
 from tests.support.reference import Reference
 from tests.support.speculation import PINNED, count_drafts, write_near_copy
 
@@ -100,17 +100,6 @@ def test_a_name_can_be_loaded_again(engine, reference, tmp_path):
         assert engine.load_lora_adapter("late", late.path).success
         check_mixed(engine, {"late": late}, PROMPTS[:1], 2)
         assert engine.unload_lora_adapter("late").success
-
-
-def with_last_row(change):
-    """The last rank alone holds that row."""
-
-    def edit(tensors):
-        name = min(name for name in tensors if "up_proj.lora_B" in name)
-        tensors[name][-1] += change
-        return tensors
-
-    return edit
 
 
 def test_adapters_that_differ_on_one_rank_share_no_prefix(engine, tuned, tmp_path):

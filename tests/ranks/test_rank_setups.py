@@ -4,13 +4,15 @@ import pytest
 
 from graftwork import Engine
 from graftwork.api import ConfigurationError, EngineError
+from tests.support.adapters import Tuned, altered
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, wait_until
+from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, state, wait_until
 from tests.support.packers import write_quantized
 from tests.support.parity import branching_prompts, check_greedy
 from tests.support.quantized import MODELS, assert_serves_packed
-from tests.support.ranks import descendants, followers, have_ended, open_ranks
+from tests.support.ranks import descendants, followers, have_ended, open_ranks, with_last_row
 from tests.support.reference import Reference
+from tests.support.small_budget import BUDGET
 from tests.support.speculation import PINNED
 
 
@@ -94,3 +96,34 @@ def test_a_replica_that_loses_a_rank_leaves_the_other_serving(tiny_llama):
     for result in results:
         reference.assert_matches(PROMPT, result)
     wait_until(lambda: have_ended(processes), 5)
+
+
+@pytest.mark.full
+def test_embeddings_equal_those_of_one_rank(tiny_llama):
+    vectors = []
+    for layout in ({}, {"tp_size": 2, "in_process": False}):
+        with small_engine(tiny_llama, is_embedding=True, dtype="float32", **layout) as engine:
+            vectors.append(engine.encode("Two ranks")["embedding"])
+    assert vectors[1] == pytest.approx(vectors[0], abs=1e-4)
+
+
+@pytest.mark.full
+def test_steps_overlap_in_a_pool_that_fits_the_fullest_rank(tmp_path):
+    """The leader holds one of the three, and so has room for twice the pages."""
+    heads = {"num_attention_heads": 3, "num_key_value_heads": 3, "hidden_size": 48}
+    path = write_checkpoint(tmp_path, "llama", False, **heads)
+    options = {"plugins": ["tests.support.small_budget"], "device": "small_budget"}
+    with open_ranks(path, max_total_tokens=None, **options) as engine:
+        assert not engine.get_server_info()["disable_overlap_schedule"]
+        check_greedy(engine, Reference(path), branching_prompts(), 24)
+        token_bytes = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, their width, float32
+        assert state(engine)["memory_usage"]["token_capacity"] == BUDGET // token_bytes
+
+
+@pytest.mark.full
+def test_a_refusal_on_another_rank_is_reported(tiny_llama, tmp_path):
+    tuned = Tuned(Reference(tiny_llama), tmp_path / "tuned", r=4, target_modules=["up_proj"])
+    path = altered(tuned.path, tmp_path / "broken", with_last_row(float("inf")))
+    refusal = pytest.raises(ConfigurationError, match=r"lora_paths.*not finite")
+    with refusal, open_ranks(tiny_llama, lora_paths={"broken": str(path)}):
+        pass

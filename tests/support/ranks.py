@@ -27,3 +27,14 @@ def have_ended(processes):
             if process.status() != psutil.STATUS_ZOMBIE:
                 return False
     return True
+
+
+def with_last_row(change):
+    """For `altered`: changes a row of an adapter that the last rank alone holds."""
+
+    def edit(tensors):
+        name = min(name for name in tensors if "up_proj.lora_B" in name)
+        tensors[name][-1] += change
+        return tensors
+
+    return edit
