@@ -95,6 +95,17 @@ def test_the_cache_tells_images_apart(start, reference, platform, page_size, enc
         reference.check(engine, pair * 2)
 
 
+def test_the_host_tier_tells_images_apart(start, reference):
+    def from_host(seed):
+        [meta] = reference.check(engine, [("Sixteen tokens.<image>Why?", [picture(seed)])])
+        engine.generate(input_ids=[5 + seed] * 120, sampling_params={"max_new_tokens": 1})
+        return meta["cached_tokens_details"]["host"]
+
+    options = {"enable_hicache": True, "hicache_ratio": 8, "max_total_tokens": 121, "page_size": 1}
+    with start("cpu", **options) as (engine, _):
+        assert from_host(0) < from_host(1) <= 16 < from_host(0)
+
+
 def test_new_weights_encode_images_anew(start, reference, family, vision_model, tmp_path):
     other = shutil.copytree(vision_model(family), tmp_path / "other")
     edit_weights(other, lambda old: {name: -w if "patch" in name else w for name, w in old.items()})

@@ -10,6 +10,7 @@ assert deferred.counters.replays
 """
 
 import functools
+from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -26,6 +27,7 @@ from graftwork.api import (
     PlatformProvider,
     Provider,
     Recorder,
+    SideWork,
     hookimpl,
 )
 from tests.support.launch_queue import Capture, LaunchQueue, immediately, poison
@@ -99,6 +101,7 @@ class DeferredPlatform(Platform):
     def __init__(self, context, counters):
         super().__init__(context)
         self._queue = LaunchQueue()
+        self._side = deque()
         self._counters = counters
         self.recorder = DeferredRecorder(self._queue, counters)
 
@@ -134,8 +137,18 @@ class DeferredPlatform(Platform):
         self._refuse_while_recording("download")
         return DeferredDownload(self._queue, tensor)
 
+    def launch_beside(self, work):
+        self._refuse_while_recording("side work")
+        main, self._queue.pending = self._queue.pending, self._side
+        try:
+            work()
+        finally:
+            self._queue.pending = main
+        return DeferredSideWork(self._queue, self._side)
+
     def synchronize(self):
         self._queue.run()
+        DeferredSideWork(self._queue, self._side).finish()
 
     def _refuse_while_recording(self, what):
         if self._queue.capture:
@@ -155,6 +168,31 @@ class DeferredDownload(Download):
     def wait(self):
         self._queue.run(until=lambda: self._array is not None)
         return self._array
+
+
+class DeferredSideWork(SideWork):
+    """Runs where a step joins it, or else some steps late. It never makes a step run."""
+
+    def __init__(self, queue, side):
+        self._queue = queue
+        self._side = side
+        self._polls_left = 6
+        self._has_run = False
+        side.append(lambda: setattr(self, "_has_run", True))
+
+    def finish(self):
+        with immediately(), torch.inference_mode():
+            while not self._has_run:
+                self._side.popleft()()
+
+    def is_done(self):
+        self._polls_left -= 1
+        if self._polls_left < 0:
+            self.finish()
+        return self._has_run
+
+    def join(self):
+        self._queue.launch(self.finish)
 
 
 @dataclass

@@ -25,7 +25,14 @@ from graftwork.api.grammar import (
     GrammarProvider,
     Matcher,
 )
-from graftwork.api.hardware import Download, Platform, PlatformContext, PlatformDefaults, Recorder
+from graftwork.api.hardware import (
+    Download,
+    Platform,
+    PlatformContext,
+    PlatformDefaults,
+    Recorder,
+    SideWork,
+)
 from graftwork.api.hookspecs import hookimpl
 from graftwork.api.kernels import Experts, KernelContext, Kernels, Routing
 from graftwork.api.loading import (
@@ -94,6 +101,14 @@ from graftwork.api.text import (
     Tokenizer,
     TokenizerContext,
 )
+from graftwork.api.tiers import (
+    CacheTier,
+    PageStorage,
+    StorageContext,
+    TierContext,
+    TierIndex,
+    TierMover,
+)
 from graftwork.api.urls import without_credentials
 
 __all__ = [
@@ -111,6 +126,7 @@ __all__ = [
     "Batch",
     "CacheContext",
     "CacheKey",
+    "CacheTier",
     "CallRules",
     "Caller",
     "Capability",
@@ -170,6 +186,7 @@ __all__ = [
     "OverloadedError",
     "Packed",
     "Packing",
+    "PageStorage",
     "PageTable",
     "ParserContext",
     "ParserStream",
@@ -212,13 +229,18 @@ __all__ = [
     "SchedulingPolicy",
     "Sequences",
     "SharedPrefix",
+    "SideWork",
     "SlotChange",
     "Source",
+    "StorageContext",
     "StoredTensor",
     "TextDelta",
     "TextRequest",
     "TextStream",
     "Thinking",
+    "TierContext",
+    "TierIndex",
+    "TierMover",
     "Tokenizer",
     "TokenizerContext",
     "Tool",

@@ -1,7 +1,7 @@
 """The contract for a kind of hardware.
 
 Device work runs in the order that it was launched, perhaps long after the launching call has
-returned. Only `Download.wait` and `synchronize` wait for it.
+returned. Only `Download.wait` and `synchronize` wait for it. Side work has an order of its own.
 """
 
 from __future__ import annotations
@@ -52,6 +52,30 @@ class Download(ABC):
     @abstractmethod
     def wait(self) -> NDArray[Any]:
         """Block until the copy, and no later work, is done. The caller owns the result."""
+
+
+class SideWork(ABC):
+    """What one call of `Platform.launch_beside` has launched."""
+
+    @abstractmethod
+    def is_done(self) -> bool:
+        """Whether it has run, and so all earlier side work too. It ends without being joined."""
+
+    @abstractmethod
+    def join(self) -> None:
+        """Work that is launched from now on waits for it. The host does not."""
+
+
+class _InLine(SideWork):
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+
+    def is_done(self) -> bool:
+        self._platform.synchronize()
+        return True
+
+    def join(self) -> None:
+        """It is in the one queue already."""
 
 
 class Recorder(ABC):
@@ -114,7 +138,7 @@ class Platform(ABC):
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait for all launched work. Raises if the device can no longer be used."""
+        """Wait for all launched work, side work too. Raises if the device can no longer be used."""
 
     def allocate_on_host(self, size: int) -> torch.Tensor:
         """A uint8 tensor on `device` whose bytes are in the host's memory, for `cpu_offload_gb`.
@@ -122,6 +146,20 @@ class Platform(ABC):
         Every op takes it like any other, recorded or not. Its storage need not be resizable.
         """
         raise NotImplementedError(f"{type(self).__name__} can't keep weights on the host.")
+
+    def allocate_pinned(self, size: int) -> NDArray[Any]:
+        """Host bytes. As `torch.from_numpy`, they take part in `copy_(..., non_blocking=True)`."""
+        import numpy as np
+
+        return np.empty(size, np.uint8)
+
+    def launch_beside(self, work: Callable[[], None]) -> SideWork:
+        """Call `work`, whose ops and uploads may run beside steps, after earlier side work.
+
+        They wait for no step, so they may touch only what no launched step writes or needs.
+        """
+        work()
+        return _InLine(self)
 
     def trim_memory(self) -> None:  # noqa: B027
         """Hand the memory of freed tensors back, so that other processes can use it.

@@ -57,6 +57,16 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_cache_tiers(self) -> Iterable[Provider]:
+        """`CacheTier` classes, each turned on by its `selected_by` option."""
+        return ()
+
+    @hookspec
+    def graftwork_page_storages(self) -> Iterable[Provider]:
+        """`PageStorage` classes, which a tier builds by name."""
+        return ()
+
+    @hookspec
     def graftwork_loaders(self) -> Iterable[Provider]:
         """`Loader` classes, named by `load_format`."""
         return ()

@@ -23,6 +23,7 @@ class Piece(Struct):
     num_retractions: int
     finish_reason: dict[str, Any] | None
     draft_tally: DraftTally | None = None
+    cached_details: dict[str, int] | None = None
 
 
 class OutputText:
@@ -149,6 +150,7 @@ class Decoder:
             progress.num_retractions,
             self._finish_reason(ending, matched),
             progress.draft_tally,
+            progress.cached_details,
         )
 
     def _finish_reason(self, ending: Ending | None, matched: str | None) -> dict[str, Any] | None:

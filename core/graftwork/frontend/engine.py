@@ -381,6 +381,10 @@ class Engine:
         """Empty the prefix cache. That fails while requests run, or wait to."""
         return FlushResult(self._call(commands.FlushCache))
 
+    def clear_hicache_storage(self) -> None:
+        """Drop every page in `hicache_storage_backend`, those of other servers too."""
+        self._call(commands.ClearStorage)
+
     def pause_generation(self, mode: str = "abort") -> None:
         """Run no step until `continue_generation`. New requests wait.
 

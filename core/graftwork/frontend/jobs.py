@@ -71,6 +71,8 @@ class Sample:
         if piece.finish_reason:
             meta["finish_reason"] = piece.finish_reason
             meta["e2e_latency"] = time.monotonic() - started
+            if piece.cached_details:
+                meta["cached_tokens_details"] = piece.cached_details
             if tally := piece.draft_tally:
                 meta["spec_verify_ct"] = tally.num_steps
                 meta["spec_accept_rate"] = tally.num_accepted / tally.num_drafted

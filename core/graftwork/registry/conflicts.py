@@ -32,6 +32,8 @@ def find_conflicts(setup: Setup) -> Iterator[str]:
     if setup.get(ReplicaOptions).dp_size > 1 and setup.get(ProcessOptions).in_process:
         yield "With dp_size above 1, each replica needs a process. Leave in_process out."
     if setup.get(ReplicaOptions).tp_size > 1:
+        if tier := setup.named("tier"):
+            yield f"{tier.provider.selected_by} can't be used with tp_size above 1. Give only one."
         if setup.get(ProcessOptions).in_process:
             yield "With tp_size above 1, each rank needs a process. Leave in_process out."
         if setup.get(DeterminismOptions).enable_deterministic_inference:

@@ -24,6 +24,8 @@ KINDS = {
         Kind("balancer", "graftwork_balancers", "load_balance_method", "balancer"),
         Kind("launcher", "graftwork_launchers", "rank_launcher", "rank launcher"),
         Kind("cache", "graftwork_caches", "cache_backend", "prefix cache"),
+        Kind("tier", "graftwork_cache_tiers", None, "cache tier"),
+        Kind("storage", "graftwork_page_storages", None, "page storage"),
         Kind("loader", "graftwork_loaders", "load_format", "loader"),
         Kind("model", "graftwork_models", "model_impl", "model"),
         Kind("quantization", "graftwork_quantizations", "quantization", "quantization"),

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -13,6 +14,7 @@ from graftwork.api import (
     AttentionBackend,
     AttentionContext,
     CacheContext,
+    CacheTier,
     Capability,
     ConfigurationError,
     KernelContext,
@@ -45,6 +47,7 @@ from graftwork.runner.prepared import follow_prepared
 from graftwork.runner.quantization import choose_quantization, require_packed, with_quantization
 from graftwork.runner.sizing import MAIN, SLIDING, Sizes
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
+from graftwork.scheduler.tiered import TieredPool
 
 logger = logging.getLogger("graftwork")
 
@@ -241,12 +244,18 @@ class Assembly:
         return none
 
     def scheduler(
-        self, config: SchedulerConfig, cache: Entry, num_pages: Sequence[int], sizes: Sizes
+        self,
+        config: SchedulerConfig,
+        cache: Entry,
+        num_pages: Sequence[int],
+        sizes: Sizes,
+        tier: CacheTier | None = None,
     ) -> Scheduler:
         page_size = sizes.page_size
         policy = self.policy_entry(bool(config.priority_sign))
         self.resolved |= {"cache_backend": cache.name, "schedule_policy": policy.name}
-        pool = PagePool(
+        build_pool = partial(TieredPool, tier.index) if tier else PagePool
+        pool = build_pool(
             num_pages[MAIN],
             page_size,
             lambda in_use: self._setup.build(

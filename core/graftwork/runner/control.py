@@ -8,7 +8,7 @@ from typing import Any
 
 from graftwork.api import ConfigurationError, RequestError
 from graftwork.scheduler import Scheduler
-from graftwork.transport.commands import Continue, FlushCache, Pause
+from graftwork.transport.commands import ClearStorage, Continue, FlushCache, Pause
 from graftwork.transport.messages import Call, Ending, Reply, RequestSpec
 
 logger = logging.getLogger("graftwork")
@@ -61,13 +61,20 @@ class Control:
         self._scheduler = scheduler
         self.handlers: dict[type, Callable[[Any], Any]] = {
             FlushCache: lambda _: scheduler.flush_cache(),
+            ClearStorage: _refuse_without_a_tier,
             Pause: self._pause,
             Continue: lambda _: scheduler.gate.open("pause"),
         }
         self.pending: dict[int, Pending] = {}
         """By the id of each one's call."""
+        self.chores: list[Callable[[], bool]] = []
+        """While one is true, the loop goes on planning although no request runs."""
         self._barrier = _Barrier()
         scheduler.prerequisites.insert(0, self._barrier)
+
+    @property
+    def needs_polling(self) -> bool:
+        return bool(self.pending) or any(is_open() for is_open in self.chores)
 
     def call(self, call: Call) -> list[Reply]:
         """Run a command, with no step in flight, and return the replies that are now due."""
@@ -104,6 +111,10 @@ class Control:
             self._scheduler.abort_all()
         elif command.mode == "retract":
             self._scheduler.retract_all()
+
+
+def _refuse_without_a_tier(_: ClearStorage) -> None:
+    raise RequestError("There is no storage to clear, as the engine has no cache tier.")
 
 
 def attempt(call_id: int, work: Callable[[], Any]) -> Reply:

@@ -29,6 +29,7 @@ from graftwork.runner.sizing import (
 )
 from graftwork.runner.speculation.setup import Speculation
 from graftwork.runner.speculation.verifier import Verifier
+from graftwork.runner.tiering import build_tier, tier_entry
 from graftwork.runner.warmup import Warmup
 from graftwork.runner.weights import load_weights
 from graftwork.runner.wiring import build_router, build_runner
@@ -67,6 +68,7 @@ class DeviceHalf:
         ranks = model.context.ranks
         if self.speculation and not (ranks and ranks.rank):  # The leader drafts for all.
             self.steps = self.speculation.verifier(runner, sizes, router)
+        tier = tier_entry(setup, runner, sizes, self.cache)
         load_weights(model, loader, show_progress)
         if adapters := assembly.adapters(platform, model, sizes.max_tokens):
             cleanup.callback(adapters.close)
@@ -75,6 +77,9 @@ class DeviceHalf:
         self.warmup = Warmup(runner, sizes.max_requests, sizes.max_prompt_tokens, length)
         self._allocate_pools()
         self.warmup.record(show_progress)
+        self.tier = build_tier(setup, tier, runner, page_size) if tier else None
+        if self.tier:
+            cleanup.callback(self.tier.mover.close)
 
     @property
     def pool_tokens(self) -> int:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from graftwork.api import (
+    CacheTier,
     Capability,
 )
 from graftwork.registry import Setup
@@ -24,6 +25,7 @@ from graftwork.runner.memory import Memory
 from graftwork.runner.ready import ready
 from graftwork.runner.sampling import SamplingStage
 from graftwork.runner.stages import Stages, StageTimer
+from graftwork.runner.tiering import Tiering
 from graftwork.runner.tracing import Tracer
 from graftwork.runner.updates import Updates
 from graftwork.runner.warmup import Warmup
@@ -48,12 +50,16 @@ def build_loop(
 ) -> StepLoop:
     """Sends `Ready`. The last two bring in other ranks, if there are any."""
     runner, steps = device.runner, device.steps
-    scheduler = assembly.scheduler(device.scheduling, device.cache, device.num_pages, device.sizes)
+    scheduler = assembly.scheduler(
+        device.scheduling, device.cache, device.num_pages, device.sizes, device.tier
+    )
     if device.speculation:
         device.speculation.attach(scheduler, runner)
     stages = Stages(scheduler.plan, steps.launch, steps.sample, steps.collect, scheduler.commit)
     share_steps(stages)
-    control = _build_control(setup, scheduler, device.warmup, stages, cleanup)
+    control = _build_control(setup, scheduler, device, stages, cleanup)
+    if device.tier:
+        cleanup.callback(Tiering(device.tier, scheduler, stages, control).drain)
     _attach_features(device, scheduler, control)
     share_calls(control)
     can_overlap = Capability.OVERLAP in setup.platform.provider.capabilities
@@ -86,12 +92,12 @@ def _attach_features(device: DeviceHalf, scheduler: Scheduler, control: Control)
 
 
 def _build_control(
-    setup: Setup, scheduler: Scheduler, warmup: Warmup, stages: Stages, cleanup: ExitStack
+    setup: Setup, scheduler: Scheduler, device: DeviceHalf, stages: Stages, cleanup: ExitStack
 ) -> Control:
-    control, runner = Control(scheduler), warmup.runner
+    control, runner = Control(scheduler), device.runner
     if setup.get(ProcessOptions).enable_profiler:
         control.handlers[commands.GetStageTimes] = StageTimer(stages).report
-    control.handlers |= rollout_handlers(setup, scheduler, warmup, cleanup)
+    control.handlers |= rollout_handlers(setup, scheduler, device.warmup, cleanup, device.tier)
     tracer = Tracer(stages, runner.platform, lambda: scheduler.state()["num_steps"])
     cleanup.callback(tracer.close)
     control.handlers |= {commands.StartTrace: tracer.start, commands.StopTrace: tracer.stop}
@@ -99,11 +105,17 @@ def _build_control(
 
 
 def rollout_handlers(
-    setup: Setup, scheduler: Scheduler, warmup: Warmup, cleanup: ExitStack
+    setup: Setup,
+    scheduler: Scheduler,
+    warmup: Warmup,
+    cleanup: ExitStack,
+    tier: CacheTier | None = None,
 ) -> Handlers:
     """The calls that change weights or memory."""
     options, runner = setup.get(RolloutOptions), warmup.runner
     memory = Memory(options, scheduler, warmup)
+    if tier:
+        memory.watchers.append(tier.mover.weights_changed)
     groups = TrainerGroups(runner.platform, options.dist_timeout)
     cleanup.callback(groups.close)
     return {

@@ -78,7 +78,7 @@ class StepLoop:
                 self._monitor.report()
             if self._scheduler.at_rest:
                 self._rate.pause()
-                timeout = _HELD_POLL_SECONDS if self._control.pending else None
+                timeout = _HELD_POLL_SECONDS if self._control.needs_polling else None
             else:
                 # With requests but no work, the policy is holding them back.
                 timeout = 0 if busy else _HELD_POLL_SECONDS

@@ -1,7 +1,7 @@
 """Lends the device's memory to a trainer, and keeps requests off what is gone."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import get_args
 
 from torch import Tensor, UntypedStorage
@@ -63,6 +63,8 @@ class Memory:
         self._recorded = True
         self._backup: dict[str, Tensor] = {}
         self._unwritten: set[str] = set()
+        self.watchers: list[Callable[[Collection[str]], None]] = []
+        """Each is told which weights have been replaced."""
 
     def release(self, command: ReleaseMemory) -> None:
         tags = self._tags(command)
@@ -120,6 +122,8 @@ class Memory:
             for name, tensor in tensors:
                 self._tensors[name].copy_(tensor)
             self._runner.platform.synchronize()
+            for watcher in self.watchers:
+                watcher(names)
             self._unwritten -= names
         finally:
             self._guard()

@@ -10,9 +10,9 @@ from graftwork.transport.messages import Ending, RequestSpec
 class AdapterNames:
     """The first `Prerequisite`: a name means the adapter that had it when the request arrived."""
 
-    def __init__(self, backend: AdapterBackend) -> None:
+    def __init__(self, backend: AdapterBackend, digests: dict[str, str]) -> None:
         self._backend = backend
-        self.digests: dict[str, str] = {}
+        self.digests = digests
         """By the id of each request that has acquired an adapter."""
         self._refused: dict[str, Ending | None] = {}
 

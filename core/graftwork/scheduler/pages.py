@@ -1,7 +1,7 @@
 """Who holds which KV page."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from graftwork.api import CacheKey, PrefixCache
 from graftwork.scheduler.images import ImageIds
@@ -44,6 +44,10 @@ class PagePool:
     @property
     def num_available(self) -> int:
         return len(self._free) + self.num_idle
+
+    def state(self) -> Mapping[str, int]:
+        """Figures of what lies below the pool."""
+        return {}
 
     def count_used(self) -> int:
         """Counted afresh, so that free, idle and used pages add up only if none was lost."""

@@ -45,6 +45,7 @@ class Request:
         self.ended = False
 
         self.cached_tokens = 0
+        self.cached_details: dict[str, int] | None = None
         self.num_retractions = 0
         self.draft_tally: DraftTally | None = None
         self.logprobs: list[TokenLogprobs] = []
@@ -98,6 +99,7 @@ class Request:
             ending,
             vector=self.vector,
             draft_tally=self.draft_tally,
+            cached_details=self.cached_details,
         )
         if self.spec.logprobs is not None:
             progress.logprobs, self.logprobs = self.logprobs, []

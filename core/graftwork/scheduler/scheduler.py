@@ -45,12 +45,18 @@ class Scheduler:
         self._admitter = Admitter(config, pool, policy, self._running.values())
         self.prerequisites = self._admitter.prerequisites
         """A new request passes each in turn."""
+        self.adapter_digests: dict[str, str] = {}
+        """By the id of each request that has acquired an adapter."""
         self._drafting: Drafting | None = None
         self._steps: deque[_Step] = deque()
         self._progress: list[Progress] = []
         self._arrivals = count()
         self._num_steps = 0
         self._num_retractions = 0
+
+    @property
+    def pool(self) -> PagePool:
+        return self._pool
 
     @property
     def idle(self) -> bool:
@@ -73,7 +79,7 @@ class Scheduler:
 
     def serve_adapters(self, backend: AdapterBackend) -> None:
         """Call this once all other prerequisites are in place."""
-        names = AdapterNames(backend)
+        names = AdapterNames(backend, self.adapter_digests)
         self.prerequisites.insert(0, names)
         self.prerequisites.append(AdapterSlots(backend, names, self._admitter, self.gate))
 
@@ -132,6 +138,7 @@ class Scheduler:
             "num_used_pages": num_used_pages,
             "num_retractions": self._num_retractions,
             "num_steps": self._num_steps,
+            **self._pool.state(),
             **(self._sliding.state() if self._sliding else {}),
             **(self._drafting.state() if self._drafting else {}),
         }

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from graftwork.testing.scheduling import PolicyContract
     from graftwork.testing.speculation import ProposerContract
     from graftwork.testing.text import DetokenizerContract, TokenizerContract
+    from graftwork.testing.tiers import StorageContract, TierContract
 
 __all__ = [
     "AdapterContract",
@@ -60,6 +61,8 @@ __all__ = [
     "QuantizationContract",
     "ReasoningParserContract",
     "SamplerContract",
+    "StorageContract",
+    "TierContract",
     "TokenizerContract",
     "ToolParserContract",
 ]
@@ -88,6 +91,8 @@ _MODULES = {
     "ProposerContract": "speculation",
     "ReasoningParserContract": "parsers",
     "SamplerContract": "sampling",
+    "StorageContract": "tiers",
+    "TierContract": "tiers",
     "TokenizerContract": "text",
     "ToolParserContract": "parsers",
 }

@@ -45,6 +45,29 @@ class PlatformContract(TensorContract):
         platform.upload(array, into=tensor)
         np.testing.assert_array_equal(platform.download(tensor * 2).wait(), array * 2)
 
+    def test_side_work_runs_in_order_and_can_be_joined(self, platform: Platform) -> None:
+        memory = platform.allocate_pinned(1 << 20)
+        memory[:] = 7
+        host, tensor = torch.from_numpy(memory), platform.upload(np.zeros_like(memory))
+        platform.synchronize()
+
+        def load() -> None:
+            tensor.copy_(host, non_blocking=True)
+
+        def save() -> None:
+            host.copy_(tensor + 1, non_blocking=True)
+
+        platform.launch_beside(load).join()
+        assert (platform.download(tensor * 2).wait() == 14).all()
+        saving = platform.launch_beside(save)
+        while not saving.is_done():
+            pass
+        assert (memory == 8).all()
+        platform.launch_beside(load)
+        platform.launch_beside(save)
+        platform.synchronize()
+        assert (memory == 9).all()
+
     def test_strided_data_is_copied(self, platform: Platform) -> None:
         array = np.arange(24, dtype=np.int32).reshape(4, 6)
         result = platform.download(platform.upload(array[:, ::2])[:, 1]).wait()

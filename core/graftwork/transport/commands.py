@@ -21,6 +21,10 @@ class FlushCache(_Command, frozen=True):
     pass
 
 
+class ClearStorage(_Command, frozen=True):
+    pass
+
+
 class Pause(_Command, frozen=True):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
@@ -146,6 +150,7 @@ class CloseSeat(_Command, frozen=True):
 Command = (
     GetState
     | FlushCache
+    | ClearStorage
     | Pause
     | Continue
     | ReleaseMemory

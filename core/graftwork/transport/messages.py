@@ -208,6 +208,8 @@ class Progress(Struct, array_like=True):
     """As float32, in the last report of a request with a `PoolingSpec`."""
     draft_tally: DraftTally | None = None
     """Since its start."""
+    cached_details: dict[str, int] | None = None
+    """`cached_tokens` by where they were found, if the engine has a cache tier."""
 
 
 class Outputs(Struct, tag=True):

@@ -35,6 +35,13 @@ async def stage_times(request: Request) -> Response:
     return Json(await run_in_threadpool(Service.of(request).engine.get_stage_times, reset))
 
 
+@router.api_route("/clear_hicache_storage_backend", methods=["GET", "POST"])
+@router.post("/hicache/storage-backend/clear")
+async def clear_hicache_storage(request: Request) -> Response:
+    await run_in_threadpool(Service.of(request).engine.clear_hicache_storage)
+    return PlainTextResponse("Hierarchical cache storage backend cleared.\n")
+
+
 @router.api_route("/flush_cache", methods=["GET", "POST"])
 async def flush_cache(request: Request) -> Response:
     engine = Service.of(request).engine

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from graftwork.api import ConfigurationError
 
@@ -22,12 +23,19 @@ class _Pinned:
         if status := int(runtime.cudaHostRegister(address, size, _PORTABLE_AND_MAPPED)):
             raise OSError(f"CUDA error {status}")
         weakref.finalize(self, _unpin, runtime, memory).atexit = False
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (address, False),
-            "version": 2,
-        }
+        self._layout = {"shape": (size,), "typestr": "|u1", "data": (address, False)}
+
+
+class _OnDevice(_Pinned):
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return self._layout | {"version": 2}
+
+
+class _OnHost(_Pinned):
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return self._layout | {"version": 3}
 
 
 def _unpin(runtime: Any, memory: Any) -> None:
@@ -36,8 +44,17 @@ def _unpin(runtime: Any, memory: Any) -> None:
 
 def allocate_mapped(size: int, device: torch.device) -> torch.Tensor:
     try:
-        return torch.as_tensor(_Pinned(size), device=device)
+        return torch.as_tensor(_OnDevice(size), device=device)
     except OSError as error:
         raise ConfigurationError(
             f"No more host memory can be pinned ({error}). Lower cpu_offload_gb."
+        ) from error
+
+
+def allocate_pinned(size: int) -> NDArray[Any]:
+    try:
+        return np.asarray(_OnHost(size))
+    except OSError as error:
+        raise ConfigurationError(
+            f"{size / 1e9:.1f} GB of host memory can't be pinned ({error}). Lower hicache_size."
         ) from error

@@ -17,9 +17,10 @@ from graftwork.api import (
     Platform,
     PlatformContext,
     PlatformDefaults,
+    SideWork,
 )
 from graftwork_hardware_cuda.graphs import GraphRecorder
-from graftwork_hardware_cuda.host_memory import allocate_mapped
+from graftwork_hardware_cuda.host_memory import allocate_mapped, allocate_pinned
 from graftwork_hardware_cuda.options import GraphOptions
 
 _GIB = 2**30
@@ -51,6 +52,7 @@ class CudaPlatform(Platform):
         self._num_sharing = context.all_device_indices.count(context.device_index)
         self._properties = torch.cuda.get_device_properties(self.device)
         self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        self._side: torch.cuda.Stream | None = None
         self.defaults = _defaults(self._properties.total_memory / _GIB)
         options: GraphOptions = context.options
         sizes = options.decode_sizes(self.defaults.max_running_requests), options.mixed_sizes()
@@ -101,6 +103,16 @@ class CudaPlatform(Platform):
     def allocate_on_host(self, size: int) -> torch.Tensor:
         return allocate_mapped(size, self.device)
 
+    def allocate_pinned(self, size: int) -> NDArray[Any]:
+        return allocate_pinned(size)
+
+    def launch_beside(self, work: Callable[[], None]) -> SideWork:
+        if self._side is None:
+            self._side = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(self._side):
+            work()
+        return _SideEvent(self._side.record_event(), self._stream)
+
     def upload(self, array: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
         # torch's allocator reuses pinned memory only once the copy from it has run.
         staged = torch.empty(array.shape, dtype=_torch_dtype(array.dtype), pin_memory=True)
@@ -116,6 +128,20 @@ class CudaPlatform(Platform):
 
     def synchronize(self) -> None:
         self._stream.synchronize()
+        if self._side is not None:
+            self._side.synchronize()
+
+
+class _SideEvent(SideWork):
+    def __init__(self, done: torch.cuda.Event, main: torch.cuda.Stream) -> None:
+        self._done = done
+        self._main = main
+
+    def is_done(self) -> bool:
+        return bool(self._done.query())  # type: ignore[no-untyped-call]
+
+    def join(self) -> None:
+        self._main.wait_event(self._done)
 
 
 class _PinnedDownload(Download):

@@ -1,0 +1,119 @@
+"""Builds the cache tier, and carries orders and reports between its halves."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import cast
+
+from torch import Tensor
+
+from graftwork.api import (
+    CacheTier,
+    ConfigurationError,
+    Model,
+    PageStorage,
+    StorageContext,
+    TierContext,
+)
+from graftwork.registry import Entry, Setup
+from graftwork.registry.settings import DeterminismOptions, ProviderOptions
+from graftwork.runner.control import Control, Pending
+from graftwork.runner.runner import Runner
+from graftwork.runner.sizing import Sizes
+from graftwork.runner.stages import Stages
+from graftwork.scheduler import Scheduler
+from graftwork.scheduler.plan import StepPlan, StepResult
+from graftwork.scheduler.tiered import Prefetch, TieredPool
+from graftwork.transport.commands import ClearStorage
+
+_DRAIN_SECONDS = 2.0
+
+
+def tier_entry(setup: Setup, runner: Runner, sizes: Sizes, cache: Entry) -> Entry | None:
+    """The tier that was asked for, unless some of a prefix's state would be out of its reach."""
+    if not (entry := setup.named("tier")):
+        return None
+    refusals = {
+        "a model with recurrent layers, whose prefixes are never reused": runner.model.recurrent,
+        "a model that keeps no KV": not runner.attention.kv,
+        "sliding layers that free their old pages. Add disable_hybrid_swa_memory": sizes.window,
+        "a draft model's KV. Use speculative_algorithm=NGRAM, or none": runner.drafter,
+        "disable_radix_cache or cache_backend=none": cache.name == "none",
+    }
+    for what, applies in refusals.items():
+        if applies:
+            raise ConfigurationError(f"{entry.provider.selected_by} can't be used with {what}.")
+    return entry
+
+
+def build_tier(setup: Setup, entry: Entry, runner: Runner, page_size: int) -> CacheTier:
+    """Once the pools are allocated."""
+
+    def build_storage(name: str, context: StorageContext) -> PageStorage:
+        return cast(PageStorage, setup.build(setup.lookup("storage", name), context))
+
+    pools: list[Tensor] = []
+    for kv in runner.attention.kv:
+        is_latent = kv.values.data_ptr() == kv.keys.data_ptr()
+        pools += [kv.keys] if is_latent else [kv.keys, kv.values]
+    context = TierContext(
+        platform=runner.platform,
+        page_size=page_size,
+        pools=pools,
+        weights=runner.model.context.weights,
+        settings=_settings(setup, runner.model, pools),
+        build_storage=build_storage,
+    )
+    return cast(CacheTier, setup.build(entry, context))
+
+
+def _settings(setup: Setup, model: Model, pools: Sequence[Tensor]) -> str:
+    context = model.context
+    settings = {
+        "config": dict(context.config.values),
+        "context_length": context.context_length,  # Some rotary scalings follow it.
+        "dtype": context.dtype,
+        "quantization": setup.get(ProviderOptions).quantization,
+        "pools": [(pool.dtype, *pool.shape[1:]) for pool in pools],
+        "deterministic": setup.get(DeterminismOptions).enable_deterministic_inference,
+    }
+    return json.dumps(settings, default=str)
+
+
+class Tiering:
+    """Wraps two stages. Make it before the scheduler serves adapters."""
+
+    def __init__(
+        self, tier: CacheTier, scheduler: Scheduler, stages: Stages, control: Control
+    ) -> None:
+        self._index, self._mover = tier.index, tier.mover
+        self._scheduler = scheduler
+        self._pool = cast(TieredPool, scheduler.pool)
+        self._plan_step, stages.plan = stages.plan, self._plan
+        self._commit_step, stages.commit = stages.commit, self._commit
+        scheduler.prerequisites.append(Prefetch(self._pool, scheduler.adapter_digests))
+        control.handlers[ClearStorage] = lambda _: Pending(self._index.clear_storage())
+        control.chores.append(lambda: self._index.busy)
+
+    def drain(self) -> None:
+        """Give the last pages a moment to reach storage."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while self._index.busy and time.monotonic() < deadline:
+            self._exchange()
+            time.sleep(0.001)
+
+    def _plan(self) -> StepPlan | None:
+        plan = self._plan_step()
+        if self._index.busy:
+            self._exchange()
+        return plan
+
+    def _commit(self, result: StepResult) -> None:
+        finished, *later = self._scheduler.prompts_in_flight
+        for request in finished:
+            if not any(request in reading for reading in later):
+                self._pool.tell_committed(request)
+        self._commit_step(result)
+
+    def _exchange(self) -> None:
+        self._index.absorb(self._mover.run(self._index.take_orders()))
