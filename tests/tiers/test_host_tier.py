@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from graftwork.api import ConfigurationError, RequestError
+from graftwork.api import ConfigurationError, EngineError, RequestError
 from tests.support.engines import assert_at_rest, small_engine, state
 from tests.support.parity import check_greedy
 from tests.support.reference import Reference
@@ -13,6 +13,7 @@ def assert_returns_from_the_host(engine, **keywords):
     expected, found = ask(engine, prompt(0), **keywords)
     assert found == (0, 0, 0)
     evict_all(engine)
+    settle(engine)
     assert ask(engine, prompt(0), **keywords) == (close_to(expected), (0, 48, 0))
 
 
@@ -29,7 +30,7 @@ def test_a_crowd_that_overflows_both_pools_matches_transformers(tiny_llama, poli
 
 
 def test_a_prefix_returns_from_the_host_until_a_flush(tiny_llama):
-    with tiered_engine(tiny_llama) as engine:
+    with tiered_engine(tiny_llama, "deferred") as engine:
         assert_returns_from_the_host(engine)
         assert ask(engine, prompt(0))[1] == (48, 0, 0)
         ask(engine, prompt(1, 29))
@@ -66,6 +67,15 @@ def test_the_policy_decides_when_a_page_is_copied(tiny_llama, policy, kept):
 )
 def test_other_kinds_of_kv_return_too(variant, name, options):
     with tiered_engine(variant(name), **options) as engine:
+        assert_returns_from_the_host(engine)
+
+
+def test_the_pages_of_a_failed_step_are_not_kept(tiny_llama, monkeypatch):
+    with tiered_engine(tiny_llama) as engine:
+        monkeypatch.setattr("graftwork.runner.attention.AttentionRouter.attend", None)
+        with pytest.raises(EngineError, match="step failed"):
+            ask(engine, prompt(0))
+        monkeypatch.undo()
         assert_returns_from_the_host(engine)
 
 

@@ -1,4 +1,6 @@
 import errno
+import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +13,7 @@ from graftwork_cache_hierarchical._files import FileStorage
 from tests.support.adapters import Tuned
 from tests.support.engines import assert_at_rest, state, wait_until
 from tests.support.reference import Reference
-from tests.support.servers import serve_here
+from tests.support.servers import Server, serve_here
 from tests.support.tiers import (
     ask,
     close_to,
@@ -62,6 +64,7 @@ def test_pages_follow_the_weights_through_updates(tiny_llama, files):
         assert ask(engine, prompt(0)) == (close_to(expected), STORED)
 
 
+@pytest.mark.full
 def test_an_adapter_and_a_salt_have_pages_of_their_own(tiny_llama, files, tmp_path):
     tuned = Tuned(Reference(tiny_llama), tmp_path / "a", target_modules=["k_proj"])
     with tiered_engine(tiny_llama, lora_paths={"a": tuned.path}, **files) as engine:
@@ -181,3 +184,25 @@ def test_both_routes_clear_the_storage(tiny_llama, files, tmp_path):
             assert len(list(tmp_path.glob("kv/*/*"))) == 3
             assert server.post(route).status_code == 200
             assert not list(tmp_path.glob("kv/*/*"))
+
+
+@pytest.mark.full
+def test_replicas_in_processes_share_files_across_a_restart(tiny_llama, tmp_path):
+    settings = json.dumps({"path": str(tmp_path / "kv"), "prefetch_threshold": 16})
+    flags = "--enable-hicache --hicache-size 0.01 --max-total-tokens 256 --quantization fp8"
+    flags += " --enable-metrics"
+    flags += " --hicache-storage-backend file --hicache-storage-backend-extra-config"
+    body = {"input_ids": prompt(0), "sampling_params": {"temperature": 0, "max_new_tokens": 4}}
+    results = []
+    for replicas in ("1", "2"):
+        (folder := tmp_path / replicas).mkdir()
+        with Server(folder, tiny_llama, "--dp-size", replicas, *flags.split(), settings) as server:
+            results.append(server.ready().call("/generate", **body))
+            wait_until(lambda: len(list(tmp_path.glob("kv/*/*.kv"))) == 3)
+            if replicas == "2":
+                metrics = server.http.get("/metrics").text
+                assert re.search(r'cached_tokens_total{cache_source="storage".*} 48.0', metrics)
+                assert server.post("/hicache/storage-backend/clear").status_code == 200
+                assert not list(tmp_path.glob("kv/*/*"))
+    assert results[0]["output_ids"] == results[1]["output_ids"]
+    assert [r["meta_info"]["cached_tokens_details"]["storage"] for r in results] == [0, 48]

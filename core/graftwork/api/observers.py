@@ -51,6 +51,8 @@ class RequestRecord:
     output_ids: list[int] = field(default_factory=list)
     """Unless it is streamed, they may all arrive at the end."""
     cached_tokens: int = 0
+    cached_details: Mapping[str, int] | None = None
+    """Those by where they were found, if the engine has a cache tier."""
     num_retractions: int = 0
     finish_reason: Mapping[str, Any] | None = None
     """As in `meta_info`. A caller that leaves gives the type `abort`, and a failure `error`."""

@@ -90,6 +90,7 @@ class Observers:
             record = watched.record
             record.output_ids += piece.token_ids
             record.cached_tokens = piece.cached_tokens
+            record.cached_details = piece.cached_details
             record.num_retractions = piece.num_retractions
             if (count := len(record.output_ids) - watched.num_told) > 0:
                 now = time.monotonic()

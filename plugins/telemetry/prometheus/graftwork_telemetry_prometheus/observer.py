@@ -82,12 +82,13 @@ class Metrics(Observer, Collector):
         for name, amount in (
             ("prompt_tokens_total", len(request.prompt_ids) if request.prefills else 0),
             ("generation_tokens_total", len(request.output_ids)),
-            (CACHED_TOKENS, request.cached_tokens),
             ("num_requests_total", 1),
             ("num_aborted_requests_total", how == "abort"),
             ("num_failed_requests_total", how == "error"),
         ):
             self._tally.count(name, labels, amount)
+        for source, amount in (request.cached_details or {"device": request.cached_tokens}).items():
+            self._tally.count(CACHED_TOKENS, (*labels, source), amount)
         if how not in ("abort", "error"):
             self._tally.observe(END_TO_END, labels, request.ended_at - request.received_at)
         if request.first_token_at is None:
@@ -125,7 +126,7 @@ class Metrics(Observer, Collector):
         if name == QUEUE_TIME:
             fixed, varying = {**fixed, **_RANKS}, ("dp_rank",) if any(series) else ()
         elif name == CACHED_TOKENS:
-            fixed = {**fixed, "cache_source": "device"}
+            varying = (*varying, "cache_source")
         title, names = (f"sglang:{name}", _TALLIED[name]), [*fixed, *varying]
         if name not in self._edges:
             counter = CounterMetricFamily(*title, labels=names)
