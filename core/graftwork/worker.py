@@ -38,7 +38,7 @@ def main(directory: Path, dp_rank: int | None = None) -> None:
 
             dispatch(setup, link, directory)
             return
-        if setup.get(ReplicaOptions).tp_size > 1:
+        if setup.get(ReplicaOptions).num_ranks > 1:
             from graftwork.ranks.leader import lead
 
             lead(setup, link, directory, dp_rank or 0, freeze_heap)

@@ -21,7 +21,7 @@ class ShowOptions:
 
 @dataclass(frozen=True)
 class RankOptions:
-    pp_size: int = option(1, "Stages.")
+    moe_dp_size: int = option(1, "Stages.")
     sizes: tuple[int, ...] = option((), "Sizes.")
 
 class Show(Command):
@@ -102,8 +102,8 @@ def show(tmp_path, monkeypatch, capsys):
         ("--stream-output", {"incremental_streaming_output": True}),
         ("--no-enable-mixed-chunk", {"enable_mixed_chunk": False}),
         ("--log-level WARN", {"log_level": "warning"}),
-        ("--pp-s 2", {"pp_size": 2}),
-        ("--pipeline-parallel-size 2", {"pp_size": 2}),
+        ("--moe-dp-s 2", {"moe_dp_size": 2}),
+        ("--moe-data-parallel-size 2", {"moe_dp_size": 2}),
     ],
 )
 def test_launch_lines(show, line, options):
@@ -146,14 +146,14 @@ def test_every_honoured_flag_is_declared():
 
 
 def test_engine_keywords_follow_the_same_table(show, caplog):
-    setup = Setup({"ep_size": 1, "torchao_config": None, "port": 1, "pipeline_parallel_size": 2})
-    assert setup.given == {"pp_size": 2}
+    setup = Setup({"ep_size": 1, "torchao_config": None, "port": 1, "moe_data_parallel_size": 2})
+    assert setup.given == {"moe_dp_size": 2}
     setup.warn_about_unused_options({("policy", "ranked")})
     assert caplog.messages == ["port has no effect: only `graftwork serve` reads it."]
     with pytest.raises(ConfigurationError, match=r"(?s)ep_size is not supported.*uno_lora_path is"):
         ServerArgs(ep_size=2, uno_lora_path="a")
     with pytest.raises(ConfigurationError, match="only one"):
-        ServerArgs(pp_size=2, pipeline_parallel_size=3)
+        ServerArgs(moe_dp_size=2, moe_data_parallel_size=3)
 
 
 @pytest.mark.parametrize(

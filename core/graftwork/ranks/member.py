@@ -20,7 +20,7 @@ class Member:
     channel: Channel
 
     def __init__(self, setup: Setup, directory: Path, rank: int) -> None:
-        size = setup.get(ReplicaOptions).tp_size
+        size = setup.get(ReplicaOptions).num_ranks
         self._context = LauncherContext(rank=rank, size=size, directory=directory)
         self.launcher: Launcher = setup.build(setup.choose("launcher"), self._context)
         self._rendezvous = self.launcher.rendezvous()

@@ -31,6 +31,8 @@ def find_conflicts(setup: Setup) -> Iterator[str]:
         yield "enable_weights_cpu_backup needs enable_memory_saver."
     if setup.get(ReplicaOptions).dp_size > 1 and setup.get(ProcessOptions).in_process:
         yield "With dp_size above 1, each replica needs a process. Leave in_process out."
+    if setup.get(ReplicaOptions).pp_size > 1:
+        yield "pp_size above 1 is not supported. Use tp_size."
     if setup.get(ReplicaOptions).tp_size > 1:
         if tier := setup.named("tier"):
             yield f"{tier.provider.selected_by} can't be used with tp_size above 1. Give only one."

@@ -154,6 +154,13 @@ class ReplicaOptions:
         minimum=1,
         maximum=256,
     )
+    pp_size: int = option(
+        1,
+        "How many stages each replica's layers are dealt to, each with `tp_size` ranks.",
+        aliases=("pipeline_parallel_size",),
+        minimum=1,
+        maximum=256,
+    )
     dp_size: int = option(
         1,
         "How many replicas serve, each with its own devices, weights and scheduler.",
@@ -167,9 +174,14 @@ class ReplicaOptions:
     )
 
     @property
+    def num_ranks(self) -> int:
+        """The processes that run steps together: those of one replica."""
+        return self.tp_size * self.pp_size
+
+    @property
     def device_indices(self) -> tuple[int, ...]:
         """Those of the first replica's ranks, then the second's, and so on."""
-        count = self.dp_size * self.tp_size
+        count = self.dp_size * self.num_ranks
         return tuple(self.base_gpu_id + index * self.gpu_id_step for index in range(count))
 
 
@@ -187,7 +199,7 @@ class ProviderOptions:
     speculative_algorithm: str | None = option(None, "What drafts tokens. Unset, nothing does.")
     schedule_policy: str | None = option(None, "The order in which waiting requests start.")
     load_balance_method: str | None = option(None, "How a replica is chosen for each request.")
-    rank_launcher: str | None = option(None, "What starts the ranks, with `tp_size` above 1.")
+    rank_launcher: str | None = option(None, "What starts the ranks, if a replica has several.")
     cache_backend: str | None = option(None, "The prefix cache.")
     load_format: str | None = option(None, "The checkpoint loader.")
     model_impl: str | None = option(None, "The model's implementation.")

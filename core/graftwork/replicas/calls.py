@@ -14,17 +14,17 @@ from graftwork.transport.messages import Reply
 _Times = dict[str, dict[str, float]]
 
 
-def spread(command: Command, ranks: Collection[int], tp_size: int) -> dict[int, Command]:
+def spread(command: Command, ranks: Collection[int], num_ranks: int) -> dict[int, Command]:
     match command:
         case commands.JoinGroup(rank_offset=first, world_size=size):
             # Refused here, or the replicas that do fit would wait for the trainer.
-            if (needed := first + len(ranks) * tp_size) > size:
+            if (needed := first + len(ranks) * num_ranks) > size:
                 raise RequestError(
-                    f"Each of the {len(ranks)} replicas joins with tp_size={tp_size} ranks, from "
+                    f"Each of the {len(ranks)} replicas joins with {num_ranks} ranks, from "
                     f"rank_offset={first}, so world_size must be at least {needed}, not {size}."
                 )
             return {
-                rank: replace(command, rank_offset=first + i * tp_size)
+                rank: replace(command, rank_offset=first + i * num_ranks)
                 for i, rank in enumerate(ranks)
             }
         case commands.StartTrace():
@@ -32,7 +32,7 @@ def spread(command: Command, ranks: Collection[int], tp_size: int) -> dict[int, 
     return dict.fromkeys(ranks, command)
 
 
-def merge(command: Command, replies: Mapping[int, Reply], tp_size: int) -> Any:
+def merge(command: Command, replies: Mapping[int, Reply], num_ranks: int) -> Any:
     """The one answer. Raises `RequestError`, which says who did what, unless all have succeeded."""
     values = {}
     refusals = defaultdict(list)
@@ -42,7 +42,7 @@ def merge(command: Command, replies: Mapping[int, Reply], tp_size: int) -> Any:
         else:
             refusals[reply.refusal].append(rank)
     if not refusals:
-        return _combine(command, values, tp_size)
+        return _combine(command, values, num_ranks)
     if not values and len(refusals) == 1:
         raise RequestError(*refusals)
     parts = [f"It failed on {_named(ranks)}: {refusal}" for refusal, ranks in refusals.items()]
@@ -51,7 +51,7 @@ def merge(command: Command, replies: Mapping[int, Reply], tp_size: int) -> Any:
     raise RequestError(" ".join(parts))
 
 
-def _combine(command: Command, values: Mapping[int, Any], tp_size: int) -> Any:
+def _combine(command: Command, values: Mapping[int, Any], num_ranks: int) -> Any:
     first, *others = values.values()
     match command:
         case commands.GetState():
@@ -61,7 +61,7 @@ def _combine(command: Command, values: Mapping[int, Any], tp_size: int) -> Any:
         case commands.Update():
             return first[0], sum(num_waiting for _, num_waiting in values.values())
         case commands.JoinGroup(group_name=name, rank_offset=offset) if others:
-            last = offset + len(values) * tp_size - 1
+            last = offset + len(values) * num_ranks - 1
             return f"Joined the group {name!r} as ranks {offset} to {last}."
         case commands.LoadAdapter() | commands.UnloadAdapter() | commands.ListAdapters():
             return {name: path for name, path in first.items() if all(name in o for o in others)}

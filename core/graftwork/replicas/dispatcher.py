@@ -70,8 +70,8 @@ def dispatch(setup: Setup, front: Switchboard, directory: Path) -> None:
             front.send(
                 replace(ready, resolved=resolved, providers=[*ready.providers, *setup.built])
             )
-            tp_size = setup.get(ReplicaOptions).tp_size
-            _Dispatcher(front, hosts, placement, stoppers, tp_size).run()
+            num_ranks = setup.get(ReplicaOptions).num_ranks
+            _Dispatcher(front, hosts, placement, stoppers, num_ranks).run()
         except (ConfigurationError, EngineError) as error:
             failure = Failed(str(error), isinstance(error, ConfigurationError))
         except Exception as error:
@@ -90,14 +90,14 @@ class _Dispatcher:
         hosts: dict[int, ProcessHost],
         placement: Placement,
         stoppers: Executor,
-        tp_size: int,
+        num_ranks: int,
     ) -> None:
         self._front = front
         self._hosts = hosts
         """Those that still serve."""
         self._placement = placement
         self._stoppers = stoppers
-        self._tp_size = tp_size
+        self._num_ranks = num_ranks
         self._calls: dict[int, tuple[Call, dict[int, Reply]]] = {}
         self._figures = {rank: LoopFigures(dp_rank=rank) for rank in hosts}
 
@@ -141,7 +141,7 @@ class _Dispatcher:
 
     def _call(self, call: Call) -> None:
         try:
-            each = spread(call.command, self._hosts, self._tp_size)
+            each = spread(call.command, self._hosts, self._num_ranks)
         except RequestError as error:
             self._front.send(Reply(call.id, refusal=str(error)))
             return
@@ -194,7 +194,7 @@ class _Dispatcher:
         del self._calls[call_id]
         try:
             value = merge(
-                call.command, {rank: replies[rank] for rank in self._hosts}, self._tp_size
+                call.command, {rank: replies[rank] for rank in self._hosts}, self._num_ranks
             )
         except RequestError as error:
             self._front.send(Reply(call_id, refusal=str(error)))

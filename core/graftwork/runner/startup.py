@@ -31,10 +31,10 @@ logger = logging.getLogger("graftwork")
 Start = Callable[[Setup, Platform, Link[FromLoop, ToLoop], Watchdog, ExitStack], StepLoop]
 
 
-def build_platform(setup: Setup, dp_rank: int, tp_rank: int = 0) -> Platform:
+def build_platform(setup: Setup, dp_rank: int, rank: int = 0) -> Platform:
     layout, cache_dir = setup.get(ReplicaOptions), setup.get(ProcessOptions).cache_dir
     context = PlatformContext(
-        device_index=layout.device_indices[dp_rank * layout.tp_size + tp_rank],
+        device_index=layout.device_indices[dp_rank * layout.num_ranks + rank],
         all_device_indices=layout.device_indices,
         memory_fraction=setup.get(MemoryOptions).mem_fraction_static,
         cache_dir=writable_directory(cache_dir, "cache_dir") if cache_dir else None,

@@ -14,7 +14,7 @@ from graftwork_server.service import Service
 
 router = APIRouter()
 
-_ONE_RANK = {"pp_size": 1, "disaggregation_mode": "null"}
+_ONE_RANK = {"disaggregation_mode": "null"}
 """What routers look for, unless a plugin declares these options."""
 _SECRET_ENDINGS = ("_key", "_keys", "_password", "_secret", "_token")
 
