@@ -240,5 +240,6 @@ def test_an_install_from_a_git_url_generates(tmp_path, tiny_llama, expected_ids,
     environment.install(f"graftwork[{extra}] @ git+{url}")
     assert generate(environment, tiny_llama, device="cpu") == expected_ids
     listing = environment.run("graftwork", "plugins")
-    plugins = {member.name for member in members} - {"graftwork-core"}
-    assert {name for name in MEMBERS if name in listing} - {"graftwork-core"} == plugins
+    libraries = {"graftwork-core", "graftwork-hardware-accelerator"}
+    plugins = {member.name for member in members} - libraries
+    assert {name for name in MEMBERS if name in listing} - libraries == plugins

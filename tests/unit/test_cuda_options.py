@@ -1,8 +1,8 @@
 import pytest
 
 from graftwork.api import ConfigurationError
+from graftwork_hardware_accelerator.options import GraphOptions
 from graftwork_hardware_cuda.detection import why_unusable
-from graftwork_hardware_cuda.options import GraphOptions
 
 
 def sizes(**options):

@@ -10,7 +10,8 @@ from graftwork.registry.options import declared_options
 from graftwork.registry.setup import COMMAND_KINDS
 from tools.members import all_members, installed_with
 
-PLUGINS = sorted(m.name for m in installed_with("cuda", "all") if m.name != "graftwork-core")
+EXTRAS = ("cuda", "rocm", "npu", "xpu", "hpu", "all")
+PLUGINS = sorted({m.name for m in installed_with(*EXTRAS)} - {"graftwork-core"})
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from graftwork.api.errors import ConfigurationError
 from graftwork.api.providers import Context
 
 if TYPE_CHECKING:
@@ -160,6 +161,17 @@ class Platform(ABC):
         """
         work()
         return _InLine(self)
+
+    def process_group(self, store: Any, rank: int, size: int) -> Any:
+        """Join the other ranks in a group of `collectives`, leaving torch's default group alone."""
+        import torch
+
+        backend = getattr(torch.distributed, f"ProcessGroup{self.collectives.upper()}", None)
+        if backend is None:
+            raise ConfigurationError(
+                f"Several ranks need {self.collectives}, which this build of torch lacks."
+            )
+        return backend(store, rank, size)
 
     def trim_memory(self) -> None:  # noqa: B027
         """Hand the memory of freed tensors back, so that other processes can use it.

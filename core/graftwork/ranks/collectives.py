@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graftwork.api import ConfigurationError, Platform, Ranks, Rendezvous
+from graftwork.api import Platform, Ranks, Rendezvous
 
 _distributed: Any = torch.distributed  # What it has depends on how torch was built.
 
@@ -36,13 +36,9 @@ class Collectives(Ranks):
         if platform.collectives == "gloo" or is_shared:
             platform.recorder = None  # A recording can't hold the host's work.
             return
-        backend = getattr(_distributed, f"ProcessGroup{platform.collectives.upper()}", None)
-        if backend is None:
-            raise ConfigurationError(
-                f"tp_size needs {platform.collectives}, which this build of torch lacks."
-            )
         store = _distributed.PrefixStore("device", rendezvous.store)
-        self._group, self._where = backend(store, self.rank, self.size), platform.device
+        self._group = platform.process_group(store, self.rank, self.size)
+        self._where = platform.device
 
     def all_reduce(self, tensor: Tensor) -> None:
         staged = tensor.to(self._where)

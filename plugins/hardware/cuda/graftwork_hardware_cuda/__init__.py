@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from graftwork.api import Capability, PlatformProvider, hookimpl
+from graftwork_hardware_accelerator.options import GraphOptions
 from graftwork_hardware_cuda.detection import why_unusable
-from graftwork_hardware_cuda.options import GraphOptions
 
 
 @hookimpl

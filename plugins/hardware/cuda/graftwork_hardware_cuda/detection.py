@@ -1,19 +1,18 @@
 """Tells whether a GPU can be used, without importing torch or starting CUDA."""
 
 import ctypes
-import os
 import sys
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
+
+from graftwork_hardware_accelerator.detection import hides_all, torch_has
 
 
 def why_unusable() -> str | None:
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+    if hides_all("CUDA_VISIBLE_DEVICES"):
         return "CUDA_VISIBLE_DEVICES hides every GPU"
     if not _count_gpus():
         return "no NVIDIA driver with a GPU was found"
-    if not _torch_has_cuda():
+    if not torch_has("cuda"):
         return "the installed torch is not a CUDA build"
     return None
 
@@ -30,8 +29,3 @@ def _count_gpus() -> int:
         nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
         nvml.nvmlShutdown()
     return count.value
-
-
-def _torch_has_cuda() -> bool:
-    spec = find_spec("torch")
-    return bool(spec and spec.origin and any(Path(spec.origin).parent.glob("lib/*torch_cuda*")))

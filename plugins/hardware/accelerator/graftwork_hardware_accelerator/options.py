@@ -1,4 +1,4 @@
-"""Which steps are captured as CUDA graphs."""
+"""Which steps are captured as graphs. As in SGLang, the names say CUDA on every device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from graftwork.api import ConfigurationError, option
 
 @dataclass(frozen=True)
 class GraphOptions:
-    """CUDA graphs."""
+    """CUDA graphs, and their like on other devices."""
 
     disable_cuda_graph: bool = option(False, "Capture no step as a CUDA graph.")
     disable_decode_cuda_graph: bool = option(False, "Capture no steps that only decode.")
@@ -35,21 +35,22 @@ class GraphOptions:
         (), "The exact token counts to capture.", aliases=("cuda_graph_bs_prefill",)
     )
 
-    def decode_sizes(self, default_limit: int) -> list[int]:
+    def decode_sizes(self, default_limit: int, scarce: bool = False) -> list[int]:
         if self.disable_cuda_graph or self.disable_decode_cuda_graph:
             return []
         if self.cuda_graph_bs:
             return _listed("cuda_graph_bs", self.cuda_graph_bs, self.cuda_graph_max_bs)
-        return _ladder([1, 2, 4], 8, self.cuda_graph_max_bs or default_limit, rungs=16)
+        limit = self.cuda_graph_max_bs or default_limit
+        return _ladder([1, 2, 4], 8, limit, rungs=1 if scarce else 16)
 
-    def mixed_sizes(self) -> list[int]:
+    def mixed_sizes(self, scarce: bool = False) -> list[int]:
         disabled = self.disable_cuda_graph or self.disable_prefill_cuda_graph
         if disabled or not self.enable_piecewise_cuda_graph:
             return []
         limit = self.piecewise_cuda_graph_max_tokens
         if self.piecewise_cuda_graph_tokens:
             return _listed("piecewise_cuda_graph_tokens", self.piecewise_cuda_graph_tokens, limit)
-        return _ladder([16, 32], 64, limit or 2048, rungs=4)
+        return _ladder([16, 32], 64, limit or 2048, rungs=1 if scarce else 4)
 
 
 def _ladder(first: list[int], step: int, limit: int, rungs: int) -> list[int]:
