@@ -1,30 +1,25 @@
 """Compiles what the Triton providers would launch on a GPU that isn't here: `python -m ... TARGET`.
 
-It drives the real providers on tensors without storage, and prints a line for each kernel.
+It drives the real providers on tensors without storage, and prints facts about each kernel as JSON.
 """
 
+import json
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from graftwork import api, layers
 from graftwork.api.kernels import Experts, Routing
 from graftwork.registry import Setup
 from graftwork.testing.adapters import SampleModel
 from graftwork.testing.packed_kernels import PACKINGS
+from tests.triton.chips import CHIPS
 
-# Each with the shared memory that a program may use.
-TARGETS = {
-    "sm_90": (GPUTarget("cuda", 90, 32), 232_448),
-    "sm_86": (GPUTarget("cuda", 86, 32), 101_376),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 65_536),
-}
 SPEC = api.AttentionSpec(num_heads=32, num_kv_heads=8, head_dim=128, scale=0.1)
 SPECIAL = (
     replace(SPEC, head_dim=256, softcap=50.0, window=4096),
@@ -40,18 +35,9 @@ def empty(*shape, dtype=DTYPE):
     return torch.empty(shape, dtype=dtype, device=DEVICE)
 
 
-def compile_instead_of_launching(name):
+def compile_instead_of_launching(chip):
     """Returns a dict that fills with the compiled kernels."""
-    target, shared_memory = TARGETS[name]
-    facts = {"multiprocessor_count": 132, "max_shared_mem": shared_memory}
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: target,
-            utils=SimpleNamespace(get_device_properties=lambda index: facts),
-        )
-    )
+    triton.runtime.driver.set_active(chip.driver())
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(self, *args, warmup, **keywords):
@@ -200,8 +186,22 @@ def run_sampler():
     )
 
 
+def facts_of(kernel):
+    code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    return {
+        "name": kernel.name,
+        "shared_memory": kernel.metadata.shared,
+        "threads": kernel.metadata.num_warps * kernel.metadata.warp_size,
+        "chained": "griddepcontrol" in code,
+        "multiplies_fp8": bool(re.search(r"mma\S*e4m3|v_mfma\S*[fb][pf]8", code)),
+        "uses_fnuz": "FNUZ" in kernel.asm["ttir"],
+        "flushes_subnormals": bool(re.search(r"(mul|fma)\S*\.ftz|denorm_mode_32 [012]", code)),
+    }
+
+
 def main(name):
-    compiled = compile_instead_of_launching(name)
+    chip = CHIPS[name]
+    compiled = compile_instead_of_launching(chip)
     for deterministic in (False, True):
         run_blocks(deterministic)
         run_attention("prefill", deterministic)
@@ -214,12 +214,8 @@ def main(name):
     run_lora(16)
     run_lora(40, 456, 1210)
     run_sampler()
-    if name == "sm_86":
-        with pytest.raises(api.ConfigurationError, match="Use fp8_e5m2"):
-            run_attention("decode", deterministic=False, kv_dtype=torch.float8_e4m3fn)
-    run_narrow_pool(torch.float8_e5m2 if name == "sm_86" else torch.float8_e4m3fn)
-    for kernel in compiled.values():
-        print(kernel.name, kernel.metadata.shared)
+    run_narrow_pool(torch.float8_e4m3fn if chip.stores_e4m3 else torch.float8_e5m2)
+    print(json.dumps([facts_of(kernel) for kernel in compiled.values()]))
     return compiled
 
 

@@ -8,13 +8,15 @@ its predecessor and release its successor early.
 
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
 
 from graftwork.api import ConfigurationError
+
+cuda: Any = getattr(tl.extra, "cuda", None)  # Other vendors' builds of Triton may lack it.
 
 
 @dataclass(frozen=True)

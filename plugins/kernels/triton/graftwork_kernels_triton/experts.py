@@ -80,7 +80,11 @@ def _down_matvec_kernel(
     target, token, seats = tl.program_id(0), tl.program_id(1), tl.arange(0, SEATS)
     choices = token * TOP_K + tl.minimum(seats, TOP_K - 1)
     await_inputs(CHAINED)
-    rows, inputs = tl.load(ids + choices) * HIDDEN + target, inner + choices[:, None] * INNER
+    rows = tl.load(ids + choices) * HIDDEN + target
+    if weight.dtype.element_ty.is_floating():
+        inputs = inner + choices[:, None] * INNER
+    else:
+        inputs = inner + choices[None, :] * INNER
     results = project(inputs, weight, layout, bias, None, 0.0, rows, INNER, COLUMNS, CHAINED=False)
     total = tl.sum(tl.where(seats < TOP_K, results * tl.load(shares + choices), 0.0))
     cell = out + token * HIDDEN + target

@@ -103,7 +103,7 @@ def _project_by_library(
         if bias is not None:
             return torch.addmm(bias, x, weight.T, out=out)
         return torch.mm(x, weight.T, out=out)
-    if x.is_cuda:
+    if x.is_cuda and not torch.version.hip:  # Only cuBLAS is known to write a wider type.
         torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
     else:
         out.copy_(x @ weight.T)

@@ -112,14 +112,14 @@ def dot_rows(
     """For one token: partial sums for `rows`, and of its squares. `norm` scales the inputs.
 
     A lane takes four words of each row, so that it prepares its inputs once for all the rows.
+    `x` is one pointer, or `[1, rows]` of them. It must come that way round, since AMD's compiler
+    can't transpose pointers.
     """
     PER_WORD: tl.constexpr = 32 // layout.bits
     LANES: tl.constexpr = COLUMNS // (4 * PER_WORD)
     HALVES: tl.constexpr = 2 if layout.span < 4 * PER_WORD else 1
     # Lanes come first, as the compiler spreads the first dimension over the threads.
     lanes, row = tl.arange(0, LANES)[:, None], rows.to(tl.int64)[None, :]
-    if len(x.shape):
-        x = x.trans()
     within = tl.arange(0, PER_WORD)[None, None, :]
     squares = tl.zeros((LANES, 1), tl.float32)
     sums = tl.zeros((LANES, rows.shape[0]), tl.float32)
