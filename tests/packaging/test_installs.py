@@ -243,3 +243,18 @@ def test_an_install_from_a_git_url_generates(tmp_path, tiny_llama, expected_ids,
     libraries = {"graftwork-core", "graftwork-hardware-accelerator"}
     plugins = {member.name for member in members} - libraries
     assert {name for name in MEMBERS if name in listing} - libraries == plugins
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("vendor", ["rocm", "npu", "xpu", "hpu"])
+def test_a_vendors_package_installs_alone_and_explains_itself(tmp_path, wheels, vendor):
+    names = ["graftwork-core", "graftwork-hardware-accelerator", f"graftwork-hardware-{vendor}"]
+    environment = from_wheels(tmp_path, wheels, names)
+    report = json.loads(environment.run("graftwork", "plugins", "--json"))
+    [platform] = [each for each in report["providers"] if each["kind"] == "platform"]
+    assert (platform["name"], report["failed"]) == (vendor, [])
+    assert "not yet run on hardware" in platform["summary"]
+    if platform["usable"]:
+        pytest.skip(f"This machine has {vendor}.")
+    assert platform["reason"] in environment.run("graftwork", "plugins")
+    assert platform["reason"] in report["defaults"]["platform"]["reason"]

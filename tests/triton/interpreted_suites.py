@@ -3,13 +3,19 @@
 Its bfloat16 arithmetic is wrong, so that type is left to `tests/gpu`.
 """
 
+from dataclasses import replace
+
 import pytest
 
 from graftwork.testing import attention, kernels, kv_writes, packed_kernels, sampling
+from graftwork_kernels_triton import provider as triton_kernels
 from tests.support import adapters
 from tests.support.adapters import check_mixed, lora_paths, write_mixed
 from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
+from tests.triton import interpreter
+
+interpreter.mend()
 
 SHARE_EVERYTHING = {"shared_prefix_min_saving": 0}
 
@@ -24,6 +30,24 @@ class TestKVWrites(kv_writes.KVWriteContract):
 
 class TestPackedKernels(packed_kernels.PackedKernelContract):
     provider = "triton"
+
+    @pytest.fixture(autouse=True)
+    def _only_long_rows(self, packing, request):
+        """The other cases turn that matrix round, and thousands of programs take an hour here."""
+        reads_them = ("logits", "attention_input", "gated_projection")
+        if packing == "int4-long" and not any(case in request.node.name for case in reads_them):
+            pytest.skip("It has too many rows for the interpreter.")
+
+
+class TestFp8Products(TestPackedKernels):
+    """As on the GPUs whose matrix units take e4m3."""
+
+    @pytest.fixture(autouse=True)
+    def _multiply_fp8(self, packing, monkeypatch):
+        if not (packing.startswith("e4m3") and packing.endswith("rounding")):
+            pytest.skip("Its kernels are the same.")
+        gpu = replace(triton_kernels.describe(None), multiplies_fp8=True)
+        monkeypatch.setattr(triton_kernels, "describe", lambda device: gpu)
 
 
 class TestAttention(attention.AttentionContract):

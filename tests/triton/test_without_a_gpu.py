@@ -3,7 +3,9 @@
 Each needs a process of its own, as the interpreter is switched on at import.
 """
 
+import json
 import os
+import re
 import subprocess
 import sys
 
@@ -43,11 +45,27 @@ def test_interpreted(selection):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", ["sm_90", "sm_86", "gfx942"])
-def test_compiles_and_fits_in_shared_memory(target):
-    from tests.triton.compile_ahead import TARGETS
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_120", "gfx942"])
+def test_compiles_within_the_chips_means(target):
+    from tests.triton.chips import CHIPS
 
-    lines = run("tests.triton.compile_ahead", target, TRITON_INTERPRET="0").splitlines()
-    used = [line.split() for line in lines]
-    assert {"_matvec_kernel", "_causal_kernel", "shared_kernel"} <= {name for name, _ in used}
-    assert [name for name, size in used if int(size) > TARGETS[target][1]] == []
+    chip = CHIPS[target]
+    kernels = json.loads(run("tests.triton.compile_ahead", target, TRITON_INTERPRET="0"))
+
+    def those(condition):
+        return {kernel["name"] for kernel in kernels if condition(kernel)}
+
+    assert those(bool) == all_kernels()
+    assert not those(lambda kernel: kernel["shared_memory"] > chip.shared_memory)
+    assert not those(lambda kernel: kernel["threads"] > 1024 or kernel["uses_fnuz"])
+    assert not those(lambda kernel: kernel["chained"] != chip.chains)
+    assert bool(those(lambda kernel: kernel["multiplies_fp8"])) == chip.multiplies_e4m3
+    # Packed codes are read as subnormal floats.
+    flushing = those(lambda kernel: kernel["flushes_subnormals"])
+    assert not [name for name in flushing if re.search("mat|qkv|partial|grouped|unpack", name)]
+
+
+def all_kernels():
+    sources = (file.read_text() for file in ROOT.glob("plugins/*/triton/*/*.py"))
+    return {name for source in sources for name in re.findall(r"^def (\w+_kernel)\(", source, re.M)}

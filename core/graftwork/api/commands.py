@@ -51,6 +51,8 @@ class CommandContext(Context):
     `selected_by` option turns on. Returns them by name, in that order."""
     installed: Callable[[str], Collection[str]] = lambda kind: ()
     """The names of the usable providers of a kind."""
+    survey: Callable[[], Mapping[str, Any]] = dict
+    """What `graftwork plugins --json` prints, with the choices that `engine_options` lead to."""
     load_model: Callable[[], AbstractContextManager[LoadedModel]] = _no_model
     """Loads the model that `engine_options` describe, without starting an engine."""
 

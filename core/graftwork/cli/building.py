@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from graftwork.api import Command, CommandContext, ConfigurationError, Context, LoadedModel
+from graftwork.cli.listing import survey
 from graftwork.registry import Entry, Setup
 from graftwork.registry.options import build_options, declared_options
 from graftwork.registry.setup import options_classes
@@ -27,6 +28,7 @@ class Builder:
             engine_options=self.engine_options,
             build_enabled=self._enabled,
             installed=self._installed,
+            survey=lambda: survey(Setup(self.engine_options)),
             load_model=self._load_model,
         )
         command: Command = self._build(entry, context)

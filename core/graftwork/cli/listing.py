@@ -12,17 +12,30 @@ from graftwork.registry.setup import COMMAND_KINDS
 
 SUMMARY = "List each provider, its package, and whether it is usable here."
 
+_ROLES = {
+    role: kind
+    for kind in KINDS
+    if kind not in ("middleware", "observer", *COMMAND_KINDS)
+    for role in (("prefill_attention", "decode_attention") if kind == "attention" else (kind,))
+}
+
 
 @dataclass(frozen=True)
 class ListingOptions:
     json: bool = option(False, "Print JSON instead of a table.")
 
 
-def as_json(setup: Setup) -> str:
+def survey(setup: Setup) -> dict[str, Any]:
     defaults = _defaults(setup)
-    providers = [_describe(entry, entry in defaults) for entry in setup.registry]
-    failed = [{"package": name, "reason": why} for name, why in setup.registry.failures.items()]
-    return json.dumps({"providers": providers, "failed": failed}, indent=2)
+    return {
+        "providers": [_describe(entry, entry in defaults) for entry in setup.registry],
+        "failed": [{"package": p, "reason": why} for p, why in setup.registry.failures.items()],
+        "defaults": {role: _explain(setup, kind, role) for role, kind in _ROLES.items()},
+    }
+
+
+def as_json(setup: Setup) -> str:
+    return json.dumps(survey(setup), indent=2)
 
 
 def as_text(setup: Setup) -> str:
@@ -62,13 +75,26 @@ def _describe(entry: Entry, is_default: bool) -> dict[str, Any]:
     }
 
 
+def _default(setup: Setup, kind: str, role: str) -> Entry:
+    """The provider that is chosen when none is named, before any checkpoint has a say."""
+    return setup.platform if kind == "platform" else setup.candidates(kind, role=role)[0]
+
+
 def _defaults(setup: Setup) -> set[Entry]:
-    """The providers that are chosen when none is named, before any checkpoint has a say."""
     chosen = set()
-    with suppress(ConfigurationError):
-        chosen.add(setup.platform)
-    for kind in KINDS.keys() - {"platform", "middleware", "observer", *COMMAND_KINDS}:
-        for role in ("prefill_attention", "decode_attention") if kind == "attention" else (None,):
-            with suppress(ConfigurationError):
-                chosen.add(setup.candidates(kind, role=role)[0])
+    for role, kind in _ROLES.items():
+        with suppress(ConfigurationError):
+            chosen.add(_default(setup, kind, role))
     return chosen
+
+
+def _explain(setup: Setup, kind: str, role: str) -> dict[str, Any]:
+    try:
+        name, preferences = _default(setup, kind, role).name, setup.preferences(kind, role)
+    except ConfigurationError as error:
+        return {"kind": kind, "name": None, "reason": str(error), "preferences": []}
+    listed = [
+        {"name": each, "package": next(iter(catalog.packages_with(kind, each)), None)}
+        for each in preferences
+    ]
+    return {"kind": kind, "name": name, "reason": None, "preferences": listed}

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import logging
 import pkgutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
@@ -100,11 +100,14 @@ class Setup:
         usable = ", ".join(entry.name for entry in self._usable(kind)) or "none"
         raise ConfigurationError(f"{cause} Usable here: {usable}.{self._failures()}")
 
+    def preferences(self, kind: str, role: str | None = None) -> Sequence[str]:
+        """The names on the platform's list, or else on the catalog's, best first."""
+        prefers = cast(PlatformProvider, self.platform.provider).prefers
+        return prefers.get(role or kind) or prefers.get(kind) or catalog.DEFAULTS.get(kind, ())
+
     def preferred(self, kind: str, role: str | None = None) -> list[Entry]:
         """The usable providers on the preference list, best first."""
-        prefers = cast(PlatformProvider, self.platform.provider).prefers
-        names = prefers.get(role or kind) or prefers.get(kind) or catalog.DEFAULTS.get(kind, ())
-        found = (self.registry.find(kind, name) for name in names)
+        found = (self.registry.find(kind, name) for name in self.preferences(kind, role))
         return [entry for entry in found if entry and not entry.problem]
 
     def candidates(self, kind: str, *, role: str | None = None, subject: str = "") -> list[Entry]:
