@@ -2,7 +2,7 @@
 
 The directory holds the sockets and the engine's options. Standard input is a pipe that the parent
 holds open and never writes to. With several replicas the engine's child is their dispatcher, and
-starts one of these for each rank.
+starts one of these for each. On a node other than 0, it looks after that node's ranks.
 """
 
 import sys
@@ -13,6 +13,7 @@ from graftwork.api import ConfigurationError
 from graftwork.child import become_child, freeze_heap
 from graftwork.frontend.logs import set_log_level
 from graftwork.registry import Setup
+from graftwork.registry.nodes import locate
 from graftwork.registry.options import build_options
 from graftwork.registry.settings import ProcessOptions, ReplicaOptions
 from graftwork.transport.messages import Failed
@@ -32,6 +33,11 @@ def main(directory: Path, dp_rank: int | None = None) -> None:
             # The parent accepted these options, so only what can be imported differs.
             hint = "A plugin that a child process can't import needs in_process=True."
             link.send(Failed(f"{error}\n{hint}", misconfigured=True))
+            return
+        if locate(setup).rank:
+            from graftwork.ranks.keeper import keep
+
+            keep(setup, link, directory)
             return
         if dp_rank is None and setup.get(ReplicaOptions).dp_size > 1:
             from graftwork.replicas.dispatcher import dispatch

@@ -12,9 +12,19 @@ from functools import partial
 from fastapi import FastAPI
 
 from graftwork import Engine
-from graftwork.api import Caller, Chat, Command, ConfigurationError, EngineError, RequestError
+from graftwork.api import (
+    Caller,
+    Chat,
+    Command,
+    ConfigurationError,
+    EngineError,
+    Follower,
+    Node,
+    RequestError,
+)
 from graftwork_server.app import create_app
 from graftwork_server.contract import DEFAULT_ROUTES, RoutesContext, default_routes
+from graftwork_server.following import follow
 from graftwork_server.listener import Listener, leave_out_of_access_log
 from graftwork_server.options import ServerOptions
 from graftwork_server.service import Service
@@ -29,6 +39,12 @@ class Serve(Command):
     def run(self) -> int:
         with suppress(KeyboardInterrupt), self._interruptible():
             self._serve(self.context.options)
+        return 0
+
+    def follow(self, node: Node, start: Callable[[], Follower]) -> int:
+        with suppress(KeyboardInterrupt), self._interruptible():
+            level = self.context.options.log_level_http or self.context.engine_options["log_level"]
+            follow(node, start, self.context.options, level, until=lambda: self._signalled)
         return 0
 
     def check(self) -> Iterator[str]:
@@ -65,7 +81,7 @@ class Serve(Command):
                 _attach(service, engine)
                 self._watch(engine, listener, workers, until=lambda: workers.are_ready)
                 logger.info("The server is fired up and ready to roll!")
-                self._watch(engine, listener, workers, until=lambda: False)
+                self._watch(engine, listener, workers, until=lambda: engine.is_asked_to_stop)
             finally:
                 _drain(engine, listener, workers, service.options.drain_timeout)
 

@@ -25,6 +25,7 @@ _HOLD = ["sh", "-c", "echo ready && exec cat"]
 class Namespace:
     address = "127.0.0.1"
     """Where its peer reaches it, if it has one."""
+    peer = None
 
     def __init__(self, holder, cleanup):
         self.pid = holder.pid
@@ -79,7 +80,9 @@ class Namespace:
 
     def cut(self):
         """Lose all that the pair send each other from now on. Nothing tells them."""
-        self.run("ip", "link", "set", LINK, "down")
+        for one in (self, self.peer):
+            nobody = ["lladdr", "02:00:00:00:00:01", "nud", "permanent"]
+            one.run("ip", "neighbour", "replace", one.peer.address, "dev", LINK, *nobody)
 
     def _inhabitants(self):
         return [one for one in psutil.process_iter() if _network_of(one.pid) == self._identity]
@@ -108,6 +111,7 @@ def joined_pair():
             namespace.address = address
             namespace.run("ip", "address", "add", f"{address}/24", "dev", LINK)
             namespace.run("ip", "link", "set", LINK, "up")
+        first.peer, second.peer = second, first
         yield first, second
 
 

@@ -14,8 +14,16 @@ from graftwork.api.attention import (
 )
 from graftwork.api.balancing import Arrival, Balancer, BalancerContext, ReplicaLoad
 from graftwork.api.cache import CacheContext, CacheKey, PrefixCache, PrefixMatch
-from graftwork.api.commands import Command, CommandContext, CommandProvider, LoadedModel
-from graftwork.api.distributed import Launcher, LauncherContext, Ranks, Rendezvous
+from graftwork.api.commands import Command, CommandContext, CommandProvider, Follower, LoadedModel
+from graftwork.api.distributed import (
+    Launcher,
+    LauncherContext,
+    LauncherProvider,
+    Node,
+    NodeLink,
+    Ranks,
+    Rendezvous,
+)
 from graftwork.api.errors import ConfigurationError, EngineError, OverloadedError, RequestError
 from graftwork.api.grammar import (
     Grammar,
@@ -150,6 +158,7 @@ __all__ = [
     "Encoded",
     "EngineError",
     "Experts",
+    "Follower",
     "Grammar",
     "GrammarBackend",
     "GrammarContext",
@@ -163,6 +172,7 @@ __all__ = [
     "Kernels",
     "Launcher",
     "LauncherContext",
+    "LauncherProvider",
     "LayerKV",
     "LoadedModel",
     "Loader",
@@ -181,6 +191,8 @@ __all__ = [
     "Model",
     "ModelConfig",
     "ModelContext",
+    "Node",
+    "NodeLink",
     "Observer",
     "ObserverContext",
     "OverloadedError",

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from graftwork.api.distributed import Node
 from graftwork.api.loading import Prepared
 from graftwork.api.models import ModelContext
 from graftwork.api.providers import Context, Provider
@@ -57,6 +58,23 @@ class CommandContext(Context):
     """Loads the model that `engine_options` describe, without starting an engine."""
 
 
+class Follower(ABC):
+    """The ranks on a node other than 0, which work for that one's engine."""
+
+    @property
+    @abstractmethod
+    def is_serving(self) -> bool:
+        """True from when all nodes have loaded the model until it ends."""
+
+    @abstractmethod
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether it has ended in time. If a failure on any node ended it, this raises that."""
+
+    @abstractmethod
+    def close(self, timeout: float = 0) -> None:
+        """Ask node 0 to stop, and work on for up to `timeout` seconds while it does."""
+
+
 class Command(ABC):
     """Its flags are those of its record's options class, and usually the engine's."""
 
@@ -75,3 +93,9 @@ class Command(ABC):
     @abstractmethod
     def run(self) -> int:
         """Do the work and return the exit status."""
+
+    def follow(self, node: Node, start: Callable[[], Follower]) -> int:
+        """Takes the place of `run` on nodes other than 0. `start` waits for the nodes to meet."""
+        with closing(start()) as follower:
+            follower.wait()
+        return 0

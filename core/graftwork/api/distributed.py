@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from graftwork.api.providers import Context
+from graftwork.api.providers import Context, Provider
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,11 +35,59 @@ class Ranks(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Node:
+    """One of the separately started programs that run a replica's ranks. Node 0 serves."""
+
+    rank: int = 0
+    count: int = 1
+    local_rank: int = 0
+    """Its place among the `local_count` nodes that divide this machine's devices between them."""
+    local_count: int = 1
+
+    def share(self, size: int) -> range:
+        """Those of `size` ranks that run here."""
+        each = size // self.count
+        return range(self.rank * each, (self.rank + 1) * each)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LauncherProvider(Provider):
+    """A launcher that spans nodes once it is named. A plain `Provider` keeps to one."""
+
+    locate: Callable[[Any], Node]
+    """Given its options, says where this process is, or raises `ConfigurationError`. Is cheap."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class LauncherContext(Context):
-    rank: int
+    rank: int | None
+    """None in a process that looks after ranks and is not one."""
     size: int
     directory: Path
-    """Private to this replica's processes on this machine, and removed when they end."""
+    """Private to this replica's processes on this node, and removed when they end."""
+    node: Node = Node()
+    timeout: float = 300.0
+    """Seconds to wait for the other nodes to come."""
+
+
+class NodeLink(ABC):
+    """Carries messages, in order, between node 0 and each other node."""
+
+    @abstractmethod
+    def send(self, message: bytes) -> None:
+        """From node 0 to all the others, or from one of them to node 0. Skips any that is lost."""
+
+    @abstractmethod
+    def receive(self, timeout: float) -> tuple[int, bytes] | None:
+        """The next message and its node, if one comes in time.
+
+        After the last message of a node that has ended or been cut off, and within seconds of
+        that, it raises an `EngineError` that names the node.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """What has been sent still arrives. May be called twice."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,16 +99,24 @@ class Rendezvous:
 
 
 class Launcher(ABC):
-    """Brings a replica's ranks together. Each builds one, and only the leader's starts any."""
+    """Brings a replica's ranks together. Each builds one, and so does each node."""
 
     def __init__(self, context: LauncherContext) -> None:
         self.context = context
 
+    def link_nodes(self) -> NodeLink:
+        """Wait until all the nodes have come, or raise and say which did not.
+
+        With several nodes, each calls it once before any rank exists, and closes the link last.
+        """
+        raise NotImplementedError(f"{type(self).__name__} keeps to one node.")
+
     @abstractmethod
     def start(self, command: Sequence[str]) -> None:
-        """Run `command`, with the rank as a last argument, for each other rank that needs it.
+        """Run `command`, with the rank as a last argument, for this node's ranks other than 0.
 
-        Returns at once. A rank exits when its standard input closes, so keep a pipe to it open.
+        One process on each node calls it, and it returns at once. A rank exits when its standard
+        input closes, so keep a pipe to it open.
         """
 
     @abstractmethod
@@ -69,7 +125,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def lost(self) -> str | None:
-        """What became of a rank that has ended, if any has. Polled from another thread."""
+        """What became of a rank from `start` that has ended, if any. Polled from any thread."""
 
     @abstractmethod
     def close(self) -> None:

@@ -108,6 +108,13 @@ class Loader(ABC):
     def config(self) -> ModelConfig:
         """Read the model's description, and none of its weights."""
 
+    def fingerprints(self) -> Mapping[str, str]:
+        """A short text for each file of weights, equal wherever the file is. May download them.
+
+        Nodes compare these, so that they don't serve parts of different checkpoints.
+        """
+        return {}
+
     @abstractmethod
     def weights(self, request: WeightRequest) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield all the checkpoint's tensors by name, in any order, dtype and device.

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
-from graftwork.api import CommandProvider, ConfigurationError, EngineError, option
+from graftwork.api import Command, CommandProvider, ConfigurationError, EngineError, Node, option
 from graftwork.cli import listing
 from graftwork.cli.building import Builder
 from graftwork.cli.config import read_config
 from graftwork.cli.flags import FlagParser
 from graftwork.registry import Entry, Setup
+from graftwork.registry.nodes import locate
 from graftwork.registry.options import Option, declared_options
 from graftwork.registry.settings import ProcessOptions
 from graftwork.registry.setup import options_classes, options_owners
@@ -115,7 +116,7 @@ def _run_command(setup: Setup, entry: Entry, arguments: Sequence[str]) -> int:
     builder = Builder(setup, values)
     if not (_shape(entry).engine_flags and values.get("dry_run")):
         reading.require_no_problems()
-        return builder.command(entry).run()
+        return _run(builder.command(entry), uses_engine=_shape(entry).engine_flags)
 
     from graftwork.cli.rehearsal import check_engine  # It imports torch.
 
@@ -128,6 +129,18 @@ def _run_command(setup: Setup, entry: Entry, arguments: Sequence[str]) -> int:
     reading.require_no_problems()
     print("No problems found. The weights were not read.")
     return 0
+
+
+def _run(command: Command, *, uses_engine: bool) -> int:
+    node = Node()
+    if uses_engine and command.starts_engine:
+        with suppress(ConfigurationError):  # The command's engine reports it.
+            node = locate(setup := Setup(command.context.engine_options))
+    if not node.rank:
+        return command.run()
+    from graftwork.frontend.nodes.following import FollowingNode
+
+    return command.follow(node, lambda: FollowingNode(setup))
 
 
 def _parser_for(setup: Setup, entry: Entry) -> FlagParser:

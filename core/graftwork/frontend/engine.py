@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import msgspec
 
@@ -21,16 +21,18 @@ from graftwork.frontend.checks import check_ids, convert
 from graftwork.frontend.client import Client
 from graftwork.frontend.description import ModelInfo, describe_model, describe_server
 from graftwork.frontend.encoding import Encoding, Task
-from graftwork.frontend.hosts import GuestHost
+from graftwork.frontend.hosts import STOP_SECONDS, GuestHost
 from graftwork.frontend.jobs import Job, Sample
 from graftwork.frontend.logs import startup_logging
 from graftwork.frontend.middleware import Chain
+from graftwork.frontend.nodes.following import FollowingNode, follow_as_engine
 from graftwork.frontend.observers import Observers
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.scoring import Scores, Scoring
 from graftwork.frontend.startup import start
 from graftwork.frontend.streams import AsyncStream, Stream, async_collect, collect
 from graftwork.registry import Setup
+from graftwork.registry.nodes import locate
 from graftwork.registry.options import build_options
 from graftwork.registry.settings import (
     ModelOptions,
@@ -62,8 +64,11 @@ class Engine:
     """Loads a model to generate or encode with. Its methods are safe from any thread or event loop.
 
     The options are those of `graftwork serve --help`, with underscores. They override any in
-    `server_args`.
+    `server_args`. On a node other than 0 the constructor returns only once node 0's engine has
+    ended, and what it returns takes no requests.
     """
+
+    _follower: FollowingNode | None = None
 
     def __init__(self, *, server_args: ServerArgs | None = None, **options: Any) -> None:
         self._start(engine_options(server_args, options))
@@ -87,6 +92,10 @@ class Engine:
         process = build_options(ProcessOptions, given)
         with startup_logging(process.log_level):
             setup = Setup(given)
+            if locate(setup).rank:
+                self._follower = follow_as_engine(setup)
+                weakref.finalize(self, self._follower.close, STOP_SECONDS)
+                return
             started = start(setup, guest)
             host, ready, self._intake = started.host, started.ready, started.intake
             self._model_info = describe_model(setup.get(ModelOptions), ready)
@@ -105,10 +114,18 @@ class Engine:
         weakref.finalize(self, self._client.close)
         if started.observers:
             self._call(commands.Observe)
+        self._host = host
         self._private_directory = host.directory
         self._times_stages = process.enable_profiler
         self._show_progress = bool(process.show_progress)
         self._server_info = describe_server(setup, ready, self._model_info, self.parsers)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if self._follower and name.startswith("_") and not name.endswith("_"):
+                raise EngineError("Only node 0 serves. Call the Engine that has node_rank=0.")
+            return object.__getattribute__(self, name)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -134,7 +151,12 @@ class Engine:
     @property
     def is_alive(self) -> bool:
         """False once it has been shut down or its step loop has failed: with replicas, the last."""
-        return self._client.is_alive
+        return self._follower.is_serving if self._follower else self._client.is_alive
+
+    @property
+    def is_asked_to_stop(self) -> bool:
+        """Whether another node is leaving. It works on for a while, so that requests can finish."""
+        return self._host.is_asked_to_stop
 
     @property
     def lost_replicas(self) -> Mapping[int, str]:
@@ -560,7 +582,10 @@ class Engine:
 
     def shutdown(self) -> None:
         """Stop the step loop and free its memory. Live requests raise `EngineError`."""
-        self._client.close()
+        if self._follower:
+            self._follower.close(STOP_SECONDS)
+        else:
+            self._client.close()
 
     def __enter__(self) -> Self:
         return self

@@ -38,6 +38,8 @@ class Host(ABC):
     directory: Path | None = None
     """A private one that is removed when the loop ends, if it has one."""
     seat = OWNER
+    is_asked_to_stop = False
+    """Whether another node is about to leave."""
     _early: tuple[FromLoop, ...] = ()
     """What arrived together with `Ready`."""
 

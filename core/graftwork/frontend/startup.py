@@ -17,6 +17,7 @@ from graftwork.frontend.grammars import GrammarMenu
 from graftwork.frontend.hosts import Host, ProcessHost, ThreadHost
 from graftwork.frontend.images import Images
 from graftwork.frontend.intake import Intake
+from graftwork.frontend.nodes.leading import LeadingHost
 from graftwork.frontend.observers import Observers
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.pinning import Pinning
@@ -24,6 +25,7 @@ from graftwork.frontend.processors import ProcessorMenu
 from graftwork.frontend.sampling import check_preferred_ids, parse_preferred
 from graftwork.registry import Entry, Setup
 from graftwork.registry.conflicts import find_conflicts
+from graftwork.registry.nodes import locate
 from graftwork.registry.settings import (
     AdapterOptions,
     FrontendOptions,
@@ -67,7 +69,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
     middleware_entries = setup.enabled("middleware", setup.get(HookOptions).middleware)
     observer_entries = setup.enabled("observer", setup.get(HookOptions).observers)
     observers: dict[Entry, Observer] = {}
-    host = host or (ThreadHost(setup) if in_process else ProcessHost(setup))
+    host = host or _new_host(setup)
     try:
         # Two threads gain nothing by loading at once, and could trip over each other's imports.
         ready = host.wait_until_ready() if in_process else None
@@ -110,6 +112,12 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         Observers(observers).close()
         raise
     return Started(host, ready, intake, middleware, observers)
+
+
+def _new_host(setup: Setup) -> Host:
+    if locate(setup).count > 1:
+        return LeadingHost(setup)
+    return ThreadHost(setup) if setup.get(ProcessOptions).in_process else ProcessHost(setup)
 
 
 def _call(host: Host, command: Command | None) -> None:

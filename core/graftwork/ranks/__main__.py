@@ -2,13 +2,18 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 from graftwork.child import become_child, freeze_heap
 from graftwork.frontend.logs import set_log_level
+from graftwork.ranks.last_words import last_words
 from graftwork.registry import Setup
 from graftwork.registry.options import build_options
 from graftwork.registry.settings import ProcessOptions
+
+_LINGER_SECONDS = 3
+"""A rank that has lost another stays this long, so that its own end isn't taken for the cause."""
 
 
 def main(directory: Path, dp_rank: int, rank: int) -> None:
@@ -17,7 +22,9 @@ def main(directory: Path, dp_rank: int, rank: int) -> None:
     from graftwork.ranks.follower import follow
 
     follow(Setup(given), directory, dp_rank, rank, freeze_heap)
-    os._exit(1)  # At once, as the others wait to hear of it.
+    if not last_words(directory):
+        time.sleep(_LINGER_SECONDS)
+    os._exit(1)  # With no clean-up, as the others wait to hear of it.
 
 
 if __name__ == "__main__":

@@ -1,18 +1,18 @@
 """One process's place among the ranks of its replica."""
 
-from contextlib import ExitStack
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import msgspec
-
-from graftwork.api import Launcher, LauncherContext, Platform
+from graftwork.api import Platform
 from graftwork.ranks.channel import Channel
 from graftwork.ranks.collectives import Collectives, host_group
+from graftwork.ranks.last_words import last_words, leave_word
 from graftwork.registry import Setup
-from graftwork.registry.settings import ReplicaOptions
+from graftwork.registry.nodes import build_launcher
 from graftwork.transport.messages import Failed
-
-_LAST_WORDS = "last words"
 
 
 class Member:
@@ -20,25 +20,41 @@ class Member:
     channel: Channel
 
     def __init__(self, setup: Setup, directory: Path, rank: int) -> None:
-        size = setup.get(ReplicaOptions).num_ranks
-        self._context = LauncherContext(rank=rank, size=size, directory=directory)
-        self.launcher: Launcher = setup.build(setup.choose("launcher"), self._context)
+        self._rank = rank
+        self.launcher = build_launcher(setup, directory, rank)
+        self._context = self.launcher.context
         self._rendezvous = self.launcher.rendezvous()
 
     def join(self, platform: Platform, cleanup: ExitStack) -> None:
         """Waits for all the others."""
-        host = host_group(self._rendezvous, self._context.rank, self._context.size)
+        with self._deadline():
+            host = host_group(self._rendezvous, self._rank, self._context.size)
         self.channel = Channel(host)
         self.ranks = Collectives(platform, self._rendezvous, host)
         cleanup.callback(self.ranks.close)
 
     def leave_word(self, failure: Failed) -> None:
-        """Only the first is kept, since the others' failures follow from it."""
-        encoded = msgspec.json.encode(failure).decode()
-        self._rendezvous.store.compare_set(_LAST_WORDS, "", encoded)
+        leave_word(self._context.directory, failure)
 
     def last_words(self) -> Failed | None:
-        store = self._rendezvous.store
-        if not store.check([_LAST_WORDS]):
-            return None
-        return msgspec.json.decode(store.get(_LAST_WORDS), type=Failed)
+        return last_words(self._context.directory)
+
+    @contextmanager
+    def _deadline(self) -> Iterator[None]:
+        """A firewall may let the nodes meet and not their ranks, whose group has no timeout."""
+        timer = threading.Timer(self._context.timeout, self._give_up)
+        timer.daemon = True
+        if self._rank and self._context.node.count > 1:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def _give_up(self) -> None:
+        message = (
+            f"Rank {self._rank}, at {self._rendezvous.address}, did not reach the others within "
+            f"dist_timeout ({self._context.timeout:g} s). Open every TCP port between the nodes."
+        )
+        self.leave_word(Failed(message, misconfigured=False))
+        os._exit(1)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from graftwork.api import Capability
+from graftwork.registry.nodes import node_conflicts
 from graftwork.registry.settings import (
     AdapterOptions,
     DeterminismOptions,
@@ -43,6 +44,7 @@ def find_conflicts(setup: Setup) -> Iterator[str]:
                 "Ranks add their results in an order that depends on the batch, so tp_size above 1 "
                 "isn't deterministic. Turn off enable_deterministic_inference."
             )
+    yield from node_conflicts(setup)
     if setup.get(ModelOptions).cpu_offload_gb and (
         Capability.HOST_MEMORY not in setup.platform.provider.capabilities
     ):

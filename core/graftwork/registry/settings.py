@@ -308,7 +308,7 @@ class RolloutOptions:
     )
     weight_version: str = option("default", "What results call the weights until an update.")
     dist_timeout: float = option(
-        300.0, "Seconds to wait for the other members of a process group.", minimum=0.001
+        300.0, "Seconds to wait for the other nodes, or members of a process group.", minimum=0.001
     )
 
 

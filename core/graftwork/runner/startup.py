@@ -12,10 +12,10 @@ from graftwork.api import (
     PlatformContext,
 )
 from graftwork.registry import Setup
+from graftwork.registry.nodes import local_devices
 from graftwork.registry.settings import (
     MemoryOptions,
     ProcessOptions,
-    ReplicaOptions,
 )
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.device import DeviceHalf
@@ -32,10 +32,11 @@ Start = Callable[[Setup, Platform, Link[FromLoop, ToLoop], Watchdog, ExitStack],
 
 
 def build_platform(setup: Setup, dp_rank: int, rank: int = 0) -> Platform:
-    layout, cache_dir = setup.get(ReplicaOptions), setup.get(ProcessOptions).cache_dir
+    own, local = local_devices(setup, dp_rank, rank)
+    cache_dir = setup.get(ProcessOptions).cache_dir
     context = PlatformContext(
-        device_index=layout.device_indices[dp_rank * layout.num_ranks + rank],
-        all_device_indices=layout.device_indices,
+        device_index=own,
+        all_device_indices=local,
         memory_fraction=setup.get(MemoryOptions).mem_fraction_static,
         cache_dir=writable_directory(cache_dir, "cache_dir") if cache_dir else None,
     )

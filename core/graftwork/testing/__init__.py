@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from graftwork.testing.hardware import PlatformContract
     from graftwork.testing.kernels import KernelContract
     from graftwork.testing.kv_writes import KVWriteContract
-    from graftwork.testing.launching import LauncherContract
+    from graftwork.testing.launching import LauncherContract, NodeLauncherContract
     from graftwork.testing.loading import LoaderContract
     from graftwork.testing.media import MediaContract
     from graftwork.testing.middleware import MiddlewareContract
@@ -53,6 +53,7 @@ __all__ = [
     "MediaContract",
     "MiddlewareContract",
     "ModelContract",
+    "NodeLauncherContract",
     "ObserverContract",
     "PackedKernelContract",
     "PlatformContract",
@@ -78,6 +79,7 @@ _MODULES = {
     "KVWriteContract": "kv_writes",
     "KernelContract": "kernels",
     "LauncherContract": "launching",
+    "NodeLauncherContract": "launching",
     "LoaderContract": "loading",
     "LogitProcessorContract": "processors",
     "MediaContract": "media",

@@ -1,13 +1,17 @@
-"""The suite for rank launchers."""
+"""The suites for rank launchers."""
 
 import socket
 import sys
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
-from graftwork.api import Launcher, LauncherContext
+import pytest
+
+from graftwork.api import EngineError, Launcher, LauncherContext, Node, NodeLink
 from graftwork.testing.base import Contract
 
 _SIZE = 3
@@ -44,6 +48,76 @@ class LauncherContract(Contract):
             (tmp_path / "2").unlink()
             _wait_until(lambda: "2" in (launcher.lost() or ""))
             launcher.close()
+
+
+class NodeLauncherContract(Contract):
+    """For a `LauncherProvider`, whose `options` must let three nodes meet on this machine."""
+
+    kind = "launcher"
+
+    def node(self, directory: Path, rank: int, timeout: float = 30) -> Launcher:
+        (directory / str(rank)).mkdir(exist_ok=True)
+        context = LauncherContext(
+            rank=None,
+            size=2 * _SIZE,
+            directory=directory / str(rank),
+            node=Node(rank=rank, count=_SIZE),
+            timeout=timeout,
+        )
+        launcher: Launcher = self.build(context)
+        return launcher
+
+    @pytest.fixture
+    def links(self, tmp_path: Path) -> Iterator[list[NodeLink]]:
+        with ThreadPoolExecutor(_SIZE) as pool, ExitStack() as cleanup:
+            links = pool.map(lambda rank: self.node(tmp_path, rank).link_nodes(), range(_SIZE))
+            yield [cleanup.enter_context(closing(link)) for link in links]
+
+    def test_messages_pass_in_order_between_node_0_and_the_others(
+        self, links: list[NodeLink]
+    ) -> None:
+        assert links[0].receive(0) is None
+        messages = [b"", b"short", bytes(range(256)) * 1000]
+        for message in messages:
+            links[0].send(message)
+        for rank in range(1, _SIZE):
+            assert [links[rank].receive(30) for _ in messages] == [(0, one) for one in messages]
+            links[rank].send(b"answer")
+            assert links[0].receive(30) == (rank, b"answer")
+
+    @pytest.mark.parametrize(("leaver", "other"), [(0, 1), (2, 0)])
+    def test_a_node_that_ends_is_named_after_its_last_message(
+        self, links: list[NodeLink], leaver: int, other: int
+    ) -> None:
+        links[leaver].send(b"last")
+        links[leaver].close()
+        assert links[other].receive(30) == (leaver, b"last")
+        with pytest.raises(EngineError, match=f"(?i)node {leaver}"):
+            links[other].receive(30)
+        links[other].send(b"to no one")
+
+    @pytest.mark.parametrize("rank", [0, 1])
+    def test_a_node_waits_no_longer_than_its_timeout(self, tmp_path: Path, rank: int) -> None:
+        with pytest.raises(EngineError, match="dist_timeout"):
+            self.node(tmp_path, rank, timeout=0.1).link_nodes()
+
+    @pytest.mark.usefixtures("links")
+    def test_the_nodes_share_a_store(self, tmp_path: Path) -> None:
+        contexts = (self.node(tmp_path, rank).context for rank in range(_SIZE))
+        ranks = [self.build(replace(one, rank=2 * one.node.rank)) for one in contexts]
+        first, *others = (rank.rendezvous() for rank in ranks)
+        others[-1].store.set("key", "value")
+        assert [one.store.get("key") for one in (first, *others)] == [b"value"] * _SIZE
+        assert [one.store.add("count", 2) for one in (first, *others)] == [2, 4, 6]
+        for one in (first, *others):
+            assert one.address not in ("", "0.0.0.0", "::")
+
+    def test_a_node_starts_its_own_ranks(self, tmp_path: Path) -> None:
+        (signed_in := tmp_path / "ranks").mkdir()
+        with closing(self.node(tmp_path, 1)) as launcher:
+            launcher.start([sys.executable, "-c", _RANK, str(signed_in)])
+            _wait_until(lambda: {path.name for path in signed_in.iterdir()} == {"2", "3"})
+            assert launcher.lost() is None
 
 
 def _wait_until(condition: Callable[[], bool]) -> None:

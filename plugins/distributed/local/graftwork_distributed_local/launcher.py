@@ -4,8 +4,6 @@ import os
 import subprocess
 from collections.abc import Sequence
 
-from torch import distributed
-
 from graftwork.api import Launcher, LauncherContext, Rendezvous
 
 
@@ -15,10 +13,12 @@ class LocalLauncher(Launcher):
         self._children: dict[int, subprocess.Popen[bytes]] = {}
 
     def start(self, command: Sequence[str]) -> None:
-        for rank in range(1, self.context.size):
+        for rank in filter(None, self.context.node.share(self.context.size)):
             self._children[rank] = subprocess.Popen([*command, str(rank)], stdin=subprocess.PIPE)
 
     def rendezvous(self) -> Rendezvous:
+        from torch import distributed  # Only a rank needs it.
+
         # NCCL takes its address from nowhere else.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         file = str(self.context.directory / "ranks")

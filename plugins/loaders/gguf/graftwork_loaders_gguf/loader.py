@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from graftwork_loaders_standard.files import Files
 if TYPE_CHECKING:
     from torch import Tensor
 
+_SAMPLE_BYTES = 256
 _SAMPLING = {
     "temp": "temperature",
     "top_p": "top_p",
@@ -57,6 +59,11 @@ class GGUFLoader(Loader):
             stored_tensors=lambda: {name: t.stored for name, t in self._tensors.items()},
             pooling=self._pooling,
         )
+
+    def fingerprints(self) -> Mapping[str, str]:
+        """One for all the splits, from the start of each tensor."""
+        starts = b"".join(bytes(t.data[:_SAMPLE_BYTES]) for t in self._file.tensors.values())
+        return {"*.gguf": f"tensors with the fingerprint {sha256(starts).hexdigest()[:12]}"}
 
     def weights(self, request: WeightRequest) -> Iterator[tuple[str, Tensor]]:
         # Each is briefly held twice, so the largest come while most of the memory is untouched.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from graftwork.api import ConfigurationError, StoredTensor
 from graftwork_loaders_standard.files import changed, unreadable
+from graftwork_loaders_standard.fingerprints import fingerprint
 from graftwork_loaders_standard.loaders import SafetensorsLoader
 from graftwork_loaders_standard.ranges import (
     PIECES_AT_ONCE,
@@ -33,6 +34,10 @@ class LayeredLoader(SafetensorsLoader):
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         return read_extents(self._extents)
+
+    def _fingerprint(self, name: str) -> str:
+        shard = self.open_shard(name)
+        return fingerprint(shard.size, shard.read)
 
     def _stored_tensors(self) -> Mapping[str, StoredTensor]:
         return {extent.name: extent.tensor for extent in self._extents}

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from graftwork.api import ConfigurationError, Loader, ModelConfig, StoredTensor, WeightRequest
 from graftwork_loaders_standard.config import read_config
 from graftwork_loaders_standard.files import Files, check_inside, open_files, read_json, unreadable
+from graftwork_loaders_standard.fingerprints import fingerprint_file
 from graftwork_loaders_standard.pooling import DENSE_SUFFIX, read_pooling
 from graftwork_loaders_standard.quantization import packers_file
 
@@ -59,6 +60,14 @@ class _FileLoader(_CheckpointLoader):
 
     def has_weights(self) -> bool:
         return self._name is not None
+
+    def fingerprints(self) -> Mapping[str, str]:
+        names = self.shard_names()
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            return dict(zip(names, pool.map(self._fingerprint, names), strict=True))
+
+    def _fingerprint(self, name: str) -> str:
+        return fingerprint_file(self.files.fetch(name))
 
     def weights(self, request: WeightRequest) -> Iterator[tuple[str, torch.Tensor]]:
         yield from self.tensors()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -29,6 +29,9 @@ class BitsAndBytesLoader(Loader):
                 "load_format=bitsandbytes can't read. Leave load_format unset."
             )
         return config
+
+    def fingerprints(self) -> Mapping[str, str]:
+        return self._inner.fingerprints()
 
     def weights(self, request: WeightRequest) -> Iterator[tuple[str, Tensor]]:
         return self._inner.weights(request)
