@@ -64,6 +64,17 @@ class LoaderContract(Contract):
         assert (config.vocab_size, config.max_length, config.eos_token_ids) == (96, 200, (7,))
         assert config.values["hidden_size"] == 32
 
+    def test_fingerprints_if_any_follow_the_weights_and_not_the_path(
+        self, tmp_path: Path, tensors: dict[str, torch.Tensor]
+    ) -> None:
+        others = {name: tensor + 1 for name, tensor in tensors.items()}
+        found = []
+        for name, held in (("one", tensors), ("same", tensors), ("other", others)):
+            (tmp_path / name).mkdir()
+            found.append(self.loader(self.save(tmp_path / name, _CONFIG, held)).fingerprints())
+        assert found[0] == found[1]
+        assert found[0] != found[2] or not found[0]
+
     def test_overrides_apply_before_anything_is_derived(self, checkpoint: Path) -> None:
         overrides = {"max_position_embeddings": 50, "hidden_size": 8}
         config = self.loader(checkpoint, config_overrides=overrides).config()

@@ -21,6 +21,7 @@ class FollowingNode(Follower):
             raise ConfigurationError("\n".join(conflicts))
         self._meeting = Meeting(setup)
         try:
+            setup = Setup({**setup.given, "random_seed": self._meeting.random_seed})
             self._host = ProcessHost(setup, self._meeting.directory)
         except BaseException as error:
             self._meeting.end(self._meeting.own_failure(error))

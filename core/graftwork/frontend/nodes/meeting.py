@@ -10,6 +10,7 @@ from graftwork.frontend.hosts import POLL_SECONDS
 from graftwork.frontend.nodes import facts
 from graftwork.registry import Setup
 from graftwork.registry.nodes import build_launcher, locate
+from graftwork.registry.settings import ModelOptions
 from graftwork.transport.messages import Failed
 from graftwork.transport.sockets import private_directory
 
@@ -23,7 +24,8 @@ class Told(msgspec.Struct, tag=True):
 
 
 class Agreed(msgspec.Struct, tag=True):
-    pass
+    random_seed: int | None
+    """Unless it is given, each engine draws its own."""
 
 
 class Serving(msgspec.Struct, tag=True):
@@ -48,6 +50,7 @@ class Meeting:
 
     def __init__(self, setup: Setup) -> None:
         self.node = locate(setup)
+        self.random_seed = setup.get(ModelOptions).random_seed
         self.directory = private_directory()
         """For this node's ranks."""
         try:
@@ -92,7 +95,8 @@ class Meeting:
     def _agree_on(self, ours: facts.Facts) -> None:
         if self.node.rank:
             self.send(Told(ours))
-            self._next()
+            if isinstance(answer := self._next()[1], Agreed):
+                self.random_seed = answer.random_seed
             return
         others: dict[int, facts.Facts] = {}
         while len(others) < self.node.count - 1:
@@ -104,7 +108,7 @@ class Meeting:
             advice = "Start them all with the same version, options and checkpoint."
             self._failure = Failed(f"The nodes differ:{lines}\n{advice}", misconfigured=True)
             raise as_error(self._failure)
-        self.send(Agreed())
+        self.send(Agreed(self.random_seed))
 
     def _next(self) -> tuple[int, Message]:
         """Takes as long as a download may."""

@@ -13,7 +13,8 @@ from graftwork_distributed_nodes.wire import HANDSHAKE_SECONDS, Stranger, Wire, 
 
 logger = logging.getLogger("graftwork")
 
-_RETRY_SECONDS = 0.2
+_RETRY_SECONDS = 0.1
+_ERRORS = {"mistaken": ConfigurationError, "busy": ConnectionError, "timed out": EngineError}
 
 
 def call(address: Address, timeout: float = HANDSHAKE_SECONDS) -> Wire:
@@ -63,7 +64,7 @@ def _take_seat(wire: Wire, node: Node, silence: int) -> Wire:
         wire.send(JoinAsNode(node.rank, node.count))
         wire.set_timeout(None)
         answer: Answer = wire.receive(Answer)
-        if answer.refusal:
-            raise (ConnectionError if answer.may_pass else ConfigurationError)(answer.refusal)
+        if error := _ERRORS.get(answer.outcome):
+            raise error(answer.reason)
         on_failure.pop_all()
     return wire

@@ -53,7 +53,7 @@ class Hub:
         refusal = self._absence(missing, timeout) if missing else None
         for wire in wires.values():
             with suppress(OSError):
-                wire.send(Answer(refusal))
+                wire.send(Answer("timed out", refusal) if refusal else Answer("met"))
             if refusal:
                 wire.close()
         if refusal:
@@ -108,7 +108,7 @@ class Hub:
             if isinstance(wish, UseStore):
                 self._serve_table(wire)
             elif refusal := self._seat(wish, wire):
-                self._note_refusal(f"{caller} was told: {refusal.refusal}")
+                self._note_refusal(f"{caller} was told: {refusal.reason}")
                 with closing(wire):
                     wire.send(refusal)
         except OSError:
@@ -117,16 +117,17 @@ class Hub:
     def _seat(self, node: JoinAsNode, wire: Wire) -> Answer | None:
         if node.count != self._count or not 0 < node.rank < self._count:
             return Answer(
+                "mistaken",
                 f"nnodes is {self._count} on node 0 and {node.count} on node {node.rank}. "
-                "Give them all the same."
+                "Give them all the same.",
             )
         wire.break_after_silence(self._silence)
         with self._lock:
             if not self._is_open:  # It may be about to end, and be started again.
-                return Answer("node 0 already has all its nodes", may_pass=True)
+                return Answer("busy", "node 0 already has all its nodes")
             self._forget_the_gone()
             if self._waiting.setdefault(node.rank, wire) is not wire:
-                return Answer(f"Another node has node_rank={node.rank}. Give each its own.")
+                return Answer("mistaken", f"Another node has node_rank={node.rank}. Change one.")
         return None
 
     def _forget_the_gone(self) -> None:

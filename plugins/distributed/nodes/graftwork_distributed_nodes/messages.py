@@ -1,5 +1,7 @@
 """What a caller says to node 0 first, and what it hears."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 
@@ -15,6 +17,6 @@ class UseStore(Struct, tag=True):
 
 
 class Answer(Struct):
-    refusal: str | None = None
-    may_pass: bool = False
-    """Whether it is worth calling again."""
+    outcome: Literal["met", "mistaken", "busy", "timed out"]
+    """Only after `busy` is it worth calling again."""
+    reason: str = ""

@@ -42,6 +42,8 @@ class WireStore(Store):
     def delete_key(self, key: str) -> bool:
         return self._apply(Delete(key)) is not None
 
+    deleteKey = delete_key  # The name by which torch calls it.
+
     def check(self, keys: Sequence[str]) -> bool:
         return all(self._apply(Get(key)) is not None for key in keys)
 
