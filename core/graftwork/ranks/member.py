@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +14,9 @@ from graftwork.ranks.last_words import last_words, leave_word
 from graftwork.registry import Setup
 from graftwork.registry.nodes import build_launcher
 from graftwork.transport.messages import Failed
+
+_DOUBT_SECONDS = 0.5
+"""A collective also fails when another rank has been killed, and that should be heard of first."""
 
 
 class Member:
@@ -34,6 +38,8 @@ class Member:
         cleanup.callback(self.ranks.close)
 
     def leave_word(self, failure: Failed) -> None:
+        if not failure.misconfigured:
+            time.sleep(_DOUBT_SECONDS)
         leave_word(self._context.directory, failure)
 
     def last_words(self) -> Failed | None:
