@@ -74,7 +74,9 @@ def test_a_script_builds_one_engine_after_another(tiny_llama, tmp_path):
 
 
 def test_another_command_runs_on_the_first_rank_alone(tiny_llama, tmp_path):
-    (requests := tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "Hello"}) + "\n")
+    body = {"input_ids": PROMPT, "sampling_params": GREEDY}
+    request = {"custom_id": "one", "method": "POST", "url": "/generate", "body": body}
+    (requests := tmp_path / "in.jsonl").write_text(json.dumps(request))
     batch = ["-m", "graftwork", "batch", requests, "-o", tmp_path / "out.jsonl"]
     flags = ["--model", tiny_llama, "--device", "cpu", "--tp", 2, "--rank-launcher", "torchrun"]
     with loopback_only() as namespace:

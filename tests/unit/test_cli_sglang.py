@@ -83,7 +83,7 @@ def show(tmp_path, monkeypatch, capsys):
     ("line", "options"),
     [
         (
-            "--tp 1 --dp 1 --ep 1 --nnodes=1 --mem-frac 0.8",
+            "--tp 1 --dp 1 --ep 1 --dcp-size=1 --mem-frac 0.8",
             {"tp_size": 1, "dp_size": 1, "mem_fraction_static": 0.8},
         ),
         ("--expert-parallel-size 1 --enable-dp-attention false --disaggregation-mode null", {}),

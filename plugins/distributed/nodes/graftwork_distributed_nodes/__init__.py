@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from graftwork.api import LauncherProvider, Provider, hookimpl
-from graftwork_distributed_nodes.options import LinkOptions, NodeOptions, from_flags, from_torchrun
+from graftwork_distributed_nodes.options import NodeOptions, from_flags, from_torchrun
 
 
 @hookimpl
@@ -20,6 +20,6 @@ def graftwork_launchers() -> Iterator[Provider]:
         "torchrun",
         "graftwork_distributed_nodes.launchers:torchrun",
         summary="Ranks in the processes that torchrun starts",
-        options=LinkOptions,
+        options=NodeOptions,
         locate=from_torchrun,
     )

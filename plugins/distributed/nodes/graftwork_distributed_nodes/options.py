@@ -8,22 +8,18 @@ from graftwork_distributed_nodes.addresses import check_address, split_address
 
 
 @dataclass(frozen=True)
-class LinkOptions:
-    """The links between nodes."""
-
-    node_silence_timeout: int = option(
-        10, "Seconds without a packet from a node after which it is lost.", minimum=2, maximum=120
-    )
-
-
-@dataclass(frozen=True)
-class NodeOptions(LinkOptions):
-    """Several nodes. Their shared secret is in the variable GRAFTWORK_CLUSTER_SECRET."""
+class NodeOptions:
+    """Several nodes."""
 
     nnodes: int = option(1, "How many nodes share the ranks.", minimum=1, maximum=256)
     node_rank: int = option(0, "Which of them this is. Node 0 serves.", minimum=0)
     dist_init_addr: str | None = option(
-        None, "HOST:PORT on node 0, where the nodes meet.", aliases=("nccl_init_addr",)
+        None,
+        "HOST:PORT on node 0, where nodes meet and check the variable GRAFTWORK_CLUSTER_SECRET.",
+        aliases=("nccl_init_addr",),
+    )
+    node_silence_timeout: int = option(
+        10, "Seconds without a packet from a node after which it is lost.", minimum=2, maximum=120
     )
 
     def __post_init__(self) -> None:
@@ -45,7 +41,7 @@ def from_flags(options: NodeOptions) -> Node:
     return Node(rank=options.node_rank, count=options.nnodes)
 
 
-def from_torchrun(_: LinkOptions) -> Node:
+def from_torchrun(_: NodeOptions) -> Node:
     rank, count = _place("RANK", "WORLD_SIZE")
     local_rank, local_count = _place("LOCAL_RANK", "LOCAL_WORLD_SIZE")
     if local_count > count:
