@@ -39,12 +39,12 @@ def main(directory: Path, dp_rank: int | None = None) -> None:
 
             keep(setup, link, directory)
             return
-        if dp_rank is None and setup.get(ReplicaOptions).dp_size > 1:
+        if dp_rank is None and setup.get(ReplicaOptions).num_replicas > 1:
             from graftwork.replicas.dispatcher import dispatch
 
             dispatch(setup, link, directory)
             return
-        if setup.get(ReplicaOptions).num_ranks > 1:
+        if setup.get(ReplicaOptions).is_split:
             from graftwork.ranks.leader import lead
 
             lead(setup, link, directory, dp_rank or 0, freeze_heap)

@@ -51,15 +51,6 @@ def test_conflicts_are_refused(tiny_llama, options, complaint):
 
 
 @pytest.mark.full
-def test_a_model_that_cannot_be_split_is_refused(variant):
-    before = descendants()
-    refusal = pytest.raises(ConfigurationError, match="can't split GPT2LMHeadModel")
-    with refusal, open_ranks(variant("gpt2")):
-        pass
-    wait_until(lambda: have_ended(descendants() - before), 5)
-
-
-@pytest.mark.full
 def test_drafts_from_the_prompt(tiny_llama):
     with open_ranks(tiny_llama, speculative_algorithm="NGRAM", **PINNED) as engine:
         check_greedy(engine, Reference(tiny_llama), [PROMPT * 6, *branching_prompts()[:2]], 24)

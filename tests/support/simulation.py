@@ -427,6 +427,41 @@ class Simulation:
             assert set(request.sliding_pages[: max(first - 1, 0)]) <= {pool.blank}
 
 
+class PipelineSimulation(Simulation):
+    """Moves as the step loop does with several stages. A `depth` of 2 is overlap."""
+
+    def fill_stages(self, count):
+        self._micro_batches = self.scheduler.fill_stages(count)
+        self._lead, self.ahead, self._result = count - 1, deque(), None
+
+    def step(self, count=1):
+        for _ in range(count):
+            if plan := self.scheduler.plan():
+                undrawn = {row for one in self.ahead for row in one.rows}
+                undrawn |= {c.row for one in self.ahead for c in one.chunks if c.samples}
+                assert undrawn.isdisjoint(plan.rows), "The first stage would read an old token."
+                self._launch(plan)
+                self.ahead.append(self.launched[-1])
+                self.events["full pipelines"] += len(self.ahead) > self._lead
+            if is_due := len(self.ahead) > (self._lead if plan else 0):
+                self._micro_batches.launched()
+            self._commit()
+            if is_due:
+                self._result = self.runner.run(self.ahead.popleft())
+            if self.depth == 1:
+                self._commit()
+            self._collect()
+
+    def fail(self):
+        """A pipeline doesn't outlive a failed step."""
+
+    def _commit(self):
+        if self._result:
+            self.launched.popleft()
+            self.scheduler.commit(self._result)
+            self._result = None
+
+
 def _compare(outcome, spec):
     expected = run_alone(spec)
     assert outcome.cached_tokens < len(spec.token_ids) // 4

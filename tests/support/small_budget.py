@@ -1,4 +1,4 @@
-"""A CPU that overlaps steps and has little room for KV. Child processes can import it."""
+"""CPUs that overlap steps, one with little room for KV. Child processes can import them."""
 
 from dataclasses import replace
 
@@ -20,3 +20,4 @@ def graftwork_platforms():
     [cpu] = graftwork_hardware_cpu.graftwork_platforms()
     overlapping = {*cpu.capabilities, Capability.OVERLAP}
     yield replace(cpu, name="small_budget", target=SmallBudget, capabilities=overlapping)
+    yield replace(cpu, name="overlapping", capabilities=overlapping)

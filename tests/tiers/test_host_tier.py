@@ -98,18 +98,11 @@ def test_released_memory_leaves_no_page_behind(tiny_llama):
         ("llama", {"hicache_storage_backend": "mooncake"}, "'mooncake'. Usable here: file"),
         ("llama", {"hicache_storage_backend_extra_config": "{}x"}, "needs hicache_storage_backend"),
         ("llama", {"hicache_storage_key_scheme": "unified"}, "hicache_storage_key_scheme"),
-        ("llama", {"tp_size": 2, "in_process": False}, "with tp_size above 1"),
     ],
 )
 def test_what_it_cannot_do_is_refused_by_name(variant, name, options, cause):
     with pytest.raises(ConfigurationError, match=cause):
         tiered_engine(variant(name), **options)
-
-
-def test_a_draft_model_is_refused(tiny_llama):
-    drafts = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_llama}
-    with pytest.raises(ConfigurationError, match="draft model's KV"):
-        tiered_engine(tiny_llama, **drafts)
 
 
 def test_without_a_tier_there_is_nothing_to_clear(tiny_llama):

@@ -146,12 +146,16 @@ def test_every_honoured_flag_is_declared():
 
 
 def test_engine_keywords_follow_the_same_table(show, caplog):
-    setup = Setup({"ep_size": 1, "torchao_config": None, "port": 1, "moe_data_parallel_size": 2})
+    setup = Setup(
+        {"moe_dense_tp_size": 1, "torchao_config": None, "port": 1, "moe_data_parallel_size": 2}
+    )
     assert setup.given == {"moe_dp_size": 2}
     setup.warn_about_unused_options({("policy", "ranked")})
     assert caplog.messages == ["port has no effect: only `graftwork serve` reads it."]
-    with pytest.raises(ConfigurationError, match=r"(?s)ep_size is not supported.*uno_lora_path is"):
-        ServerArgs(ep_size=2, uno_lora_path="a")
+    with pytest.raises(
+        ConfigurationError, match=r"(?s)moe_dense_tp_size is not supported.*uno_lora_path is"
+    ):
+        ServerArgs(moe_dense_tp_size=2, uno_lora_path="a")
     with pytest.raises(ConfigurationError, match="only one"):
         ServerArgs(moe_dp_size=2, moe_data_parallel_size=3)
 

@@ -10,7 +10,7 @@ import pytest
 from graftwork.scheduler.draft_length import AdaptiveLength, DraftLength
 from graftwork.scheduler.sliding import window_span
 from graftwork.transport.messages import LogprobSpec
-from tests.support.simulation import VOCAB_SIZE, Simulation, run_alone
+from tests.support.simulation import VOCAB_SIZE, PipelineSimulation, Simulation, run_alone
 
 POLICIES = ["fcfs", "lof", "random", "lpm", "dfs-weight"]
 CACHES = [
@@ -26,9 +26,9 @@ def random_sliding_pool(rng, page_size):
     return int(window_span(window, page_size) * rng.choice([1, 1.5, 2, 3, 8])), window
 
 
-def random_simulation(rng, policy, page_size, depth, crowded, slides):
+def random_simulation(rng, policy, page_size, depth, crowded, slides, kind):
     [cache] = rng.choices(CACHES, weights=[3, 3, 1])
-    return Simulation(
+    return kind(
         sliding=random_sliding_pool(rng, page_size) if slides else None,
         num_pages=rng.choice([48, 96, 192]) // page_size,
         page_size=page_size,
@@ -88,14 +88,17 @@ def watch(rng, simulation):
         policy.limit_grant = lambda request, num_tokens: rng.randint(1, num_tokens)
 
 
-def run_traffic(seed, policy, page_size, depth, slides=False, drafts=False):
+def run_traffic(seed, policy, page_size, depth, slides=False, drafts=False, stages=1):
     rng = random.Random(f"{seed} {policy} {page_size} {depth}")
     # The seed itself picks the rarer conditions, so that a few seeds are sure to meet them.
-    simulation = random_simulation(rng, policy, page_size, depth, seed % 3 == 0, slides)
+    kind = Simulation if stages == 1 else PipelineSimulation
+    simulation = random_simulation(rng, policy, page_size, depth, seed % 3 == 0, slides, kind)
     scheduler, events = simulation.scheduler, simulation.events
     if drafts:
         length = rng.choice([DraftLength, DraftLength, AdaptiveLength])(rng.choice([1, 4, 20]))
         simulation.draft(rng, length, max_queries=rng.choice([8, 12, 200]), lookahead=seed % 2)
+    if stages > 1:
+        simulation.fill_stages(stages)
     watch(rng, simulation)
     failure_rate = 0.1 if seed % 2 else 0
     while len(simulation.specs) < 30:
@@ -163,3 +166,14 @@ def test_drafts_change_no_output_and_lose_no_page(slides, seeds, policies):
     for seed, policy, page_size, depth in product(seeds, policies, [1, 4], [1, 2]):
         events += run_traffic(seed, policy, page_size, depth, slides, drafts=True)
     assert set(events) >= {"accepted", "rejected", "retractions", "hits", "stop", "abort", "error"}
+
+
+@pytest.mark.parametrize(
+    "seeds", [[3], pytest.param(range(10), marks=pytest.mark.full)], ids=["few", "many"]
+)
+@pytest.mark.parametrize("stages", [2, 4])
+def test_micro_batches_change_no_output_and_lose_no_page(stages, seeds):
+    events, either = Counter(), [False, True]
+    for seed, page_size, depth, slides, drafts in product(seeds, [1, 4], [1, 2], either, either):
+        events += run_traffic(seed, "fcfs", page_size, depth, slides, drafts, stages)
+    assert set(events) >= {"full pipelines", "accepted", "retractions", "hits", "stop", "abort"}

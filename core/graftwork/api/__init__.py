@@ -23,8 +23,10 @@ from graftwork.api.distributed import (
     NodeLink,
     Ranks,
     Rendezvous,
+    Stage,
 )
 from graftwork.api.errors import ConfigurationError, EngineError, OverloadedError, RequestError
+from graftwork.api.exchange import ExchangeContext, ExpertGroup, RoutedTokens, TokenExchange
 from graftwork.api.grammar import (
     Grammar,
     GrammarBackend,
@@ -157,6 +159,8 @@ __all__ = [
     "Drafts",
     "Encoded",
     "EngineError",
+    "ExchangeContext",
+    "ExpertGroup",
     "Experts",
     "Follower",
     "Grammar",
@@ -233,6 +237,7 @@ __all__ = [
     "RequestError",
     "RequestRecord",
     "RequestView",
+    "RoutedTokens",
     "Routing",
     "Sampler",
     "SamplerContext",
@@ -244,6 +249,7 @@ __all__ = [
     "SideWork",
     "SlotChange",
     "Source",
+    "Stage",
     "StorageContext",
     "StoredTensor",
     "TextDelta",
@@ -253,6 +259,7 @@ __all__ = [
     "TierContext",
     "TierIndex",
     "TierMover",
+    "TokenExchange",
     "Tokenizer",
     "TokenizerContext",
     "Tool",

@@ -30,8 +30,24 @@ class Ranks(ABC):
         """That of each rank, in their order. All have one shape."""
 
     @abstractmethod
-    def least(self, values: Sequence[int]) -> list[int]:
-        """The smallest that any rank gives for each. It waits for them, so never in a step."""
+    def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Give each rank in turn so many of its rows, and return those that they give this one."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A place in a pipeline. Each stage computes a run of the layers."""
+
+    index: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.count - 1
 
 
 @dataclass(frozen=True, kw_only=True)

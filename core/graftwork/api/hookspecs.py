@@ -117,6 +117,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_token_exchanges(self) -> Iterable[Provider]:
+        """`TokenExchange` classes, named by `moe_a2a_backend`."""
+        return ()
+
+    @hookspec
     def graftwork_launchers(self) -> Iterable[Provider]:
         """`Launcher` classes, named by `rank_launcher`."""
         return ()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from graftwork.api.distributed import Stage
 from graftwork.api.errors import ConfigurationError
 from graftwork.api.providers import Context
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
     from graftwork.api.attention import AttentionSpec, LayerKV
     from graftwork.api.distributed import Ranks
+    from graftwork.api.exchange import ExpertGroup
     from graftwork.api.kernels import Kernels
     from graftwork.api.loading import ModelConfig
     from graftwork.api.media import ImageEncoder
@@ -56,7 +58,12 @@ class ModelContext(Context):
     """The final hidden states are pooled, and `logits` is never called."""
     quantization: Quantization | None = None
     ranks: Ranks | None = None
-    """Set if the model is split over several. Only one with `SHARDING` gets any."""
+    """Set if its layers are split over several. Only a model with `SHARDING` gets any."""
+    expert_group: ExpertGroup | None = None
+    stage: Stage = field(default_factory=Stage)
+    """Only a model with `STAGES` is asked to be one of several."""
+    least: Callable[[Sequence[int]], list[int]] = list
+    """The smallest that any process with a part of the model gives for each. Never in a step."""
     takes_images: bool = True
     """If false, a model with a vision tower leaves it out, and skips its weights."""
     offload: Callable[[Sequence[int], torch.dtype], Tensor | None] | None = None
@@ -76,6 +83,14 @@ class ModelContext(Context):
 
     One that is also in `weights` must have that weight's shape, or that of which it is a share.
     """
+    elsewhere: set[str] = field(default_factory=set)
+    """Filled in by the layers and the model: the modules that only other ranks hold."""
+
+    def is_elsewhere(self, name: str) -> bool:
+        """Whether a weight or a module is one of those, or lies within one."""
+        while name and name not in self.elsewhere:
+            name = name.rpartition(".")[0]
+        return bool(name)
 
     def empty_matrix(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory for a large weight of a layer, which the user may want kept off the device."""
@@ -145,6 +160,8 @@ class Batch:
     """A model with `num_tappable` calls it with each layer's index and input."""
     features: Tensor | None = None
     """For a `DraftHead`: `[tokens, hidden_size]`, which it may overwrite."""
+    carried: Tensor | None = None
+    """For a stage after the first: what the one before returned, which it may overwrite."""
 
 
 class Model(ABC):
@@ -157,7 +174,7 @@ class Model(ABC):
     recordable = True
     """False lifts those two rules, and every step then runs unrecorded."""
     hidden_size: int
-    """The width of what `forward` returns. A model with `POOLING` sets it."""
+    """The width of what `forward` returns. A model with `POOLING` or `STAGES` sets it."""
     num_tappable = 0
     """How many layers it shows to `Batch.tap`."""
     image_encoder: ImageEncoder | None = None
@@ -181,7 +198,10 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
-        """Write every layer's KV, and return the final hidden states, `[tokens, hidden]`."""
+        """Write every layer's KV, and return the final hidden states, `[tokens, hidden]`.
+
+        A stage before the last returns the input of the next, and is never asked for `logits`.
+        """
 
     @abstractmethod
     def logits(self, hidden: Tensor, out: Tensor) -> None:

@@ -44,6 +44,8 @@ class Capability(StrEnum):
     """Models: calls its layers or runs them in blocks, unless they aren't `adaptable`."""
     SHARDING = "sharding"
     """Models: gives its layers the shares from `split` and `split_heads`."""
+    STAGES = "stages"
+    """Models: builds only the layers from `split_layers`, and sets `hidden_size`."""
     PRIORITIES = "priorities"
     """Policy: offers requests of a higher `rank` first."""
     BOOTSTRAP_ROOMS = "bootstrap_rooms"

@@ -102,7 +102,7 @@ class TierIndex(ABC):
 
     @abstractmethod
     def absorb(self, report: Any) -> None:
-        """Take what `TierMover.run` returned."""
+        """Take what `TierMover.run` returned. Each rank's mover gets all orders, and reports."""
 
     @abstractmethod
     def state(self) -> Mapping[str, int]:
@@ -114,11 +114,14 @@ class TierMover(ABC):
 
     @abstractmethod
     def run(self, orders: Any) -> Any:
-        """Start on `orders`, wait for nothing, and report in plain data what has ended so far."""
+        """Start on `orders`, wait for nothing, and report in plain data what has ended so far.
+
+        Between ranks, both travel as MessagePack and arrive as built-in types.
+        """
 
     @abstractmethod
     def weights_changed(self, names: Collection[str]) -> None:
-        """These weights have just been replaced, after a `TierIndex.clear`."""
+        """These weights have just been replaced, on every rank, after a `TierIndex.clear`."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -134,6 +137,10 @@ class TierContext(Context):
     settings: str
     """All that decides a page's bytes, besides its name and the weights."""
     build_storage: Callable[[str, StorageContext], PageStorage]
+    num_ranks: int = 1
+    """Each builds the tier, for its own pools and weights. Only the leader's index is used."""
+    gather: Callable[[str], Sequence[str]] = lambda text: [text]
+    """A short text from each process with a part of the model. It waits, so not in `run`."""
 
 
 class CacheTier:

@@ -16,7 +16,7 @@ RANK_NAMES = ("data_parallel_rank", "routed_dp_rank")
 
 class Pinning:
     def __init__(self, setup: Setup) -> None:
-        self.num_replicas = setup.get(ReplicaOptions).dp_size
+        self.num_replicas = setup.get(ReplicaOptions).num_replicas
         named = setup.named("balancer")
         if self.num_replicas > 1:
             setup.require(["balancer"])

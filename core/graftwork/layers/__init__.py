@@ -23,7 +23,7 @@ from graftwork.layers.parts import (
     parameter,
 )
 from graftwork.layers.pool import store_in_pool
-from graftwork.layers.shares import Heads, Share, split, split_heads
+from graftwork.layers.shares import Heads, Share, split, split_experts, split_heads, split_layers
 
 __all__ = [
     "AttentionInput",
@@ -43,7 +43,9 @@ __all__ = [
     "Share",
     "parameter",
     "split",
+    "split_experts",
     "split_heads",
+    "split_layers",
     "stack_experts",
     "store_in_pool",
 ]

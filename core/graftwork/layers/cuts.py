@@ -15,14 +15,16 @@ class Cut:
     matrix: Matrix
     rows: Share
     inputs: Share
+    experts: Share | None = None
+    """For a stack."""
 
     @property
     def is_whole(self) -> bool:
-        return self.rows.is_whole and self.inputs.is_whole
+        return self.shape == self.matrix.shape
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.matrix.shape[:-2], self.rows.size, self.inputs.size)
+        return tuple(share.size for share in (self.experts, self.rows, self.inputs) if share)
 
     def packing(self, whole: Packing) -> Packing:
         """That of the part. Refuses a cut that would break a group."""
@@ -44,10 +46,10 @@ class Cut:
         return replace(whole, group=len(run)) if by_row else whole
 
     def of_plain(self, weight: Tensor) -> Tensor:
-        return self.inputs.take(self.rows.take(weight, -2), -1)
+        return self.inputs.take(self._own_rows(weight), -1)
 
     def of_packed(self, weight: Packed) -> Packed:
-        weight = weight.map_rows(lambda tensor: self.rows.take(tensor, -2))
+        weight = weight.map_rows(self._own_rows)
         if self.inputs.is_whole:
             return weight
         [run], group, bits = self.inputs.runs, weight.packing.group, weight.packing.bits
@@ -59,3 +61,6 @@ class Cut:
             scales=weight.scales[..., groups],
             offsets=None if weight.offsets is None else weight.offsets[..., groups],
         )
+
+    def _own_rows(self, tensor: Tensor) -> Tensor:
+        return self.rows.take(self.experts.take(tensor, 0) if self.experts else tensor, -2)

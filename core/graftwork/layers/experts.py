@@ -13,7 +13,8 @@ from graftwork.layers.blocks import Block
 from graftwork.layers.cuts import Cut
 from graftwork.layers.matrices import Weight
 from graftwork.layers.parts import Linear, RMSNorm
-from graftwork.layers.shares import Share, split
+from graftwork.layers.routes import ExpertRoutes
+from graftwork.layers.shares import Share, place_in_expert, split_experts
 
 logger = logging.getLogger("graftwork")
 
@@ -34,9 +35,11 @@ def stack_experts(
 
     Given the `names` of the gate, up and down projections, they may also be stored one at a time,
     as `{prefix}.{index}.{name}.weight`. A stack may have its last two dimensions `transposed`, and
-    its gate and up rows `interleaved`. Each rank holds its `split` of every expert's `inner`.
+    its gate and up rows `interleaved`. A rank holds what `split_experts` gives it.
     """
-    own, full = split(context, inner, "The experts' intermediate size"), Share.of(hidden)
+    (held, own), full = split_experts(context, count, inner), Share.of(hidden)
+    [indices] = held.runs
+    context.elsewhere.update(f"{prefix}.{i}" for i in range(count) if i not in indices)
 
     def stack(
         name: str, rows: list[Share], inputs: Share, each: Sequence[str], mixed: bool
@@ -46,10 +49,10 @@ def stack_experts(
         whole = Matrix(name=f"{prefix}.{name}", shape=stacked, transposed=transposed)
         parts = [
             Cut(Matrix(name=f"{prefix}.{index}.{part}.weight", shape=shape), rows[0], inputs)
-            for index in range(count)
+            for index in indices
             for part in each
         ]
-        return _stack(context, Cut(whole, all_rows, inputs), parts, mixed)
+        return _stack(context, Cut(whole, all_rows, inputs, held), parts, mixed)
 
     return Experts(
         gate_up=stack("gate_up_proj", [own, own], full, names[:2] if names else (), interleaved),
@@ -126,11 +129,14 @@ class MixtureOfExperts(Block):
         self.norm = norm
         self.router = router
         self.routing = routing
-        self._ranks = context.ranks
-        # The ranks' results are summed, so only one of them adds the bias.
-        adds_bias = not (self._ranks and self._ranks.rank)
-        self.experts = experts if adds_bias else replace(experts, down_bias=None)
-        super().__init__(context, reduces=bool(self._ranks))
+        self._ranks, group = context.ranks, context.expert_group
+        # The shares of an expert are summed, so only one of them has the bias.
+        index, _ = place_in_expert(context)
+        self.experts = replace(experts, down_bias=None) if index else experts
+        self.routes = group and ExpertRoutes(
+            context, group, self.experts, router.outputs, routing.top_k
+        )
+        super().__init__(context, reduces=bool(self._ranks or group))
 
     def run_by_ops(self, hidden: Tensor) -> Tensor:
         x, router = self.norm(hidden), self.router
@@ -139,6 +145,8 @@ class MixtureOfExperts(Block):
         if router.bias is not None:
             logits.add_(router.bias)
         ids, weights = self._kernels.route(logits, self.routing)
+        if self.routes:
+            return hidden.add_(self.routes.run(x, ids, weights))
         result = self._kernels.experts(x, ids, weights, self.experts)
         if self._ranks:
             self._ranks.all_reduce(result := result.contiguous())

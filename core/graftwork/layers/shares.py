@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from graftwork.api import AttentionSpec, ConfigurationError, ModelContext
+from graftwork.api import AttentionSpec, ConfigurationError, ExpertGroup, ModelContext
 
 _PLAIN_UNIT = 32
 _PACKED_UNIT = 128
@@ -63,9 +63,9 @@ def split(context: ModelContext, size: int, name: str) -> Share:
     return splits(context, size, name)[context.ranks.rank if context.ranks else 0]
 
 
-def splits(context: ModelContext, size: int, name: str) -> list[Share]:
+def splits(context: ModelContext, size: int, name: str, count: int = 0) -> list[Share]:
     """That of every rank. Cuts fall on round numbers, which suit kernels and packed weights."""
-    count = context.ranks.size if context.ranks else 1
+    count = count or (context.ranks.size if context.ranks else 1)
     if size < count:
         raise ConfigurationError(f"{name} is {size}, too few for tp_size={count}. Lower tp_size.")
     unit = _PACKED_UNIT if context.quantization else _PLAIN_UNIT
@@ -90,6 +90,48 @@ def split_heads(context: ModelContext, num_heads: int, num_kv_heads: int) -> Hea
     own = _even_runs(group, len(holders[head]))[holders[head].index(rank)]
     queries = range(head * group + own.start, head * group + own.stop)
     return Heads(Share(num_heads, (queries,)), Share(num_kv_heads, (range(head, head + 1),)))
+
+
+def split_experts(context: ModelContext, count: int, inner: int) -> tuple[Share, Share]:
+    """The experts that this rank holds, and its share of the `inner` size of each."""
+    index, cuts = place_in_expert(context)
+    own = splits(context, inner, "The experts' intermediate size", cuts)[index]
+    if not (group := context.expert_group):
+        return Share.of(count), own
+    return Share(count, (deal_experts(group, count)[group.exchange.context.ranks.rank],)), own
+
+
+def place_in_expert(context: ModelContext) -> tuple[int, int]:
+    """Which of the ranks that split one expert this is, and how many they are."""
+    if group := context.expert_group:
+        ranks = group.exchange.context.ranks
+        cuts = ranks.size // group.ep_size
+        return ranks.rank % cuts, cuts
+    return (context.ranks.rank, context.ranks.size) if context.ranks else (0, 1)
+
+
+def deal_experts(group: ExpertGroup, count: int) -> list[range]:
+    """Those of every rank."""
+    if count < group.ep_size:
+        raise ConfigurationError(
+            f"A layer has {count} experts, too few for ep_size={group.ep_size}. Lower ep_size."
+        )
+    cuts = group.exchange.context.ranks.size // group.ep_size
+    return [run for run in _even_runs(count, group.ep_size) for _ in range(cuts)]
+
+
+def split_layers(context: ModelContext, prefix: str, count: int) -> range:
+    """This stage's layers, of those named `{prefix}.{index}`. The others are `elsewhere`."""
+    stage = context.stage
+    if count < stage.count:
+        raise ConfigurationError(
+            f"The model has {count} layers, too few for pp_size={stage.count}. Lower pp_size."
+        )
+    # Counted from the end, since the last stage also samples and so should have the fewest.
+    run = _even_runs(count, stage.count)[-1 - stage.index]
+    own = range(count - run.stop, count - run.start)
+    context.elsewhere.update(f"{prefix}.{index}" for index in range(count) if index not in own)
+    return own
 
 
 def _even_runs(size: int, count: int) -> list[range]:

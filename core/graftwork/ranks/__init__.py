@@ -1,1 +1,1 @@
-"""Tensor parallelism: one scheduler, in the leader, and a share of the model in every rank."""
+"""A model over several processes: a scheduler in the leader, and a part of it in every rank."""

@@ -1,4 +1,4 @@
-"""A rank other than the leader: `python -m graftwork.ranks DIRECTORY DP_RANK TP_RANK`."""
+"""A rank other than the leader: `python -m graftwork.ranks DIRECTORY DP_RANK RANK`."""
 
 import os
 import sys

@@ -5,18 +5,23 @@ from functools import partial
 from typing import Any
 
 from graftwork.api import RequestError
-from graftwork.ranks.channel import Channel, RankFailure
-from graftwork.ranks.messages import Finish, Perform
+from graftwork.ranks.channel import RankFailure
+from graftwork.ranks.mesh import Mesh
+from graftwork.ranks.messages import CheckGate, Finish, Perform
 from graftwork.runner.control import Handlers, Later, attempt
+from graftwork.runner.memory import BUSY
+from graftwork.scheduler import Scheduler
 from graftwork.transport import commands
 
 _Handler = Callable[[Any], Any]
 
 
 class SharedCalls:
-    def __init__(self, channel: Channel, size: int) -> None:
-        self._channel = channel
-        self._size = size
+    """Replicas that share experts handle a call in the same turn, and reach one verdict."""
+
+    def __init__(self, mesh: Mesh, scheduler: Scheduler) -> None:
+        self._channel, self._everyone, self._partners = mesh.channel, mesh.everyone, mesh.partners
+        self._scheduler = scheduler
 
     def wrap(self, own: Handlers) -> Handlers:
         ways: dict[type, Callable[[_Handler, Any], Any]] = {
@@ -34,7 +39,7 @@ class SharedCalls:
         """If any rank refuses an update, none goes on to write."""
         self._channel.send(Perform(command))
         reply = attempt(0, partial(handler, command))
-        if refusals := self._channel.verdicts(reply.refusal):
+        if refusals := self._conclude(reply.refusal):
             raise RequestError(explain(refusals))
         if isinstance(reply.value, Later):
             return Later(partial(self._finish, reply.value))
@@ -43,7 +48,7 @@ class SharedCalls:
     def _finish(self, later: Later) -> Any:
         self._channel.send(Finish())
         reply = attempt(0, later.finish)
-        refusals = self._channel.verdicts(reply.refusal)
+        refusals = self._conclude(reply.refusal)
         if reply.refusal:  # Then the leader serves nothing until those weights are written.
             raise RequestError(reply.refusal)
         if refusals:
@@ -51,20 +56,34 @@ class SharedCalls:
         return reply.value
 
     def _join(self, handler: _Handler, command: commands.JoinGroup) -> str:
-        first, end = command.rank_offset, command.rank_offset + self._size
+        first, end = command.rank_offset, command.rank_offset + self._channel.size
         if end > command.world_size:
             raise RequestError(
-                f"Each of the {self._size} ranks joins, from rank_offset={first}, so world_size "
-                f"must be at least {end}, not {command.world_size}."
+                f"Each of the {self._channel.size} ranks joins, from rank_offset={first}, so "
+                f"world_size must be at least {end}, not {command.world_size}."
             )
         self._together(handler, command)
         return f"Joined the group {command.group_name!r} as ranks {first} to {end - 1}."
 
     def _release(self, handler: _Handler, command: commands.ReleaseMemory) -> None:
+        at_rest = self._scheduler.at_rest
+        if self._partners and self._partners.least([at_rest]) == [0]:
+            raise RequestError(BUSY)
         handler(command)  # First, as only the leader knows whether requests are running.
         self._channel.send(Perform(command))
-        if refusals := self._channel.verdicts(None):
+        if refusals := self._conclude(None):
             raise RankFailure(f"Only some ranks have released their memory. {explain(refusals)}")
+
+    def _conclude(self, refusal: str | None) -> dict[int, str]:
+        """The refusals. Ranks hold different weights, so others may lack some when this has all."""
+        refusals, gate = self._everyone.verdicts(refusal), self._scheduler.gate
+        self._channel.send(CheckGate())
+        own = gate.stops.get("memory")
+        if (lacking := self._everyone.verdicts(own)) and not own:
+            gate.close("ranks", explain(lacking))
+        else:
+            gate.open("ranks")
+        return refusals
 
 
 def explain(refusals: dict[int, str]) -> str:

@@ -1,5 +1,6 @@
 """The ranks' process groups. They leave torch's default group alone."""
 
+from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,30 +16,28 @@ _NO_TIMEOUT = timedelta(days=3650)
 """Ranks idle in a collective. The launcher notices one that ends, the watchdog one that hangs."""
 
 
-def host_group(rendezvous: Rendezvous, rank: int, size: int) -> Any:
+def host_group(rendezvous: Rendezvous, rank: int, size: int, name: str = "host") -> Any:
     gloo = _distributed.ProcessGroupGloo
     # Left alone, it would listen on whatever address the machine's name has.
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=rendezvous.address)]
     options._timeout = _NO_TIMEOUT
-    return gloo(_distributed.PrefixStore("host", rendezvous.store), rank, size, options)
+    return gloo(_distributed.PrefixStore(name, rendezvous.store), rank, size, options)
+
+
+def device_group(
+    platform: Platform, rendezvous: Rendezvous, rank: int, size: int, name: str
+) -> Any:
+    return platform.process_group(_distributed.PrefixStore(name, rendezvous.store), rank, size)
 
 
 class Collectives(Ranks):
-    """Ranks that share a device go through the host, since a device's own backend can't."""
+    """`where` is the device on which the group takes its tensors."""
 
-    def __init__(self, platform: Platform, rendezvous: Rendezvous, host: Any) -> None:
-        self.rank, self.size = host.rank(), host.size()
-        self._host = self._group = host
-        self._where = torch.device("cpu")
-        context = platform.context
-        is_shared = context.all_device_indices.count(context.device_index) > 1
-        if platform.collectives == "gloo" or is_shared:
-            platform.recorder = None  # A recording can't hold the host's work.
-            return
-        store = _distributed.PrefixStore("device", rendezvous.store)
-        self._group = platform.process_group(store, self.rank, self.size)
-        self._where = platform.device
+    def __init__(self, group: Any, where: torch.device) -> None:
+        self.rank, self.size = group.rank(), group.size()
+        self._group = group
+        self._where = where
 
     def all_reduce(self, tensor: Tensor) -> None:
         staged = tensor.to(self._where)
@@ -49,20 +48,60 @@ class Collectives(Ranks):
     def all_gather(self, tensor: Tensor) -> Sequence[Tensor]:
         return [part.to(tensor.device) for part in gather(self._group, tensor.to(self._where))]
 
+    def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        staged = tensor.to(self._where)
+        result = staged.new_empty(sum(received), *staged.shape[1:])
+        self._group.alltoall_base(result, staged, list(received), list(sent)).wait()
+        return result.to(tensor.device)
+
     def broadcast(self, tensor: Tensor) -> None:
-        """From the leader."""
+        """From the first rank."""
         staged = tensor.to(self._where)
         self._group.broadcast(staged, 0).wait()
         if staged is not tensor and self.rank:
             tensor.copy_(staged)
 
-    def least(self, values: Sequence[int]) -> list[int]:
-        least: list[int] = torch.stack(gather(self._host, torch.tensor(values))).amin(0).tolist()
-        return least
 
-    def close(self) -> None:
-        if self._group is not self._host:
-            self._group.abort()
+class Outbox:
+    """Sends to one rank, and waits for it only once `limit` later tensors are on their way."""
+
+    def __init__(self, group: Any, rank: int, limit: int) -> None:
+        self._group = group
+        self._rank = rank
+        self._limit = limit
+        self._sending = deque[tuple[Any, Tensor]]()
+
+    def send(self, tensor: Tensor) -> None:
+        """It keeps the tensor, which must not change."""
+        self._sending.append((self._group.send([tensor], self._rank, 0), tensor))
+        if len(self._sending) > self._limit:
+            self._sending.popleft()[0].wait()
+
+
+class Wire:
+    """Carries tensors from rank 0 of a pair to rank 1.
+
+    A device runs a group's sends and receives in one queue, where two ranks that both send first
+    would wait for ever. So each direction between two ranks has a group of its own.
+    """
+
+    def __init__(self, pair: Any, where: torch.device, depth: int) -> None:
+        self._pair = pair
+        self._where = where
+        self._outbox = Outbox(pair, 1, depth)
+        # A backend may connect on first use, and hold up the host until both ends do.
+        greet = self.receive if pair.rank() else self.send
+        greet(torch.zeros(1, device=where))
+
+    def send(self, tensor: Tensor) -> None:
+        self._outbox.send(tensor.to(self._where, copy=True))
+
+    def receive(self, into: Tensor) -> None:
+        is_there = into.device == self._where
+        staged = into if is_there else torch.empty_like(into, device=self._where)
+        self._pair.recv([staged], 0, 0).wait()
+        if not is_there:
+            into.copy_(staged)
 
 
 def gather(group: Any, tensor: Tensor) -> list[Tensor]:

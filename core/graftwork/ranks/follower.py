@@ -13,16 +13,29 @@ from msgspec.structs import replace
 
 from graftwork.api import ConfigurationError
 from graftwork.ranks.adapters import FollowingAdapters
-from graftwork.ranks.channel import RankFailure
+from graftwork.ranks.channel import Channel, RankFailure
 from graftwork.ranks.member import Member
-from graftwork.ranks.messages import Finish, Load, Order, Pages, Perform, Seat, Step, Unload
-from graftwork.ranks.steps import launch_together
+from graftwork.ranks.mesh import Mesh
+from graftwork.ranks.messages import (
+    CheckGate,
+    Finish,
+    Load,
+    Order,
+    Pages,
+    Perform,
+    Seat,
+    Step,
+    Transfer,
+    Unload,
+)
+from graftwork.ranks.steps import SharedSteps
 from graftwork.registry import Setup
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.control import Handlers, Later, attempt, sendable
 from graftwork.runner.device import DeviceHalf
 from graftwork.runner.leader import rollout_handlers
 from graftwork.runner.startup import build_platform
+from graftwork.scheduler.gate import Gate
 from graftwork.transport.commands import Command, JoinGroup
 from graftwork.transport.messages import Failed
 
@@ -37,18 +50,18 @@ def follow(
     try:
         platform = build_platform(setup, dp_rank, rank)
         with platform.activate(), torch.inference_mode(), ExitStack() as cleanup:
-            member.join(platform, cleanup)
-            assembly = Assembly(setup, member.ranks)
+            member.join()
+            mesh = Mesh(setup, member, platform, dp_rank, cleanup)
+            assembly = Assembly(setup, mesh.part)
             device = DeviceHalf(setup, assembly, platform, cleanup)
             # It never gets a request, so the calls find nothing to wait for or to retract.
             idle = assembly.scheduler(
                 device.scheduling, device.cache, device.num_pages, device.sizes
             )
-            follower = _Follower(
-                member, device, rollout_handlers(setup, idle, device.warmup, cleanup)
-            )
+            handlers = rollout_handlers(setup, idle, device.warmup, cleanup, device.tier)
+            follower = _Follower(mesh, device, handlers, idle.gate)
             once_ready()
-            member.channel.verdicts(None)
+            mesh.everyone.verdicts(None)
             while True:
                 follower.obey(member.channel.receive())
     except RankFailure:
@@ -62,10 +75,13 @@ def follow(
 
 
 class _Follower:
-    def __init__(self, member: Member, device: DeviceHalf, handlers: Handlers) -> None:
-        self._member = member
+    def __init__(self, mesh: Mesh, device: DeviceHalf, handlers: Handlers, gate: Gate) -> None:
+        self._channel, self._everyone = mesh.channel, mesh.everyone
         self._runner = runner = device.runner
+        self._steps = SharedSteps(mesh, runner)
+        self._tier = device.tier
         self._handlers = handlers
+        self._gate = gate
         self._adapters = FollowingAdapters(runner.adapters.backend) if runner.adapters else None
         self._waiting = deque[Later]()
 
@@ -75,16 +91,21 @@ class _Follower:
             case Step(plan):
                 if adapters:
                     adapters.translate(plan)
-                launch_together(self._member, self._runner, plan)
+                self._steps.launch(plan)
             case Pages(plan):
                 self._runner.tables.update(plan)
             case Perform(command):
-                if isinstance(later := self._answer(partial(self._perform, command)), Later):
+                later = _answer(self._everyone, partial(self._perform, command))
+                if isinstance(later, Later):
                     self._waiting.append(later)
             case Finish():
-                self._answer(self._waiting.popleft().finish)
+                _answer(self._everyone, self._waiting.popleft().finish)
+            case CheckGate():
+                self._everyone.verdicts(self._gate.refusal)
+            case Transfer(orders) if self._tier:
+                self._channel.report(self._tier.mover.run(orders))
             case Load() if adapters:
-                self._answer(partial(adapters.load, order))
+                _answer(self._channel, partial(adapters.load, order))
             case Seat() if adapters:
                 adapters.seat(order)
             case Unload() if adapters:
@@ -92,10 +113,11 @@ class _Follower:
 
     def _perform(self, command: Command) -> Any:
         if isinstance(command, JoinGroup):
-            command = replace(command, rank_offset=command.rank_offset + self._member.ranks.rank)
+            command = replace(command, rank_offset=command.rank_offset + self._channel.rank)
         return self._handlers[type(command)](command)
 
-    def _answer(self, work: Callable[[], Any]) -> Any:
-        """What `work` gives, unless any rank has refused."""
-        reply = attempt(0, work)
-        return None if self._member.channel.verdicts(reply.refusal) else reply.value
+
+def _answer(among: Channel, work: Callable[[], Any]) -> Any:
+    """What `work` gives, unless any rank has refused."""
+    reply = attempt(0, work)
+    return None if among.verdicts(reply.refusal) else reply.value

@@ -13,7 +13,10 @@ from graftwork.ranks.adapters import LeadingAdapters
 from graftwork.ranks.calls import SharedCalls
 from graftwork.ranks.channel import RankFailure
 from graftwork.ranks.member import Member
-from graftwork.ranks.steps import lead_steps
+from graftwork.ranks.mesh import Mesh
+from graftwork.ranks.partners import Partners
+from graftwork.ranks.steps import LeadingSteps
+from graftwork.ranks.tiers import LeadingMover
 from graftwork.registry import Setup
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.control import Control, sendable
@@ -23,6 +26,7 @@ from graftwork.runner.loop import StepLoop
 from graftwork.runner.stages import Stages
 from graftwork.runner.startup import serve
 from graftwork.runner.watchdog import Watchdog
+from graftwork.scheduler import Scheduler
 from graftwork.transport.link import Link
 from graftwork.transport.messages import Failed, FromLoop, ToLoop
 
@@ -49,7 +53,7 @@ def lead(
         member.launcher.start(command)
         with closing(_Lookout(member, link)) as lookout:
             try:
-                serve(setup, link, dp_rank, once_ready, partial(_start, member))
+                serve(setup, link, dp_rank, once_ready, partial(_start, member, dp_rank))
             except RankFailure as failure:
                 # The cause is mostly a rank's end, which the lookout can name.
                 if not lookout.reported.wait(_GRACE_SECONDS):
@@ -59,6 +63,7 @@ def lead(
 
 def _start(
     member: Member,
+    dp_rank: int,
     setup: Setup,
     platform: Platform,
     link: Link[FromLoop, ToLoop],
@@ -66,22 +71,33 @@ def _start(
     cleanup: ExitStack,
 ) -> StepLoop:
     try:
-        member.join(platform, cleanup)
-        assembly = Assembly(setup, member.ranks)
+        member.join()
+        mesh = Mesh(setup, member, platform, dp_rank, cleanup)
+        assembly = Assembly(setup, mesh.part)
         device = DeviceHalf(setup, assembly, platform, cleanup)
-        member.channel.verdicts(None)  # Not ready until all are.
+        mesh.everyone.verdicts(None)  # Not ready until all are.
     except RuntimeError as error:
         raise RankFailure(f"{type(error).__name__}: {error}") from error
+    steps = LeadingSteps(mesh, device.runner)
+    partners = Partners(link, mesh.partners) if mesh.partners else None
     if adapters := device.runner.adapters:
-        adapters.backend = LeadingAdapters(adapters.backend, member.channel)
+        adapters.backend = LeadingAdapters(adapters.backend, mesh.channel)
+    if device.tier:
+        device.tier.mover = LeadingMover(device.tier, mesh.channel, steps)
 
-    def share_steps(stages: Stages) -> None:
-        lead_steps(member, device.runner, device.steps, stages)
+    def share_steps(scheduler: Scheduler, stages: Stages) -> None:
+        steps.attach(scheduler, device.steps, stages)
+        if partners:
+            partners.attach(scheduler, stages, steps, device.runner.replayer)
 
-    def share_calls(control: Control) -> None:
-        control.handlers |= SharedCalls(member.channel, member.ranks.size).wrap(control.handlers)
+    def share_calls(scheduler: Scheduler, control: Control) -> None:
+        control.handlers |= SharedCalls(mesh, scheduler).wrap(control.handlers)
+        if partners:
+            control.may_finish = lambda: partners.all_at_rest
 
-    return build_loop(setup, assembly, device, link, watchdog, cleanup, share_steps, share_calls)
+    return build_loop(
+        setup, assembly, device, partners or link, watchdog, cleanup, share_steps, share_calls
+    )
 
 
 class _Lookout:

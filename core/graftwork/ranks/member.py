@@ -4,12 +4,11 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
-from graftwork.api import Platform
 from graftwork.ranks.channel import Channel
-from graftwork.ranks.collectives import Collectives, host_group
+from graftwork.ranks.collectives import host_group
 from graftwork.ranks.last_words import last_words, leave_word
 from graftwork.registry import Setup
 from graftwork.registry.nodes import build_launcher
@@ -20,22 +19,20 @@ _DOUBT_SECONDS = 0.5
 
 
 class Member:
-    ranks: Collectives
     channel: Channel
 
     def __init__(self, setup: Setup, directory: Path, rank: int) -> None:
         self._rank = rank
         self.launcher = build_launcher(setup, directory, rank)
         self._context = self.launcher.context
-        self._rendezvous = self.launcher.rendezvous()
+        self.directory = directory
+        self.rendezvous = self.launcher.rendezvous()
 
-    def join(self, platform: Platform, cleanup: ExitStack) -> None:
+    def join(self) -> None:
         """Waits for all the others."""
         with self._deadline():
-            host = host_group(self._rendezvous, self._rank, self._context.size)
+            host = host_group(self.rendezvous, self._rank, self._context.size)
         self.channel = Channel(host)
-        self.ranks = Collectives(platform, self._rendezvous, host)
-        cleanup.callback(self.ranks.close)
 
     def leave_word(self, failure: Failed) -> None:
         if not failure.misconfigured:
@@ -59,7 +56,7 @@ class Member:
 
     def _give_up(self) -> None:
         message = (
-            f"Rank {self._rank}, at {self._rendezvous.address}, did not reach the others within "
+            f"Rank {self._rank}, at {self.rendezvous.address}, did not reach the others within "
             f"dist_timeout ({self._context.timeout:g} s). Open every TCP port between the nodes."
         )
         self.leave_word(Failed(message, misconfigured=False))

@@ -1,5 +1,7 @@
 """What the leader tells the other ranks, which act on it in order."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from graftwork.scheduler.plan import StepPlan
@@ -21,13 +23,23 @@ class Pages(_Order):
 
 
 class Perform(_Order):
-    """Answered with a verdict, as are `Finish` and `Load`."""
+    """Answered with a verdict, as are `Finish`, `CheckGate` and `Load`."""
 
     command: Command
 
 
 class Finish(_Order):
     """Do the rest of the oldest command that had to wait for requests to end."""
+
+
+class CheckGate(_Order):
+    """Say why this rank could serve no request, if that is so."""
+
+
+class Transfer(_Order):
+    """For a cache tier's mover. Answered with a report."""
+
+    orders: Any
 
 
 class Load(_Order):
@@ -47,4 +59,4 @@ class Unload(_Order):
     key: str
 
 
-Order = Step | Pages | Perform | Finish | Load | Seat | Unload
+Order = Step | Pages | Perform | Finish | CheckGate | Transfer | Load | Seat | Unload

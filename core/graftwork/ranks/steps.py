@@ -1,58 +1,143 @@
-"""Has every rank run the leader's forward passes.
+"""Has every rank run its part of the leader's forward passes.
 
 The leader alone drafts and samples, so grammars, processors and chance can't part the ranks. The
 others get the tokens from device to device, which lets steps overlap as they do with one rank.
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from graftwork.ranks.channel import RankFailure
-from graftwork.ranks.member import Member
+from graftwork.ranks.mesh import Mesh
 from graftwork.ranks.messages import Pages, Step
+from graftwork.runner.early import EarlyRunner
+from graftwork.runner.part import expert_layers
 from graftwork.runner.runner import LaunchedStep, Runner
 from graftwork.runner.speculation.verifier import Verifier
 from graftwork.runner.stages import Stages
+from graftwork.scheduler import Scheduler
 from graftwork.scheduler.plan import StepPlan
 
-
-def launch_together(member: Member, runner: Runner, plan: StepPlan) -> LaunchedStep:
-    member.ranks.broadcast(runner.inputs.unseen_tokens)
-    return runner.launch(plan)
+T = TypeVar("T")
+R = TypeVar("R")
 
 
-def lead_steps(member: Member, runner: Runner, steps: Runner | Verifier, stages: Stages) -> None:
-    def launch(plan: StepPlan) -> LaunchedStep:
-        member.channel.send(Step(_for_followers(plan)))
+class SharedSteps:
+    """What each rank does for a plan."""
+
+    def __init__(self, mesh: Mesh, runner: Runner) -> None:
+        self._mesh = mesh
+        self._runner = runner
+        self._group = runner.model.context.expert_group
+        self._routes = [x.routes for x in expert_layers(runner.model.context) if x.routes]
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        if self._group:
+            self._group.num_tokens = plan.common_size
+        step = self._launch_tokens(plan) if plan.num_tokens else self._launch_empty(plan)
+        if self._group:
+            self._group.num_tokens = 0  # Steps that are made up have one size everywhere.
+        return step
+
+    def _launch_tokens(self, plan: StepPlan) -> LaunchedStep:
+        mesh, runner = self._mesh, self._runner
+        tokens, carried = runner.inputs.unseen_tokens, runner.carried
+        if mesh.inlet:
+            mesh.inlet.receive(tokens if carried is None else carried[: plan.num_tokens])
+        if mesh.ranks and mesh.stage.is_first:
+            mesh.ranks.broadcast(tokens)
+        step = runner.launch(plan)
+        if mesh.outlet and isinstance(runner, EarlyRunner):
+            mesh.outlet.send(runner.result[: plan.num_tokens])
+        return step
+
+    def _launch_empty(self, plan: StepPlan) -> LaunchedStep:
+        """Only other replicas have tokens, so only the experts here have work."""
+
+        def serve() -> None:
+            for routes in self._routes:
+                routes.serve_others()
+
+        replayer = self._runner.replayer
+        if self._routes and plan.common_size in replayer.decode_sizes:
+            replayer.run(("empty", plan.common_size), serve)
+        else:
+            serve()
+        return LaunchedStep([], None)
+
+
+class LeadingSteps:
+    """Earlier stages get a plan when it is made, and the leader's own stage when it is due."""
+
+    def __init__(self, mesh: Mesh, runner: Runner) -> None:
+        self._mesh = mesh
+        self._runner = runner
+        self._shared = SharedSteps(mesh, runner)
+        self.num_announced = self.num_launched = 0
+
+    def attach(self, scheduler: Scheduler, steps: Runner | Verifier, stages: Stages) -> None:
+        count = self._mesh.stage.count
+        self._micro_batches = scheduler.fill_stages(count) if count > 1 else None
+        self._verifier = steps if isinstance(steps, Verifier) else None
+        if self._verifier:
+            self._verifier.launch_target = fatally(self._launch_target)
+        stages.announce, stages.lead = fatally(self._announce), count - 1
+        stages.launch = self._launch if self._verifier else fatally(self._launch)
+        if count > 1 or self._mesh.partners:  # Other steps are under way, and can't be taken back.
+            stages.launch = fatally(self._launch)
+        if count > 1:
+            stages.sample, stages.collect = fatally(stages.sample), fatally(stages.collect)
+
+    def launch_here(self, plan: StepPlan) -> LaunchedStep:
+        """On the leader's stage."""
+        if self._mesh.ranks:
+            self._mesh.channel.send(Step(_for_followers(plan)), range(1, self._mesh.width))
+        return self._shared.launch(plan)
+
+    def _announce(self, plan: StepPlan) -> None:
+        self.num_announced += 1
+        if not plan.drafts:  # Such a step is alone in flight, and starts once it has them.
+            self._start(plan)
+
+    def _start(self, plan: StepPlan) -> None:
+        mesh = self._mesh
+        if mesh.outlet:
+            mesh.channel.send(Step(_for_followers(plan)), range(mesh.width, mesh.channel.size))
+            mesh.outlet.send(self._runner.inputs.unseen_tokens)
+
+    def _launch(self, plan: StepPlan) -> LaunchedStep:
+        self.num_launched += 1
+        if plan.drafts and (plan.new_pages or plan.sliding_pages):
+            # The verifier enters these before it drafts, and takes them out of the plan.
+            self._mesh.channel.send(Pages(_for_followers(plan)))
+        step = self._verifier.launch(plan) if self._verifier else self.launch_here(plan)
+        if self._micro_batches:
+            self._micro_batches.launched()
+        return step
+
+    def _launch_target(self, plan: StepPlan) -> LaunchedStep:
+        if plan.drafts:
+            self._start(plan)
+        return self.launch_here(plan)
+
+
+def fatally(stage: Callable[[T], R]) -> Callable[[T], R]:
+    """For work that the other ranks wait for."""
+
+    def run(argument: T) -> R:
         try:
-            return launch_together(member, runner, plan)
+            return stage(argument)
         except Exception as error:
             raise RankFailure(f"A step failed with {type(error).__name__}: {error}") from error
 
-    if isinstance(steps, Verifier):
-        steps.launch_target = launch
-        stages.launch = _with_pages_first(member, steps.launch)
-    else:
-        stages.launch = launch
-
-
-def _with_pages_first(
-    member: Member, verify: Callable[[StepPlan], LaunchedStep]
-) -> Callable[[StepPlan], LaunchedStep]:
-    """The verifier enters a plan's new pages before it drafts, and takes them out of the plan."""
-
-    def launch(plan: StepPlan) -> LaunchedStep:
-        if plan.drafts and (plan.new_pages or plan.sliding_pages):
-            member.channel.send(Pages(_for_followers(plan)))
-        return verify(plan)
-
-    return launch
+    return run
 
 
 def _for_followers(plan: StepPlan) -> StepPlan:
     admissions = [
-        replace(admission, guided_id="", processors=None, prompt_ids=b"")
-        for admission in plan.admissions
+        replace(one, guided_id="", processors=None, prompt_ids=b"", return_hidden_states=False)
+        for one in plan.admissions
     ]
     return replace(plan, admissions=admissions, drafts=[])

@@ -30,22 +30,37 @@ def find_conflicts(setup: Setup) -> Iterator[str]:
         yield "lora_paths needs enable_lora, which is turned off. Give only one."
     if rollouts.enable_weights_cpu_backup and not rollouts.enable_memory_saver:
         yield "enable_weights_cpu_backup needs enable_memory_saver."
-    if setup.get(ReplicaOptions).dp_size > 1 and setup.get(ProcessOptions).in_process:
-        yield "With dp_size above 1, each replica needs a process. Leave in_process out."
-    if setup.get(ReplicaOptions).pp_size > 1:
-        yield "pp_size above 1 is not supported. Use tp_size."
-    if setup.get(ReplicaOptions).tp_size > 1:
-        if tier := setup.named("tier"):
-            yield f"{tier.provider.selected_by} can't be used with tp_size above 1. Give only one."
-        if setup.get(ProcessOptions).in_process:
-            yield "With tp_size above 1, each rank needs a process. Leave in_process out."
-        if setup.get(DeterminismOptions).enable_deterministic_inference:
-            yield (
-                "Ranks add their results in an order that depends on the batch, so tp_size above 1 "
-                "isn't deterministic. Turn off enable_deterministic_inference."
-            )
+    yield from _layout_conflicts(setup)
     yield from node_conflicts(setup)
     if setup.get(ModelOptions).cpu_offload_gb and (
         Capability.HOST_MEMORY not in setup.platform.provider.capabilities
     ):
         yield f"The {setup.platform} can't do cpu_offload_gb. Leave it at 0."
+
+
+def _layout_conflicts(setup: Setup) -> Iterator[str]:
+    layout = setup.get(ReplicaOptions)
+    if setup.get(ProcessOptions).in_process:
+        if layout.is_split:
+            yield "With tp_size or pp_size, each rank needs a process. Leave in_process out."
+        elif layout.dp_size > 1:
+            yield "With dp_size above 1, each replica needs a process. Leave in_process out."
+    if layout.tp_size > 1 and setup.get(DeterminismOptions).enable_deterministic_inference:
+        yield (
+            "Ranks add their results in an order that depends on the batch, so tp_size above 1 "
+            "isn't deterministic. Turn off enable_deterministic_inference."
+        )
+    if layout.enable_dp_attention and layout.attn_dp_size > 1:
+        yield "enable_dp_attention and attn_dp_size say the same. Give only one."
+    partners = "dp_size" if layout.enable_dp_attention else "attn_dp_size"
+    for name, size in (("ep_size", layout.ep_size), (partners, layout.num_partners)):
+        if layout.tp_size % size:
+            yield (
+                f"{name}={size} divides up the ranks of tp_size, which is {layout.tp_size}. "
+                f"Make tp_size a multiple of {size}."
+            )
+    if layout.num_partners > 1 and layout.pp_size > 1:
+        yield (
+            "Replicas that share experts take each step together, so DP attention can't be used "
+            "with pp_size above 1. Give only one."
+        )

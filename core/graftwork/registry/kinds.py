@@ -23,6 +23,7 @@ KINDS = {
         Kind("policy", "graftwork_policies", "schedule_policy", "scheduling policy"),
         Kind("balancer", "graftwork_balancers", "load_balance_method", "balancer"),
         Kind("launcher", "graftwork_launchers", "rank_launcher", "rank launcher"),
+        Kind("exchange", "graftwork_token_exchanges", "moe_a2a_backend", "token exchange"),
         Kind("cache", "graftwork_caches", "cache_backend", "prefix cache"),
         Kind("tier", "graftwork_cache_tiers", None, "cache tier"),
         Kind("storage", "graftwork_page_storages", None, "page storage"),

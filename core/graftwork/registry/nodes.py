@@ -22,7 +22,9 @@ def node_conflicts(setup: Setup) -> Iterator[str]:
         yield str(error)
         return
     layout = setup.get(ReplicaOptions)
-    if count > 1 and len(layout.device_indices) > layout.num_ranks:
+    if count > 1 and layout.num_partners > 1:
+        yield f"The replicas of DP attention can't lie on {count} nodes. Use ep_size without it."
+    elif count > 1 and len(layout.device_indices) > layout.num_ranks:
         yield (
             f"The replicas of dp_size={layout.dp_size} can't lie on {count} nodes. Start a server "
             "for each node, or for each group of nodes that holds a replica, behind a router."

@@ -168,20 +168,47 @@ class ReplicaOptions:
         minimum=1,
         maximum=256,
     )
+    ep_size: int = option(
+        1,
+        "Into how many sets a layer's experts are dealt, among the `tp_size` ranks.",
+        aliases=("expert_parallel_size", "ep"),
+        minimum=1,
+    )
+    attn_dp_size: int = option(
+        1,
+        "Into how many replicas the `tp_size` ranks are divided, which share only their experts.",
+        aliases=("attention_data_parallel_size",),
+        minimum=1,
+    )
+    enable_dp_attention: bool = option(False, "Have `dp_size` mean `attn_dp_size`.")
     base_gpu_id: int = option(0, "The first rank's device, among the visible ones.", minimum=0)
     gpu_id_step: int = option(
         1, "From one rank's device to the next one's. With 0 they share one.", minimum=0
     )
 
     @property
+    def num_partners(self) -> int:
+        """The replicas that share one set of experts, and so take their steps together."""
+        return self.attn_dp_size * (self.dp_size if self.enable_dp_attention else 1)
+
+    @property
+    def num_replicas(self) -> int:
+        return self.dp_size * self.attn_dp_size
+
+    @property
     def num_ranks(self) -> int:
-        """The processes that run steps together: those of one replica."""
-        return self.tp_size * self.pp_size
+        """Those of one replica."""
+        return self.tp_size // self.num_partners * self.pp_size
+
+    @property
+    def is_split(self) -> bool:
+        """Whether a process holds only a part of the model."""
+        return self.tp_size * self.pp_size > 1
 
     @property
     def device_indices(self) -> tuple[int, ...]:
         """Those of the first replica's ranks, then the second's, and so on."""
-        count = self.dp_size * self.num_ranks
+        count = self.num_replicas * self.num_ranks
         return tuple(self.base_gpu_id + index * self.gpu_id_step for index in range(count))
 
 
@@ -195,6 +222,7 @@ class ProviderOptions:
     decode_attention_backend: str | None = option(None, "Attention for decoding.")
     kernel_backend: str | None = option(None, "The kernels that are asked first for each op.")
     moe_runner_backend: str | None = option(None, "The kernels for expert layers, if others.")
+    moe_a2a_backend: str | None = option(None, "How tokens reach the experts of other ranks.")
     sampling_backend: str | None = option(None, "The sampler.")
     speculative_algorithm: str | None = option(None, "What drafts tokens. Unset, nothing does.")
     schedule_policy: str | None = option(None, "The order in which waiting requests start.")

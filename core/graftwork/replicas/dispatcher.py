@@ -7,6 +7,7 @@ the same order, as a collective broadcast needs.
 import dataclasses
 import logging
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -50,7 +51,7 @@ logger = logging.getLogger("graftwork")
 
 def dispatch(setup: Setup, front: Switchboard, directory: Path) -> None:
     """Send `Ready` and run until `Stop`, or until no replica is left. Leaves none running."""
-    size = setup.get(ReplicaOptions).dp_size
+    size = setup.get(ReplicaOptions).num_replicas
     hosts: dict[int, ProcessHost] = {}
     failure = None
     # A process may take seconds to give its device back, and nothing else should wait for that.
@@ -70,8 +71,7 @@ def dispatch(setup: Setup, front: Switchboard, directory: Path) -> None:
             front.send(
                 replace(ready, resolved=resolved, providers=[*ready.providers, *setup.built])
             )
-            num_ranks = setup.get(ReplicaOptions).num_ranks
-            _Dispatcher(front, hosts, placement, stoppers, num_ranks).run()
+            _Dispatcher(front, hosts, placement, stoppers, setup.get(ReplicaOptions)).run()
         except (ConfigurationError, EngineError) as error:
             failure = Failed(str(error), isinstance(error, ConfigurationError))
         except Exception as error:
@@ -90,14 +90,15 @@ class _Dispatcher:
         hosts: dict[int, ProcessHost],
         placement: Placement,
         stoppers: Executor,
-        num_ranks: int,
+        layout: ReplicaOptions,
     ) -> None:
         self._front = front
         self._hosts = hosts
         """Those that still serve."""
         self._placement = placement
         self._stoppers = stoppers
-        self._num_ranks = num_ranks
+        self._num_ranks = layout.num_ranks
+        self._num_partners = layout.num_partners
         self._calls: dict[int, tuple[Call, dict[int, Reply]]] = {}
         self._figures = {rank: LoopFigures(dp_rank=rank) for rank in hosts}
 
@@ -106,8 +107,10 @@ class _Dispatcher:
             replicas = (host.link for host in self._hosts.values())
             wait_for_any([*self._front.links, *replicas], POLL_SECONDS)
             for rank in tuple(self._hosts):
-                if fate := self._read(rank):
+                if rank in self._hosts and (fate := self._read(rank)):
                     self._lose(rank, fate)
+                    for partner in sorted(self._with_partners([rank]) - {rank}):
+                        self._lose(partner, f"It shared experts with replica {rank}. {fate}")
             for message in self._front.receive(0):
                 match message:
                     case Submit():
@@ -128,16 +131,21 @@ class _Dispatcher:
             else:
                 shares[rank].append(spec)
                 places.append(Place(spec.id, rank))
-        for rank, specs in shares.items():
-            self._hosts[rank].link.send(Submit(specs))
+        for rank in self._with_partners(shares):
+            self._hosts[rank].link.send(Submit(shares[rank]))
         self._front.send(Placed(places))
         if refused:
             self._front.send(Outputs(refused))
 
     def _abort(self, message: Abort) -> None:
-        for rank, host in self._hosts.items():
-            if ids := self._placement.among(rank, message.ids):
-                host.link.send(Abort(ids))
+        shares = {rank: self._placement.among(rank, message.ids) for rank in self._hosts}
+        for rank in self._with_partners(rank for rank, ids in shares.items() if ids):
+            self._hosts[rank].link.send(Abort(shares[rank]))
+
+    def _with_partners(self, ranks: Iterable[int]) -> set[int]:
+        """Replicas that share experts wake and end together, and count their messages for that."""
+        size = self._num_partners
+        return {rank // size * size + index for rank in ranks for index in range(size)}
 
     def _call(self, call: Call) -> None:
         try:

@@ -27,7 +27,6 @@ from graftwork.api import (
     ModelContext,
     Platform,
     PolicyContext,
-    Ranks,
     Sampler,
     SamplerContext,
 )
@@ -42,6 +41,7 @@ from graftwork.registry.settings import (
 from graftwork.runner.expert_kernels import WithExpertsFrom
 from graftwork.runner.loading import open_loader
 from graftwork.runner.offload import Offload
+from graftwork.runner.part import Part
 from graftwork.runner.pooling import PoolingModel
 from graftwork.runner.prepared import follow_prepared
 from graftwork.runner.quantization import choose_quantization, require_packed, with_quantization
@@ -61,9 +61,9 @@ _DTYPES = {
 
 
 class Assembly:
-    def __init__(self, setup: Setup, ranks: Ranks | None = None) -> None:
+    def __init__(self, setup: Setup, part: Part | None = None) -> None:
         self._setup = setup
-        self._ranks = ranks
+        self.part = part or Part()
         self._model = setup.get(ModelOptions)
         self._determinism = setup.get(DeterminismOptions)
         self.deterministic = self._determinism.enable_deterministic_inference
@@ -107,8 +107,7 @@ class Assembly:
     def model(self, platform: Platform, config: ModelConfig) -> Model:
         self._setup = follow_prepared(self._setup, config)
         [entry] = self._suitable([self._setup.choose("model", subject=config.architecture)])
-        if self._ranks:
-            _check_shardable(entry, config)
+        self.part.check(entry, config)
         pooling = config.pooling() if self._is_embedding(entry, config) else None
         if self._setup.get(AdapterOptions).enabled:
             self._lora = self._lora_entry(entry, config, pools=pooling is not None)
@@ -128,7 +127,10 @@ class Assembly:
             device=platform.device,
             dtype=dtype,
             kernels=self._kernels(platform, dtype),
-            ranks=self._ranks,
+            ranks=self.part.ranks,
+            expert_group=self.part.expert_group,
+            stage=self.part.stage,
+            least=self.part.least,
             is_embedding=pooling is not None,
             takes_images=self._model.enable_multimodal is not False
             and not self._model.disable_multimodal,
@@ -294,19 +296,6 @@ class Assembly:
         raise ConfigurationError(
             f"The {entries[0]} isn't deterministic. Choose another, or turn off "
             "enable_deterministic_inference."
-        )
-
-
-def _check_shardable(entry: Entry, config: ModelConfig) -> None:
-    if Capability.SHARDING not in entry.provider.capabilities:
-        raise ConfigurationError(
-            f"The {entry} can't split {config.architecture} over ranks. Leave tp_size at 1, and "
-            "use dp_size for more devices."
-        )
-    if config.prepared:
-        raise ConfigurationError(
-            "These weights were saved as one device holds them, so tp_size can't split them. "
-            "Load the checkpoint that they were made from."
         )
 
 

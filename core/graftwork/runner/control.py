@@ -69,12 +69,15 @@ class Control:
         """By the id of each one's call."""
         self.chores: list[Callable[[], bool]] = []
         """While one is true, the loop goes on planning although no request runs."""
+        self.may_finish: Callable[[], bool] = lambda: scheduler.at_rest
+        """Whether no request can be using the weights, so that a `Later` may run."""
         self._barrier = _Barrier()
         scheduler.prerequisites.insert(0, self._barrier)
 
     @property
     def needs_polling(self) -> bool:
-        return bool(self.pending) or any(is_open() for is_open in self.chores)
+        is_waiting = bool(self.pending or self._barrier.commands)
+        return is_waiting or any(is_open() for is_open in self.chores)
 
     def call(self, call: Call) -> list[Reply]:
         """Run a command, with no step in flight, and return the replies that are now due."""
@@ -91,7 +94,7 @@ class Control:
     def settle(self) -> list[Reply]:
         """Finish the commands that wait, if they can be."""
         replies = self._poll() if self.pending else []
-        if not (self._barrier.commands and self._scheduler.at_rest):
+        if not (self._barrier.commands and self.may_finish()):
             return replies
         replies += [attempt(call_id, later.finish) for call_id, later in self._barrier.commands]
         self._barrier.commands.clear()

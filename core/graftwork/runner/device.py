@@ -56,6 +56,8 @@ class DeviceHalf:
         page_size = choose_page_size(self._memory, platform.defaults)
         loader = assembly.loader()
         self.model = model = assembly.model(platform, loader.config())
+        part = assembly.part
+        part.check_experts(setup, model.context)
         self.speculation = Speculation.if_asked(setup, model)
         self.cache = assembly.cache_entry(model)
         self.scheduling = fit_to_model(self.scheduling, self._memory, model)
@@ -65,8 +67,7 @@ class DeviceHalf:
         self.runner = runner = build_runner(assembly, platform, model, sizes, self.grammars)
         router = partial(build_router, assembly, platform, runner.tables, runner.replayer)
         self.steps: Runner | Verifier = runner
-        ranks = model.context.ranks
-        if self.speculation and not (ranks and ranks.rank):  # The leader drafts for all.
+        if self.speculation and part.leads:  # The leader drafts for all.
             self.steps = self.speculation.verifier(runner, sizes, router)
         tier = tier_entry(setup, runner, sizes, self.cache)
         load_weights(model, loader, show_progress)
@@ -77,7 +78,7 @@ class DeviceHalf:
         self.warmup = Warmup(runner, sizes.max_requests, sizes.max_prompt_tokens, length)
         self._allocate_pools()
         self.warmup.record(show_progress)
-        self.tier = build_tier(setup, tier, runner, page_size) if tier else None
+        self.tier = build_tier(setup, tier, runner, page_size, part) if tier else None
         if self.tier:
             cleanup.callback(self.tier.mover.close)
 
@@ -105,9 +106,9 @@ class DeviceHalf:
         budget = self.platform.kv_budget(self.warmup.rehearse)
         self._state_bytes = self._allocate_states(runner.states, budget) if runner.states else 0
         budget -= self._state_bytes
-        self.num_pages = pool_pages(self._memory, self.sizes, budget, page_bytes)
-        if ranks := self.model.context.ranks:  # One scheduler hands out the pages of them all.
-            self.num_pages = ranks.least(self.num_pages)
+        # One scheduler hands out the pages of all the ranks.
+        own = pool_pages(self._memory, self.sizes, budget, page_bytes)
+        self.num_pages = self.model.context.least(own)
         runner.attention.allocate(self.num_pages)
         if runner.drafter:
             runner.drafter.allocate(self.num_pages[MAIN])

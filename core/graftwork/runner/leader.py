@@ -45,8 +45,8 @@ def build_loop(
     link: Link[FromLoop, ToLoop],
     watchdog: Watchdog,
     cleanup: ExitStack,
-    share_steps: Callable[[Stages], None] = lambda _: None,
-    share_calls: Callable[[Control], None] = lambda _: None,
+    share_steps: Callable[[Scheduler, Stages], None] = lambda *_: None,
+    share_calls: Callable[[Scheduler, Control], None] = lambda *_: None,
 ) -> StepLoop:
     """Sends `Ready`. The last two bring in other ranks, if there are any."""
     runner, steps = device.runner, device.steps
@@ -56,12 +56,12 @@ def build_loop(
     if device.speculation:
         device.speculation.attach(scheduler, runner)
     stages = Stages(scheduler.plan, steps.launch, steps.sample, steps.collect, scheduler.commit)
-    share_steps(stages)
+    share_steps(scheduler, stages)
     control = _build_control(setup, scheduler, device, stages, cleanup)
     if device.tier:
-        cleanup.callback(Tiering(device.tier, scheduler, stages, control).drain)
+        cleanup.callback(Tiering(device.tier, scheduler, stages, control, runner.drafter).drain)
     _attach_features(device, scheduler, control)
-    share_calls(control)
+    share_calls(scheduler, control)
     can_overlap = Capability.OVERLAP in setup.platform.provider.capabilities
     overlap = can_overlap and not setup.get(SchedulingOptions).disable_overlap_schedule
     memory_usage = device.memory_usage()

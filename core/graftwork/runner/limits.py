@@ -59,12 +59,14 @@ def step_sizes(
     config: SchedulerConfig, options: MemoryOptions, model: Model, page_size: int
 ) -> Sizes:
     length = model.context.context_length
+    window = sliding_window(options, model.context.attention_layers, length, config.chunked)
+    [negated] = model.context.least([-(window or 0)])  # A stage may have no such layer itself.
     return Sizes(
         page_size,
         length,
         config.max_running_requests,
         config.prompt_budget if config.chunked else max(config.prompt_budget, length),
-        sliding_window(options, model.context.attention_layers, length, config.chunked),
+        -negated or None,
     )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -57,6 +58,8 @@ class StepLoop:
         self._watchdog = watchdog
         self._overlap = overlap
         self._memory_usage = memory_usage
+        self._ahead = deque[StepPlan]()
+        """Steps that only a pipeline's earlier stages have been given."""
         self._in_flight: LaunchedStep | None = None
         self._rate = _Rate()
         self._monitor: Monitor | None = None
@@ -94,8 +97,10 @@ class StepLoop:
             for request_id in message.ids:
                 self._scheduler.abort(request_id)
         elif isinstance(message, Call):
-            # Requests that have just ended hold their pages until the step in flight is committed.
+            # Requests that have just ended hold their pages until their steps are committed.
             self._advance(plan_next=False)
+            while self._ahead or self._in_flight:
+                self._advance(plan_next=False)
             self._report(self._control.call(message))
 
     def _observe(self, _: Observe) -> None:
@@ -113,9 +118,9 @@ class StepLoop:
         """Take one step, and tell whether there was work."""
         with self._watchdog:
             plan = self._stages.plan() if plan_next else None
-            busy = plan is not None or self._in_flight is not None
+            busy = plan is not None or self._in_flight is not None or bool(self._ahead)
             try:
-                self._step(plan)
+                self._step(self._due(plan))
             except _StepFailed as failure:
                 logger.error("A step failed, and its requests with it.", exc_info=failure.__cause__)
                 self._platform.synchronize()
@@ -123,6 +128,15 @@ class StepLoop:
                 self._scheduler.fail(str(failure))
         self._report(())
         return busy
+
+    def _due(self, plan: StepPlan | None) -> StepPlan | None:
+        """Queue the plan, and take the oldest once the queue is full or can't grow."""
+        if plan:
+            self._stages.announce(plan)
+            self._ahead.append(plan)
+            if len(self._ahead) <= self._stages.lead:
+                return None
+        return self._ahead.popleft() if self._ahead else None
 
     def _step(self, plan: StepPlan | None) -> None:
         launched = _guarded(self._stages.launch, plan) if plan else None

@@ -1,12 +1,12 @@
 """Lends the device's memory to a trainer, and keeps requests off what is gone."""
 
 import gc
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import get_args
 
 from torch import Tensor, UntypedStorage
 
-from graftwork.api import Ranks, RequestError
+from graftwork.api import RequestError
 from graftwork.registry.settings import RolloutOptions
 from graftwork.runner.warmup import Warmup
 from graftwork.runner.weights import listing
@@ -14,6 +14,10 @@ from graftwork.scheduler import Scheduler
 from graftwork.transport.commands import MemoryTag, ReleaseMemory, ResumeMemory
 
 _ALL: frozenset[MemoryTag] = frozenset(get_args(MemoryTag))
+BUSY = (
+    "Memory can't be released while requests run or wait. Let them finish, or call "
+    "pause_generation first."
+)
 
 
 class _Region:
@@ -30,7 +34,7 @@ class _Region:
         for storage, _ in self._sizes:
             storage.resize_(0)
 
-    def allocate(self, ranks: Ranks | None) -> None:
+    def allocate(self, least: Callable[[Sequence[int]], list[int]]) -> None:
         """On all the ranks, or on none."""
         problem = None
         try:
@@ -38,7 +42,7 @@ class _Region:
                 storage.resize_(size)
         except RuntimeError as error:
             problem = str(error)
-        if ranks and ranks.least([int(problem is None)]) == [0]:
+        if least([int(problem is None)]) == [0]:
             problem = problem or "Another rank has too little."
         if problem is not None:
             self.free()
@@ -69,10 +73,7 @@ class Memory:
     def release(self, command: ReleaseMemory) -> None:
         tags = self._tags(command)
         if not self._scheduler.at_rest:
-            raise RequestError(
-                "Memory can't be released while requests run or wait. Let them finish, or call "
-                "pause_generation first."
-            )
+            raise RequestError(BUSY)
         self._scheduler.retract_all()
         frees_weights = "weights" in tags and self.weights.resident
         if frees_weights and self._options.enable_weights_cpu_backup:
@@ -93,17 +94,17 @@ class Memory:
         self._runner.platform.trim_memory()
 
     def resume(self, command: ResumeMemory) -> None:
-        tags, ranks = self._tags(command), self._runner.model.context.ranks
+        tags, least = self._tags(command), self._runner.model.context.least
         try:
             if "weights" in tags and not self.weights.resident:
-                self.weights.allocate(ranks)
+                self.weights.allocate(least)
                 for name, tensor in self._backup.items():
                     self._tensors[name].copy_(tensor)
                 self._backup = {}
                 if self._adapters:
                     self._adapters.restore()
             if "kv_cache" in tags and not self._kv.resident:
-                self._kv.allocate(ranks)
+                self._kv.allocate(least)
                 self._runner.attention.clear_blank_pages()
         finally:
             self._guard()
@@ -122,11 +123,11 @@ class Memory:
             for name, tensor in tensors:
                 self._tensors[name].copy_(tensor)
             self._runner.platform.synchronize()
-            for watcher in self.watchers:
-                watcher(names)
             self._unwritten -= names
         finally:
             self._guard()
+            for watcher in self.watchers:  # After a failure too, as other ranks may wait for one.
+                watcher(names)
 
     def _forget_images(self) -> None:
         if self._runner.images:

@@ -13,7 +13,7 @@ from graftwork.scheduler.request import Request
 from graftwork.transport.messages import Figures, FromLoop, RequestSpec, Timing, Timings
 
 _FIGURES_SECONDS = 0.25
-_MAX_STEPS_IN_FLIGHT = 64
+_MAX_STEPS_IN_FLIGHT = 512
 
 
 class Monitor:

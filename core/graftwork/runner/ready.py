@@ -19,6 +19,8 @@ def ready(setup: Setup, assembly: Assembly, device: DeviceHalf, *, overlap: bool
         "enable_mixed_chunk": scheduling.mixed,
         "disable_overlap_schedule": not overlap,
     }
+    if group := model.context.expert_group:
+        resolved["ep_size"] = group.ep_size
     return Ready(
         limits=Limits(
             vocab_size=config.vocab_size,

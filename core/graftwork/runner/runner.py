@@ -54,11 +54,15 @@ class Runner:
     states: RecurrentStates | None = None
     drafter: Drafter | None = None
     adapters: AdapterStage | None = None
+    carried: Tensor | None = None
+    """Where the stage before this one puts its result, if there is one."""
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
-        num_tokens = len(plan.rows) + sum(chunk.num_tokens for chunk in plan.chunks)
+        num_tokens = plan.num_tokens
         sizes = self.replayer.mixed_sizes if plan.chunks else self.replayer.decode_sizes
-        padded = bucket(sizes, num_tokens)
+        padded = bucket(sizes, plan.common_size or num_tokens)
+        if plan.common_size and padded != plan.common_size:
+            padded = None  # A recording holds the size of its exchanges, which is its own.
         size = padded or num_tokens
         self.tables.update(plan)
         self.inputs.write(plan, size)
@@ -113,6 +117,7 @@ class Runner:
             images=images,
             coordinates=coordinates,
             recur=self.states.recur if self.states else None,
+            carried=None if self.carried is None else self.carried[:size],
         )
         if self.drafter:
             return self.drafter.run_target(self.model, batch, slots[MAIN])

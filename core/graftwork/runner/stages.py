@@ -21,6 +21,9 @@ class Stages:
     sample: Callable[[LaunchedStep], None]
     collect: Callable[[LaunchedStep], StepResult]
     commit: Callable[[StepResult], None]
+    announce: Callable[[StepPlan], None] = lambda _: None
+    """Starts a step on a pipeline's earlier stages. `launch` finishes it, up to `lead` plans on."""
+    lead: int = 0
 
 
 class StageTimer:

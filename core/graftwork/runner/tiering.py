@@ -18,8 +18,10 @@ from graftwork.api import (
 from graftwork.registry import Entry, Setup
 from graftwork.registry.settings import DeterminismOptions, ProviderOptions
 from graftwork.runner.control import Control, Pending
+from graftwork.runner.part import Part
 from graftwork.runner.runner import Runner
 from graftwork.runner.sizing import Sizes
+from graftwork.runner.speculation.drafter import Drafter
 from graftwork.runner.stages import Stages
 from graftwork.scheduler import Scheduler
 from graftwork.scheduler.plan import StepPlan, StepResult
@@ -37,7 +39,6 @@ def tier_entry(setup: Setup, runner: Runner, sizes: Sizes, cache: Entry) -> Entr
         "a model with recurrent layers, whose prefixes are never reused": runner.model.recurrent,
         "a model that keeps no KV": not runner.attention.kv,
         "sliding layers that free their old pages. Add disable_hybrid_swa_memory": sizes.window,
-        "a draft model's KV. Use speculative_algorithm=NGRAM, or none": runner.drafter,
         "disable_radix_cache or cache_backend=none": cache.name == "none",
     }
     for what, applies in refusals.items():
@@ -46,7 +47,7 @@ def tier_entry(setup: Setup, runner: Runner, sizes: Sizes, cache: Entry) -> Entr
     return entry
 
 
-def build_tier(setup: Setup, entry: Entry, runner: Runner, page_size: int) -> CacheTier:
+def build_tier(setup: Setup, entry: Entry, runner: Runner, page_size: int, part: Part) -> CacheTier:
     """Once the pools are allocated."""
 
     def build_storage(name: str, context: StorageContext) -> PageStorage:
@@ -56,13 +57,20 @@ def build_tier(setup: Setup, entry: Entry, runner: Runner, page_size: int) -> Ca
     for kv in runner.attention.kv:
         is_latent = kv.values.data_ptr() == kv.keys.data_ptr()
         pools += [kv.keys] if is_latent else [kv.keys, kv.values]
+    weights = runner.model.context.weights
+    # A drafter computes its KV again, but a head can't the features that it starts from.
+    if (drafter := runner.drafter) and drafter.head:
+        pools.append(drafter.features_by_page)
+        weights = weights | {f"head:{n}": w for n, w in drafter.head.context.weights.items()}
     context = TierContext(
         platform=runner.platform,
         page_size=page_size,
         pools=pools,
-        weights=runner.model.context.weights,
+        weights=weights,
         settings=_settings(setup, runner.model, pools),
         build_storage=build_storage,
+        num_ranks=part.num_ranks,
+        gather=part.gather,
     )
     return cast(CacheTier, setup.build(entry, context))
 
@@ -84,11 +92,18 @@ class Tiering:
     """Wraps two stages. Make it before the scheduler serves adapters."""
 
     def __init__(
-        self, tier: CacheTier, scheduler: Scheduler, stages: Stages, control: Control
+        self,
+        tier: CacheTier,
+        scheduler: Scheduler,
+        stages: Stages,
+        control: Control,
+        drafter: Drafter | None,
     ) -> None:
         self._index, self._mover = tier.index, tier.mover
         self._scheduler = scheduler
         self._pool = cast(TieredPool, scheduler.pool)
+        if drafter:
+            self._pool.on_load = drafter.forget
         self._plan_step, stages.plan = stages.plan, self._plan
         self._commit_step, stages.commit = stages.commit, self._commit
         scheduler.prerequisites.append(Prefetch(self._pool, scheduler.adapter_digests))

@@ -58,9 +58,11 @@ def read_checkpoint(model: Model, loader: Loader) -> Iterator[tuple[str, Tensor]
 
 
 def name_in_model(model: Model, stored_name: str) -> str | None:
-    """None for a tensor that goes unused."""
+    """None for a tensor that goes unused here."""
     name, quantization = model.weight_name(stored_name), model.context.quantization
-    return None if name is None or (quantization and quantization.skips(name)) else name
+    if name is None or model.context.is_elsewhere(name):
+        return None
+    return None if quantization and quantization.skips(name) else name
 
 
 def _is_idle_bias(context: ModelContext, name: str, tensor: Tensor) -> bool:

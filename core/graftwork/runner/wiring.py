@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import torch
+
 from graftwork.api import (
     AttentionContext,
     Capability,
@@ -12,6 +14,7 @@ from graftwork.api import (
 )
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.attention import AttentionRouter
+from graftwork.runner.early import EarlyRunner
 from graftwork.runner.grammars.library import GrammarLibrary
 from graftwork.runner.grammars.masks import Masks
 from graftwork.runner.hidden import HiddenStates
@@ -85,7 +88,9 @@ def build_runner(
     encoder = model.image_encoder
     images = ImageStage(platform, encoder, model.context.dtype, sizes) if encoder else None
     states = RecurrentStates(platform, model.context, replayer, sizes) if model.recurrent else None
-    return Runner(
+    stage = model.context.stage
+    build = Runner if stage.is_last else partial(EarlyRunner, result=_stream(model, sizes))
+    return build(
         platform,
         model,
         tables,
@@ -97,4 +102,10 @@ def build_runner(
         pooler,
         images,
         states,
+        carried=None if stage.is_first else _stream(model, sizes),
     )
+
+
+def _stream(model: Model, sizes: Sizes) -> torch.Tensor:
+    dtype, device = model.context.dtype, model.context.device
+    return torch.zeros(sizes.max_tokens, model.hidden_size, dtype=dtype, device=device)

@@ -83,6 +83,12 @@ class StepPlan(Struct):
     drafts: list[DraftGrant] = []
     num_drafts: int = 0
     """Set by the runner, once it has added so many drafts to the end of `rows`."""
+    common_size: int = 0
+    """With DP attention: the tokens that each replica brings to the experts, padding included."""
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.rows) + sum(chunk.num_tokens for chunk in self.chunks)
 
 
 class StepResult(Struct):

@@ -13,6 +13,7 @@ from graftwork.scheduler.config import SchedulerConfig
 from graftwork.scheduler.draft_length import DraftLength
 from graftwork.scheduler.drafting import Drafting
 from graftwork.scheduler.gate import Gate
+from graftwork.scheduler.micro_batches import MicroBatches
 from graftwork.scheduler.pages import PagePool
 from graftwork.scheduler.plan import Admission, Chunk, StepPlan, StepResult
 from graftwork.scheduler.request import Request
@@ -48,6 +49,7 @@ class Scheduler:
         self.adapter_digests: dict[str, str] = {}
         """By the id of each request that has acquired an adapter."""
         self._drafting: Drafting | None = None
+        self._micro_batches: MicroBatches | None = None
         self._steps: deque[_Step] = deque()
         self._progress: list[Progress] = []
         self._arrivals = count()
@@ -76,6 +78,12 @@ class Scheduler:
         """Grant drafts, in steps of up to `max_queries` tokens. Call it before any `add`."""
         self._pool.lookahead = lookahead
         self._drafting = Drafting(self._pool, self._policy, length, max_queries)
+
+    def fill_stages(self, count: int) -> MicroBatches:
+        """Plan for a pipeline. Call it before any `add` and after `draft`, and never `fail`."""
+        # A step with drafts is alone in flight, so it had better have every request.
+        self._micro_batches = MicroBatches(1 if self._drafting else count, self._admitter.forget)
+        return self._micro_batches
 
     def serve_adapters(self, backend: AdapterBackend) -> None:
         """Call this once all other prerequisites are in place."""
@@ -160,6 +168,8 @@ class Scheduler:
                 reading.append(request)
             elif request.num_computed < request.max_computed:
                 decoding.append(request)
+        if self._micro_batches:
+            decoding = self._micro_batches.choose(decoding)
         for request in sorted(reading, key=lambda request: -request.rank):
             if self._config.priority_sign:
                 self._admit(step, outranking=request)
@@ -248,6 +258,8 @@ class Scheduler:
             for request in self._running.values()
             if request.max_computed > request.num_computed == len(request.pages) * page_size
         ]
+        if self._micro_batches:  # For the others there may be no plan to carry a page.
+            growing = self._micro_batches.ready(growing)
         if len(growing) > self._pool.num_available or (sliding and self._lacks_sliding_pages()):
             if self._steps:
                 return False
@@ -331,7 +343,7 @@ class Scheduler:
         """The one way out for every request."""
         request.ended = True
         self._progress.append(request.report(ending))
-        self._admitter.forget(request)
+        (self._micro_batches or self._admitter).forget(request)
         if not self._running.pop(request.id, None):
             return
         for step in self._steps:

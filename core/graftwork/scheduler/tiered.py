@@ -31,6 +31,8 @@ class TieredPool(PagePool):
     ) -> None:
         super().__init__(num_pages, page_size, build_cache, sliding)
         self.tier = tier
+        self.on_load: Callable[[list[int]], None] = lambda _: None
+        """Is told of the pages that the tier fills."""
         self._chains: WeakKeyDictionary[Request, _Chain] = WeakKeyDictionary()
 
     def state(self) -> Mapping[str, int]:
@@ -43,6 +45,7 @@ class TieredPool(PagePool):
     def attach(self, request: Request, prefix: Sequence[int]) -> None:
         super().attach(request, prefix)
         found = self.tier.extend(self.wanted(request, prefix), request.pages[len(prefix) :])
+        self.on_load(request.pages[len(prefix) :][: sum(found.values())])
         request.num_computed += sum(found.values()) * self.page_size
         if not request.num_retractions:
             counts = {"device": len(prefix), **found}

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from graftwork.testing.balancing import BalancerContract
     from graftwork.testing.base import Contract
     from graftwork.testing.cache import CacheContract
+    from graftwork.testing.exchanging import ExchangeContract
     from graftwork.testing.grammar import GrammarContract
     from graftwork.testing.hardware import PlatformContract
     from graftwork.testing.kernels import KernelContract
@@ -44,6 +45,7 @@ __all__ = [
     "CacheContract",
     "Contract",
     "DetokenizerContract",
+    "ExchangeContract",
     "GrammarContract",
     "KVWriteContract",
     "KernelContract",
@@ -75,6 +77,7 @@ _MODULES = {
     "CacheContract": "cache",
     "Contract": "base",
     "DetokenizerContract": "text",
+    "ExchangeContract": "exchanging",
     "GrammarContract": "grammar",
     "KVWriteContract": "kv_writes",
     "KernelContract": "kernels",

@@ -94,6 +94,10 @@ class Drafter(Proposer):
         pools = [tensor for kv in self._attention.kv for tensor in (kv.keys, kv.values)]
         return [*pools, self._features] if self.head else pools
 
+    @property
+    def features_by_page(self) -> Tensor:
+        return self._features.view(len(self._is_filled), -1)
+
     def allocate(self, num_pages: int) -> None:
         self._attention.allocate([num_pages])
         self._is_filled = np.zeros(num_pages + 1, bool)
@@ -116,6 +120,10 @@ class Drafter(Proposer):
         features = head.features([tapped[layer] for layer in head.tapped_layers], final)
         self._features.index_copy_(0, slots.long(), features)
         return final
+
+    def forget(self, pages: list[int]) -> None:
+        """They have been given other tokens."""
+        self._is_filled[pages] = False
 
     def forget_reused_pages(self, plan: StepPlan) -> None:
         """Call it with every plan."""

@@ -137,9 +137,9 @@ class Speculation:
 
 def _load(setup: Setup, platform: Platform, checkpoint: DraftCheckpoint, target: Model) -> Model:
     theirs = target.context
-    if checkpoint.head and theirs.ranks:
+    if checkpoint.head and (theirs.ranks or theirs.stage.count > 1):
         raise ConfigurationError(
-            f"The draft head {checkpoint.path} borrows the target's layers, which tp_size splits. "
+            f"The draft head {checkpoint.path} borrows the target's layers, which ranks divide. "
             "Use a whole draft model, or a speculative_algorithm that needs none."
         )
     own = _TARGET_ONLY | {"model_path": checkpoint.path, "revision": checkpoint.revision}

@@ -1,6 +1,6 @@
 """A hash of the model, so that a stored page is read only where it would be computed the same."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from hashlib import sha256
 
@@ -16,11 +16,16 @@ class Identity:
     """It reads every byte of the weights: paths and version labels are reused for other values."""
 
     def __init__(
-        self, platform: Platform, weights: Mapping[str, torch.Tensor], settings: str
+        self,
+        platform: Platform,
+        weights: Mapping[str, torch.Tensor],
+        settings: str,
+        gather: Callable[[str], Sequence[str]] = lambda text: [text],
     ) -> None:
         self._platform = platform
         self._weights = weights
         self._settings = settings
+        self._gather = gather
         self._digests: dict[str, bytes] = {}
         self.update(weights)
 
@@ -39,7 +44,11 @@ class Identity:
                 pieces[name] = started[first:]
         for name, hashes in pieces.items():
             self._digests[name] = b"".join(piece.result() for piece in hashes)
-        self.value = sha256(repr((self._settings, sorted(self._digests.items()))).encode()).digest()
+        own = sha256(repr((self._settings, sorted(self._digests.items()))).encode())
+        # This rank's KV also depends on the weights of the others.
+        if len(parts := self._gather(own.hexdigest())) > 1:
+            own.update("".join(parts).encode())
+        self.value = own.digest()
 
 
 def _digest(data: memoryview) -> bytes:

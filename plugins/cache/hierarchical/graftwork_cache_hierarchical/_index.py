@@ -13,12 +13,17 @@ from graftwork_cache_hierarchical._slots import Slots
 
 class HostIndex(TierIndex):
     def __init__(
-        self, options: HierarchicalOptions, settings: PrefetchSettings, count: int, page_size: int
+        self,
+        options: HierarchicalOptions,
+        settings: PrefetchSettings,
+        count: int,
+        page_size: int,
+        num_movers: int = 1,
     ) -> None:
         self._policy = options.hicache_write_policy
         self._has_storage = bool(options.hicache_storage_backend)
         self._slots = Slots(count)
-        self._ledger = Ledger(self._slots)
+        self._ledger = Ledger(self._slots, num_movers)
         waits = options.hicache_storage_prefetch_policy
         self._prefetcher = Prefetcher(self._slots, self._ledger, waits, settings, page_size)
         self._on_device: dict[int, bytes] = {}

@@ -8,9 +8,11 @@ from graftwork_cache_hierarchical._slots import Slots
 
 
 class Ledger:
-    """An order pins its slots until its report, so that none is reused under a copy."""
+    """An order pins its slots until every mover has reported, so none is reused under a copy."""
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Slots, num_movers: int) -> None:
+        self._num_movers = num_movers
+        self._answers: dict[int, list[int]] = {}
         self._slots = slots
         self._ids = count()
         self._unsent: Orders = {}
@@ -34,16 +36,24 @@ class Ledger:
 
     def withdraw(self, kind: Kind) -> None:
         """Those that the mover has not been sent."""
-        self.settle({i: 0 for i, order in self._unsent.items() if order.kind == kind})
+        for order_id in [i for i, order in self._unsent.items() if order.kind == kind]:
+            del self._unsent[order_id]
+            self._close(order_id, 0)
 
     def take(self) -> Orders:
         orders, self._unsent = self._unsent, {}
         return orders
 
     def settle(self, report: Report) -> None:
+        """A page counts only if every rank's part of it has succeeded."""
         for order_id, done in report.items():
-            self._unsent.pop(order_id, None)
-            order, then = self._open.pop(order_id)
-            if then:
-                then(done)
-            self._slots.unpin(order.slots)
+            answers = self._answers.setdefault(order_id, [])
+            answers.append(done)
+            if len(answers) == self._num_movers:
+                self._close(order_id, min(self._answers.pop(order_id)))
+
+    def _close(self, order_id: int, done: int) -> None:
+        order, then = self._open.pop(order_id)
+        if then:
+            then(done)
+        self._slots.unpin(order.slots)

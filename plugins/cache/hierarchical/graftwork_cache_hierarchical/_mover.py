@@ -6,6 +6,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from functools import partial
 
+import msgspec
 import torch
 
 from graftwork.api import PageStorage, SideWork, TierContext, TierMover
@@ -35,7 +36,9 @@ class HostMover(TierMover):
             else DirectCopier(pools, host, page_first)
         )
         self._archive = Archive(storage, Layout(memory, sizes, page_first)) if storage else None
-        self._identity = Identity(platform, context.weights if storage else {}, context.settings)
+        self._identity = Identity(
+            platform, context.weights if storage else {}, context.settings, context.gather
+        )
         self._copies: deque[tuple[int, int, SideWork]] = deque()
         """With each one's order and its number of pages."""
         self._futures: dict[int, Future[int]] = {}
@@ -43,7 +46,7 @@ class HostMover(TierMover):
 
     def run(self, orders: Orders) -> Report:
         report: Report = {}
-        for order_id, order in orders.items():
+        for order_id, order in msgspec.convert(orders, Orders).items():
             if order.kind == "join":
                 if self._copies:
                     self._copies[-1][2].join()

@@ -20,10 +20,13 @@ class HierarchicalTier(CacheTier):
         super().__init__(context)
         options: HierarchicalOptions = context.options
         prefetch, settings = split_extra_config(options)
-        count = _count_slots(context, options)
+        count = min(map(int, context.gather(str(_count_slots(context, options)))))
+        page_bytes = sum(pool[0].nbytes for pool in context.pools)
+        tokens, size = count * context.page_size, count * page_bytes / _GB
+        logger.info("The host tier holds %d tokens in %.2f GB.", tokens, size)
         name = options.hicache_storage_backend
         storage = context.build_storage(name, StorageContext(settings=settings)) if name else None
-        self.index = HostIndex(options, prefetch, count, context.page_size)
+        self.index = HostIndex(options, prefetch, count, context.page_size, context.num_ranks)
         self.mover = HostMover(context, count, storage)
 
 
@@ -41,5 +44,4 @@ def _count_slots(context: TierContext, options: HierarchicalOptions) -> int:
             f"{option} asks for {size:.1f} GB of host memory, and {available:.1f} GB is available. "
             "Set hicache_size to less."
         )
-    logger.info("The host tier holds %d tokens in %.2f GB.", count * context.page_size, size)
     return count

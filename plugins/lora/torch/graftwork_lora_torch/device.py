@@ -26,7 +26,7 @@ class Slots:
             padded(max_rank * target.inputs) + padded(max_rank * target.outputs)
             for target in targets.all
             if target.allowed
-        )
+        ) or padded(1)
         self.weights = torch.zeros(count * self._capacity, dtype=dtype, device=platform.device)
         self.host_table = np.zeros((count, len(targets.all), 3), np.int64)
         self.table = self.weights.new_zeros(self.host_table.shape, dtype=torch.int64)

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +69,7 @@ class Reader:
     def _read(self, folder: Path) -> tuple[Contents, list[BaseCopy]]:
         text, tensors = open_adapter(folder)
         config, refused = parse_config(text)
+        foreign = {name: tensors.pop(name) for name in sorted(tensors) if self._is_foreign(name)}
         halves, copies, left_over = self._sort(config, tensors)
         if config.ensure_weight_tying and any(not isinstance(t.layer, Linear) for t in halves):
             refused.append("ensure_weight_tying")
@@ -78,7 +79,7 @@ class Reader:
                 f"{_listing('Left over', [*left_over, *copies])} "
                 "Merge the adapter into a checkpoint, and serve that."
             )
-        if left_over or not halves:
+        if left_over or not (halves or any(".lora_" in name for name in foreign)):
             raise RequestError(
                 f"It must change this model, and all its tensors must be applied."
                 f"{_listing('Left over', left_over)} Check that it was made for this model, and "
@@ -87,7 +88,17 @@ class Reader:
             )
         checked = [self._base_copy(name, target, tensors[name]) for name, target in copies.items()]
         pairs = {t: self._pair(config, t, halves[t]) for t in sorted(halves, key=lambda t: t.index)}
-        return self._pack(pairs), checked
+        contents = self._pack(pairs)
+        if foreign:  # The digest names cached KV, which the other stages' parts change too.
+            digest = hashlib.sha256(repr((contents.digest, text, *foreign)).encode())
+            for tensor in foreign.values():
+                digest.update(_as_bytes(tensor).data)
+            contents = replace(contents, digest=digest.hexdigest())
+        return contents, checked
+
+    def _is_foreign(self, name: str) -> bool:
+        key = _KEY.fullmatch(name)
+        return key is not None and self.targets.is_elsewhere(key["module"])
 
     def _sort(
         self, config: Config, tensors: dict[str, Tensor]
@@ -152,7 +163,8 @@ class Reader:
             for target, (a, _, _) in pairs.items()
         )
         digest = hashlib.sha256()
-        flat = torch.zeros(size, dtype=self.dtype)
+        # A stage that it leaves alone must still write its table to a slot.
+        flat = torch.zeros(size or padded(1), dtype=self.dtype)
         table, end = np.zeros((len(self.targets.all), 3), np.int64), 0
         for target, (a, b, scale) in pairs.items():
             table[target.index, 2] = len(a)

@@ -47,7 +47,7 @@ class AdapterStore(AdapterBackend):
         """Whether each is to be pinned."""
         self._used_by: dict[str, Adapter] = {}
         try:
-            largest = self._load_initial()
+            largest = -context.model.context.least([-self._load_initial()])[0]
             self._reader.max_rank = rank = options.max_lora_rank or largest or _USUAL_MAX_RANK
             count = options.max_loras_per_batch
             self.slots = Slots(context.platform, self.targets, count, rank, dtype)

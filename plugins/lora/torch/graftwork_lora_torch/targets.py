@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 from graftwork.api import ConfigurationError, Model
 from graftwork.layers import Embedding, Linear, LogitsHead, Share
@@ -63,7 +64,9 @@ class Targets:
                 start += outputs.size
             if any(target.allowed for target in self.all[-len(sizes) :]):
                 self.by_layer[layer] = self.all[-len(sizes) :]
-        if unmatched:
+        asked = sorted(set(wanted))
+        on_no_rank = model.context.least([int(module in unmatched) for module in asked])
+        if unmatched := set(compress(asked, on_no_rank)):
             known = dict.fromkeys(name.rpartition(".")[2] for name in self._by_name)
             raise ConfigurationError(
                 f"lora_target_modules names {', '.join(sorted(unmatched))}, which this model "
@@ -76,6 +79,12 @@ class Targets:
             return target
         name = self._model.weight_name(f"{module}.weight") or ""
         return self._by_name.get(name.removesuffix(".weight"))
+
+    def is_elsewhere(self, module: str) -> bool:
+        """Whether it is left to another stage of a pipeline, which checks it too."""
+        model = self._model
+        name = model.weight_name(f"{module}.weight") or module
+        return model.context.stage.count > 1 and model.context.is_elsewhere(name)
 
 
 def _shape(layer: Layer) -> tuple[Share, dict[str, Share]]:

@@ -38,9 +38,7 @@ def graftwork_models() -> Iterator[Provider]:
         ),
     )
     yield _provider("phi3", "phi3:Phi3", "Phi-3, Phi-3.5 and Phi-4")
-    yield _provider(
-        "gpt2", "gpt2:GPT2", "GPT-2", also=("GPT2LMHeadModel",), deterministic=False, shards=False
-    )
+    yield _provider("gpt2", "gpt2:GPT2", "GPT-2", also=("GPT2LMHeadModel",), deterministic=False)
     yield _provider("granite", "granite:Granite", "The dense Granite models")
     yield _provider("granitemoe", "granite:GraniteMoe", "Granite with experts")
     yield _provider("mixtral", "mixtral:Mixtral", "Mixtral")
@@ -91,7 +89,11 @@ def _provider(
     family = target.partition(":")[2]
     architectures = {f"{family}ForCausalLM", f"{family}Model", *also}
     architectures.add(f"{family}ForSequenceClassification")
-    optional = {Capability.DETERMINISTIC: deterministic, Capability.SHARDING: shards}
+    optional = {
+        Capability.DETERMINISTIC: deterministic,
+        Capability.SHARDING: shards,
+        Capability.STAGES: shards,
+    }
     return Provider(
         name,
         f"graftwork_models_standard.{target}",

@@ -22,6 +22,7 @@ from graftwork.layers import (
     Share,
     split,
     split_heads,
+    split_layers,
 )
 from graftwork_models_standard.config import DecoderConfig
 from graftwork_models_standard.rope import build_rotary
@@ -70,13 +71,21 @@ class Decoder(Model, Generic[Config]):
         self.config = config
         self.extras = extras
         self.hidden_size = config.hidden_size
-        self.embedding = Embedding(context, "model.embed_tokens", config.hidden_size)
-        layers = enumerate(f"model.layers.{index}" for index in range(config.num_hidden_layers))
+        stage, is_tied = context.stage, config.tie_word_embeddings
+        if stage.is_first or (stage.is_last and is_tied):
+            self.embedding = Embedding(context, "model.embed_tokens", config.hidden_size)
+        else:
+            context.elsewhere.add("model.embed_tokens")
+        own = split_layers(context, "model.layers", config.num_hidden_layers)
+        layers = ((index, f"model.layers.{index}") for index in own)
         self.layers = [(self.attention(*layer), self.feed_forward(*layer)) for layer in layers]
         self.num_tappable = len(self.layers)
-        self.norm = self.rms_norm("model.norm", config.hidden_size)
-        tied_to = self.embedding if config.tie_word_embeddings else None
-        self.head = LogitsHead(context, "lm_head", config.hidden_size, tied_to=tied_to)
+        if stage.is_last:
+            self.norm = self.rms_norm("model.norm", config.hidden_size)
+            tied_to = self.embedding if is_tied else None
+            self.head = LogitsHead(context, "lm_head", config.hidden_size, tied_to=tied_to)
+        else:
+            context.elsewhere.update(("model.norm", "lm_head"))
 
     def weight_name(self, stored_name: str) -> str | None:
         name, context = stored_name, self.context
@@ -89,17 +98,18 @@ class Decoder(Model, Generic[Config]):
             return None
         # A base model, saved without its head, lacks the prefix.
         prefixed = f"model.{name}"
-        return prefixed if name.startswith("layers.") or context.conversion(prefixed) else name
+        is_known = context.conversion(prefixed) or context.is_elsewhere(prefixed)
+        return prefixed if name.startswith("layers.") or is_known else name
 
     def forward(self, batch: Batch) -> Tensor:
-        hidden = self.embed(batch.token_ids)
+        hidden = self.embed(batch.token_ids) if batch.carried is None else batch.carried
         if batch.images:
             hidden = batch.images.over(hidden)
         for index, (attention, feed_forward) in enumerate(self.layers):
             if batch.tap:
                 batch.tap(index, hidden)
             hidden = feed_forward(attention(hidden, batch))
-        return self.norm(hidden)
+        return self.norm(hidden) if self.context.stage.is_last else hidden
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embedding(token_ids)

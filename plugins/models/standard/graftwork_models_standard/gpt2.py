@@ -9,7 +9,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from graftwork.api import AttentionSpec, Batch, ConfigurationError, Model, ModelContext
-from graftwork.layers import Embedding, LayerNorm, Linear, LogitsHead, ResidualProjection, parameter
+from graftwork.layers import (
+    Embedding,
+    LayerNorm,
+    Linear,
+    LogitsHead,
+    ResidualProjection,
+    Share,
+    parameter,
+    split,
+    split_heads,
+    split_layers,
+)
 from graftwork_models_standard.config import Count, Positive, activation_named, parse
 
 UNGATED: dict[str, Callable[[Tensor], Tensor]] = {
@@ -54,18 +65,22 @@ class GPT2Config(msgspec.Struct, kw_only=True, frozen=True):
 class Layer:
     def __init__(self, context: ModelContext, config: GPT2Config, index: int) -> None:
         prefix, size = f"transformer.h.{index}", config.n_embd
-        inner, eps = config.n_inner or 4 * size, config.layer_norm_epsilon
+        inner = split(context, config.n_inner or 4 * size, "n_inner")
+        eps = config.layer_norm_epsilon
+        heads = split_heads(context, config.n_head, config.n_head)
+        width = heads.queries * (size // config.n_head)
 
-        def linear(name: str, inputs: int, outputs: int) -> Linear:
+        def linear(name: str, inputs: int | Share, outputs: int | Share) -> Linear:
             return Linear(
                 context, inputs, {f"{prefix}.{name}": outputs}, bias=True, transposed=True
             )
 
-        self.index, self.kernels, self.spec = index, context.kernels, config.attention(index)
+        self.index, self.kernels = len(context.attention_layers), context.kernels
+        self.spec = heads.local(config.attention(index))
         context.attention_layers.append(self.spec)
         self.attention_norm = LayerNorm(context, f"{prefix}.ln_1", size, eps)
-        self.qkv = linear("attn.c_attn", size, 3 * size)
-        self.output = ResidualProjection(context, linear("attn.c_proj", size, size))
+        self.qkv = linear("attn.c_attn", size, width + width + width)
+        self.output = ResidualProjection(context, linear("attn.c_proj", width, size))
         self.mlp_norm = LayerNorm(context, f"{prefix}.ln_2", size, eps)
         self.up = linear("mlp.c_fc", size, inner)
         self.activation = UNGATED[config.activation]
@@ -91,12 +106,23 @@ class GPT2(Model):
                 "context_length to no more than that."
             )
         self.hidden_size = size = config.n_embd
-        self.embedding = Embedding(context, "transformer.wte", size)
-        self.positions = parameter(context, "transformer.wpe.weight", config.n_positions, size)
-        self.layers = [Layer(context, config, index) for index in range(config.n_layer)]
-        self.norm = LayerNorm(context, "transformer.ln_f", size, config.layer_norm_epsilon)
-        tied_to = self.embedding if config.tie_word_embeddings else None
-        self.head = LogitsHead(context, "lm_head", size, tied_to=tied_to)
+        stage, is_tied = context.stage, config.tie_word_embeddings
+        if stage.is_first or (stage.is_last and is_tied):
+            self.embedding = Embedding(context, "transformer.wte", size)
+        else:
+            context.elsewhere.add("transformer.wte")
+        if stage.is_first:
+            self.positions = parameter(context, "transformer.wpe.weight", config.n_positions, size)
+        else:
+            context.elsewhere.add("transformer.wpe")
+        own = split_layers(context, "transformer.h", config.n_layer)
+        self.layers = [Layer(context, config, index) for index in own]
+        if stage.is_last:
+            self.norm = LayerNorm(context, "transformer.ln_f", size, config.layer_norm_epsilon)
+            tied_to = self.embedding if is_tied else None
+            self.head = LogitsHead(context, "lm_head", size, tied_to=tied_to)
+        else:
+            context.elsewhere.update(("transformer.ln_f", "lm_head"))
 
     def weight_name(self, stored_name: str) -> str | None:
         if stored_name.endswith((".attn.bias", ".attn.masked_bias")):
@@ -106,10 +132,12 @@ class GPT2(Model):
         return f"transformer.{stored_name.removeprefix('transformer.')}"
 
     def forward(self, batch: Batch) -> Tensor:
-        hidden = self.embedding(batch.token_ids) + self.positions.index_select(0, batch.positions)
+        if (hidden := batch.carried) is None:
+            positions = self.positions.index_select(0, batch.positions)
+            hidden = self.embedding(batch.token_ids) + positions
         for layer in self.layers:
             hidden = layer(hidden, batch)
-        return self.norm(hidden)
+        return self.norm(hidden) if self.context.stage.is_last else hidden
 
     def classifier(self, num_labels: int) -> Callable[[Tensor], Tensor]:
         return Linear(self.context, self.hidden_size, {"score": num_labels}, plain=True)

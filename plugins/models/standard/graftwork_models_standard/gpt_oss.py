@@ -13,7 +13,7 @@ from graftwork.layers import (
     MixtureOfExperts,
     ResidualProjection,
     parameter,
-    split,
+    split_experts,
     stack_experts,
 )
 from graftwork_models_standard.config import (
@@ -108,14 +108,16 @@ class GptOss(Decoder[GptOssConfig]):
             interleaved=True,
         )
         bias = f"{prefix}.gate_up_proj_bias"
-        own = split(context, inner, "intermediate_size")
+        held, own = split_experts(context, count, inner)
         context.conversions[bias] = Conversion(
-            (count, 2 * inner), [bias], lambda stored: [(own + own).take(_gates_first(stored), 1)]
+            (count, 2 * inner),
+            [bias],
+            lambda stored: [(own + own).take(_gates_first(held.take(stored, 0)), 1)],
         )
         return replace(
             experts,
-            gate_up_bias=parameter(context, bias, count, 2 * own.size),
-            down_bias=parameter(context, f"{prefix}.down_proj_bias", count, size),
+            gate_up_bias=parameter(context, bias, held.size, 2 * own.size),
+            down_bias=parameter(context, f"{prefix}.down_proj_bias", held, size),
             alpha=config.swiglu_alpha,
             limit=config.swiglu_limit,
         )

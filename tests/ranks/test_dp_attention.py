@@ -1,0 +1,117 @@
+"""Two replicas of one rank each, which hold half the experts. The last test kills one."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from graftwork.api import EngineError, RequestError
+from tests.support.adapters import Tuned, check_mixed
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, wait_until
+from tests.support.parity import branching_prompts, check_greedy
+from tests.support.ranks import descendants, have_ended
+from tests.support.reference import Reference
+from tests.support.variants import FAMILIES
+
+
+@pytest.fixture(scope="module")
+def reference(variant):
+    return Reference(variant("qwen3_moe"))
+
+
+@pytest.fixture(scope="module")
+def started(variant):
+    before = descendants()
+    with small_engine(
+        variant("qwen3_moe"),
+        in_process=False,
+        tp_size=2,
+        dp_size=2,
+        enable_dp_attention=True,
+        moe_a2a_backend="all_to_all",
+        dtype="float32",
+        skip_tokenizer_init=True,
+        chunked_prefill_size=32,
+        enable_lora=True,
+        enable_memory_saver=True,
+        enable_weights_cpu_backup=True,
+        **ROOMY,
+    ) as engine:
+        yield engine, descendants() - before
+
+
+@pytest.fixture
+def engine(started):
+    return started[0]
+
+
+def test_it_takes_no_more_ranks_than_tp_size(started):
+    engine, processes = started
+    assert len(processes) == 3  # With the dispatcher.
+    info = engine.get_server_info()
+    assert (info["ep_size"], len(info["internal_states"])) == (2, 2)
+
+
+def test_both_replicas_match_transformers(engine, reference):
+    metas = check_greedy(engine, reference, branching_prompts(), 6, logprob_start_len=0)
+    assert {meta["dp_rank"] for meta in metas} == {0, 1}
+
+
+@pytest.mark.parametrize("dp_rank", [0, 1])
+def test_an_idle_replica_lends_its_experts(engine, reference, dp_rank):
+    check_greedy(engine, reference, branching_prompts()[:2], 4, routed_dp_rank=dp_rank)
+
+
+def test_idle_replicas_sleep(started):
+    def seconds():
+        return sum(process.cpu_times().user for process in started[1])
+
+    before = seconds()
+    time.sleep(0.3)
+    assert seconds() - before < 0.05
+
+
+def test_adapters(engine, reference, tmp_path):
+    tuned = Tuned(reference, tmp_path, r=4, target_modules=["q_proj", "o_proj"])
+    assert engine.load_lora_adapter("tuned", tuned.path).success
+    check_mixed(engine, {None: reference, "tuned": tuned}, branching_prompts()[:2], 3)
+    assert engine.unload_lora_adapter("tuned").success
+
+
+def test_no_memory_is_released_while_the_other_replica_has_requests(engine, reference):
+    running = engine.generate(None, ENDLESS, PROMPT, stream=True, routed_dp_rank=1)
+    next(running)
+    with pytest.raises(RequestError, match=r"^Memory can't be released while requests run"):
+        engine.release_memory_occupation()
+    next(running)
+    running.close()
+    engine.release_memory_occupation()
+    engine.resume_memory_occupation()
+    check_greedy(engine, reference, [PROMPT] * 2, 3)
+
+
+def test_experts_change_only_once_no_replica_uses_them(engine, reference, tmp_path):
+    other = write_checkpoint(tmp_path, "qwen3_moe", False, seed=1, **FAMILIES["qwen3_moe"])
+    long = GREEDY | {"max_new_tokens": 60}
+    stream = engine.generate(None, long, PROMPT, stream=True, return_logprob=True, routed_dp_rank=0)
+    next(stream)
+    with ThreadPoolExecutor(1) as thread:
+        update = thread.submit(engine.update_weights_from_disk, other)
+        *_, result = stream
+        assert update.result()[0]
+    reference.assert_matches(PROMPT, result)
+    check_greedy(engine, Reference(other), [PROMPT] * 2, 3)
+
+
+def test_killing_one_replica_ends_its_partner_and_leaves_no_process(started):
+    engine, processes = started
+    doomed = engine.generate(None, ENDLESS, PROMPT, stream=True, routed_dp_rank=0)
+    next(doomed)
+    [idle] = [process for process in processes if process.cmdline()[-1] == "1"]
+    idle.kill()
+    killed_at = time.monotonic()
+    with pytest.raises(EngineError, match="signal 9"):
+        list(doomed)
+    assert time.monotonic() - killed_at < 5
+    wait_until(lambda: have_ended(processes), 5)
