@@ -19,6 +19,7 @@ MAX_PROMPTS = 16384
 MAX_SECONDS = 3600
 
 _LIMIT = "graftwork.body_limit"
+_BOOTSTRAP = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 
 
 class _Limit(msgspec.Struct):
@@ -112,13 +113,12 @@ class Routed(msgspec.Struct, kw_only=True):
     routed_dp_rank: int | None = None
 
     def refuse_routing(self) -> None:
-        for field in ("session_params", "bootstrap_host", "bootstrap_port"):
-            if getattr(self, field) is not None:
-                raise unsupported(field)
+        if self.session_params is not None:
+            raise unsupported("session_params")
 
     def placement(self) -> dict[str, Any]:
-        """The arguments for `generate` that bear on the choice of a replica."""
-        names = ("bootstrap_room", "data_parallel_rank", "routed_dp_rank")
+        """The arguments for `generate` that bear on the choice of a replica or a server."""
+        names = (*_BOOTSTRAP, "data_parallel_rank", "routed_dp_rank")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
@@ -141,8 +141,9 @@ class Pooled(Routed, kw_only=True):
         for field in ("image_data", "audio_data", "video_data", "lora_path"):
             if getattr(self, field):
                 raise unsupported(field)
-        if self.bootstrap_room is not None:
-            raise unsupported("bootstrap_room")
+        for field in _BOOTSTRAP:
+            if getattr(self, field) is not None:
+                raise unsupported(field)
         rank, *others = set(self.placement().values()) or {None}
         if others:
             raise FieldError("data_parallel_rank", "and routed_dp_rank disagree. Give only one.")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from fastapi import FastAPI
 
@@ -73,7 +74,7 @@ class Serve(Command):
     def _lead(self, listener: Listener, service: Service, workers: Workers) -> None:
         self._listen(listener, service)
         logger.info("Listening on %s while the model loads.", listener.url)
-        with Engine(**self.context.engine_options) as engine:
+        with Engine(**self._engine_options(service.options)) as engine:
             if not service.options.skip_server_warmup:
                 _warm_up_model(engine)
             workers.invite(engine)
@@ -84,6 +85,13 @@ class Serve(Command):
                 self._watch(engine, listener, workers, until=lambda: engine.is_asked_to_stop)
             finally:
                 _drain(engine, listener, workers, service.options.drain_timeout)
+
+    def _engine_options(self, options: ServerOptions) -> dict[str, Any]:
+        """Routers look for a bootstrap port at the address of its server."""
+        given = dict(self.context.engine_options)
+        if given.get("disaggregation_mode") in ("prefill", "decode"):
+            given["disaggregation_host"] = given.get("disaggregation_host") or options.host
+        return given
 
     def _work(self, listener: Listener, service: Service, orders: Orders) -> None:
         """The life of each further process. It takes no connection until it can answer."""

@@ -18,6 +18,8 @@ TOOLS = {
         [["--no-deps", "sglang==0.5.5"], ["aiohttp", "datasets", "pillow", "pybase64", "requests"]],
     ),
     "router": ([], [["sglang-router==0.3.2"]]),
+    "nixl": (["numpy", "torch"], [["nixl==1.5.2"]]),
+    "mooncake": ([], [["--no-deps", "mooncake-transfer-engine-non-cuda==0.3.13"]]),
     "lm_eval": (["torch", "transformers"], [["lm-eval[api,hf]==0.4.13"]]),
     "sentence_transformers": (["torch", "transformers"], [["sentence-transformers==6.3.0"]]),
     "auto_round": (

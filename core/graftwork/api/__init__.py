@@ -119,6 +119,7 @@ from graftwork.api.tiers import (
     TierIndex,
     TierMover,
 )
+from graftwork.api.transfer import Grant, KVTransfer, Meeting, Outcome, Setback, TransferContext
 from graftwork.api.urls import without_credentials
 
 __all__ = [
@@ -168,10 +169,12 @@ __all__ = [
     "GrammarContext",
     "GrammarKind",
     "GrammarProvider",
+    "Grant",
     "ImageEmbeddings",
     "ImageEncoder",
     "IncomingRequest",
     "KVLayout",
+    "KVTransfer",
     "KernelContext",
     "Kernels",
     "Launcher",
@@ -190,6 +193,7 @@ __all__ = [
     "Matrix",
     "MediaContext",
     "MediaProcessor",
+    "Meeting",
     "Middleware",
     "MiddlewareContext",
     "Model",
@@ -199,6 +203,7 @@ __all__ = [
     "NodeLink",
     "Observer",
     "ObserverContext",
+    "Outcome",
     "OverloadedError",
     "Packed",
     "Packing",
@@ -245,6 +250,7 @@ __all__ = [
     "SamplingTables",
     "SchedulingPolicy",
     "Sequences",
+    "Setback",
     "SharedPrefix",
     "SideWork",
     "SlotChange",
@@ -264,6 +270,7 @@ __all__ = [
     "TokenizerContext",
     "Tool",
     "ToolParser",
+    "TransferContext",
     "WeightRequest",
     "WholePrompts",
     "hookimpl",

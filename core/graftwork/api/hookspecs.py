@@ -67,6 +67,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_transfers(self) -> Iterable[Provider]:
+        """`KVTransfer` classes, named by `disaggregation_transfer_backend`."""
+        return ()
+
+    @hookspec
     def graftwork_loaders(self) -> Iterable[Provider]:
         """`Loader` classes, named by `load_format`."""
         return ()

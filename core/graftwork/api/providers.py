@@ -50,6 +50,8 @@ class Capability(StrEnum):
     """Policy: offers requests of a higher `rank` first."""
     BOOTSTRAP_ROOMS = "bootstrap_rooms"
     """Balancer: goes by `Arrival.bootstrap_room`."""
+    ALONE = "alone"
+    """Transfer: has no other server, so requests need not say where they meet."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from graftwork.api import RequestError
+from graftwork.api import Caller, RequestError
 from graftwork.frontend.checks import convert, is_blank, plain, portable, refuse_unsupported
 from graftwork.frontend.pinning import RANK_NAMES
 
@@ -16,12 +16,9 @@ MAX_LOGPROBS = 1024
 MAX_PROCESSORS = 16
 MAX_CUSTOM_PROCESSOR_LENGTH = 2**21
 
-_UNSUPPORTED = (
-    "audio_data",
-    "video_data",
-    "bootstrap_host",
-    "bootstrap_port",
-)
+BOOTSTRAP_NAMES = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
+
+_UNSUPPORTED = ("audio_data", "video_data")
 _LISTS = ("token_ids_logprob", "logit_processors")
 _SCHEMAS = ("json_schema", "structural_tag")
 _Key = Annotated[str, Meta(max_length=1024)]
@@ -53,7 +50,6 @@ class PromptOptions(Struct, kw_only=True):
     lora_path: _Key = ""
     rid: _Key = ""
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-    bootstrap_room: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     cache_salt: _Key = ""
     extra_key: _Key = ""
     metadata: dict[str, Any] = {}
@@ -70,6 +66,8 @@ class Arguments:
     def __init__(self, given: Mapping[str, Any]) -> None:
         refuse_unsupported({name: given[name] for name in _UNSUPPORTED})
         self.ranks = {name: given[name] for name in RANK_NAMES}
+        self.bootstrap = {name: plain(given[name]) for name in BOOTSTRAP_NAMES}
+        self.is_probe = Caller.current().is_probe
         self._given = given
         self.call = convert(_given_for(CallOptions, given), CallOptions)
         self.is_text = given["prompt"] is not None
@@ -134,7 +132,8 @@ def image_list(data: Any) -> list[Any]:
 def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """The parameters of a call that has fewer than `generate`, as `Arguments` takes them."""
     names = (*CallOptions.__struct_fields__, *PromptOptions.__struct_fields__, *_UNSUPPORTED)
-    return dict.fromkeys((*names, *RANK_NAMES, "prompt", "input_ids", "image_data")) | dict(given)
+    others = (*RANK_NAMES, *BOOTSTRAP_NAMES, "prompt", "input_ids", "image_data")
+    return dict.fromkeys((*names, *others)) | dict(given)
 
 
 def _given_for(record: type[Struct], given: Mapping[str, Any]) -> dict[str, Any]:

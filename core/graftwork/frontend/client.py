@@ -27,6 +27,7 @@ from graftwork.transport.messages import (
     Progress,
     ReplicaChanged,
     Reply,
+    RequestSpec,
     Submit,
     Timings,
     WeightsChanged,
@@ -110,6 +111,12 @@ class Client:
         except BaseException:
             self.cancel(job)
             raise
+
+    def post(self, spec: RequestSpec) -> None:
+        """Submit a request whose result nobody awaits."""
+        with self._lock:
+            if not self._ended:
+                self._host.link.send(Submit([spec]))
 
     def call(self, command: Command) -> Future[Any]:
         """The future raises `RequestError` if the loop refuses."""

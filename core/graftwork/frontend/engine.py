@@ -210,12 +210,13 @@ class Engine:
         `RequestError`, and leaves nothing running, if any part of the call is invalid.
         """
         given: Mapping[str, Any] = locals()
-        if self._middleware:
-            given = self._middleware.rewrite(given)
-        arguments = Arguments(given)
-        job = self._intake.open(arguments)
-        chunks = Stream(job, self._client, self)
-        self._client.submit(job, self._intake.portions(arguments))
+        with self._intake.pairing.sharing_refusals(given, self._client.post):
+            if self._middleware:
+                given = self._middleware.rewrite(given)
+            arguments = Arguments(given)
+            job = self._intake.open(arguments)
+            chunks = Stream(job, self._client, self)
+            self._client.submit(job, self._intake.portions(arguments))
         return chunks if stream else collect(chunks, show_progress=self._show_progress)
 
     async def async_generate(
@@ -255,12 +256,13 @@ class Engine:
     ) -> Any:
         """As `generate`. With `stream`, awaiting it gives an async iterator with `aclose()`."""
         given: Mapping[str, Any] = locals()
-        if self._middleware:
-            given = await asyncio.to_thread(self._middleware.rewrite, given)
-        arguments = Arguments(given)
-        job = self._intake.open(arguments)
-        chunks = AsyncStream(job, self._client, self)
-        await self._async_submit(job, self._intake.portions(arguments), arguments)
+        with self._intake.pairing.sharing_refusals(given, self._client.post):
+            if self._middleware:
+                given = await asyncio.to_thread(self._middleware.rewrite, given)
+            arguments = Arguments(given)
+            job = self._intake.open(arguments)
+            chunks = AsyncStream(job, self._client, self)
+            await self._async_submit(job, self._intake.portions(arguments), arguments)
         return await (chunks.vetted() if stream else async_collect(chunks))
 
     async def async_expand_images(self, input_ids: Sequence[int], image_data: Any) -> list[int]:

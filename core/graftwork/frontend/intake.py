@@ -19,6 +19,7 @@ from graftwork.frontend.decoding import Decoder, HiddenTable, LogprobTable, Outp
 from graftwork.frontend.grammars import GrammarMenu
 from graftwork.frontend.images import CallImages, Images
 from graftwork.frontend.jobs import Job, Sample
+from graftwork.frontend.pairing import Pairing
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.pinning import Pinning
 from graftwork.frontend.processors import ProcessorMenu
@@ -70,6 +71,7 @@ class Intake:
     grammars: GrammarMenu
     images: Images
     pinning: Pinning
+    pairing: Pairing
     has_priorities: bool
     takes_adapters: bool
     seeds: random.Random
@@ -108,15 +110,14 @@ class Intake:
                 template = self.grammars.guided(template, its.grammar, its.params, prompt)
                 n, group = its.params.n, its.options.rid
                 if self.pinning.num_replicas > 1:
-                    family, room = uuid.uuid4().hex if n > 1 else "", its.options.bootstrap_room
-                    template = replace(
-                        template, dp_rank=dp_rank, bootstrap_room=room, family=family
-                    )
+                    family = uuid.uuid4().hex if n > 1 else ""
+                    template = replace(template, dp_rank=dp_rank, family=family)
                 for j in range(n):
                     index, rid = place * n + j, group
                     if rid and (n > 1 or (arguments.is_batch and arguments.shares_rid)):
                         rid += f"_{index if arguments.shares_rid else j}"
                     spec = self._instance(template, its.params.sampling_seed, j)
+                    spec = self.pairing.half(spec, arguments, place, j, n)
                     decoder = self._decoder(spec, prompt, its, call)
                     sample = Sample(index, rid, group, spec, its.params, decoder)
                     if call.return_prompt_token_ids:
@@ -140,7 +141,6 @@ class Intake:
         self._need_tokenizer("stop", params.stop)
         self._need_tokenizer("stop_regex", params.stop_regex)
         self.check_priority(options)
-        self.pinning.check_room(options.bootstrap_room)
         if options.lora_path and not self.takes_adapters:
             raise RequestError(
                 "An adapter, in lora_path or a model's name, needs an engine with enable_lora."
@@ -201,12 +201,15 @@ class Intake:
         """How many tokens may follow `prompt`. A limit that the caller didn't set gives way."""
         if not prompt:
             raise RequestError("The prompt is empty. Give at least one token.")
-        limit, wanted = self.limits.max_request_tokens, its.params.max_new_tokens
+        limits = self.limits
+        if self.pairing.role == "prefill" and len(prompt) <= limits.pool_tokens:
+            limits = replace(limits, pool_tokens=limits.context_length)  # The output is elsewhere.
+        limit, wanted = limits.max_request_tokens, its.params.max_new_tokens
         is_set = wanted is not None and "max_new_tokens" in its.options.sampling_params
         is_firm = is_set and not call.fit_max_new_tokens
         promised = (wanted or 0) if is_firm else its.params.min_new_tokens
         if len(prompt) + promised > limit:
-            problem = _too_long(len(prompt), promised, self.limits)
+            problem = _too_long(len(prompt), promised, limits)
             if not self.options.allow_auto_truncate:
                 raise RequestError(f"{problem} Shorten the prompt or ask for fewer tokens.")
             logger.warning("%s It is cut to fit.", problem)
@@ -234,7 +237,8 @@ class Intake:
             )
             text = OutputText(self.tokenizer, self.detokenizer, request)
         if spec.logprobs:
-            start = its.options.logprob_start_len
+            # A router joins the two servers' input logprobs, and the decode server lists them all.
+            start = -1 if self.pairing.role == "prefill" else its.options.logprob_start_len
             speller = self.tokenizer if call.return_text_in_logprobs else None
             table = LogprobTable(spec.logprobs, prompt[start:] if start >= 0 else (), speller)
         ignored = self.eos_token_ids if params.ignore_eos else frozenset()

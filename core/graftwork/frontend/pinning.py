@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from graftwork.api import Capability, RequestError
+from graftwork.api import RequestError
 from graftwork.frontend.checks import plain
 from graftwork.registry import Setup
 from graftwork.registry.settings import ReplicaOptions
@@ -22,7 +22,6 @@ class Pinning:
             setup.require(["balancer"])
         elif named:
             logger.warning("load_balance_method has no effect, as dp_size is 1.")
-        self._takes_rooms = named and Capability.BOOTSTRAP_ROOMS in named.provider.capabilities
 
     def rank(self, given: Mapping[str, Any]) -> int | None:
         """The replica that a call's parameters name, under either spelling."""
@@ -40,10 +39,3 @@ class Pinning:
                 raise RequestError(f"{' and '.join(RANK_NAMES)} disagree. Give only one.")
             rank = value
         return rank
-
-    def check_room(self, room: int | None) -> None:
-        if room is not None and not self._takes_rooms:
-            raise RequestError(
-                "bootstrap_room is not supported, unless load_balance_method goes by it. "
-                "Leave it out."
-            )

@@ -19,6 +19,7 @@ from graftwork.frontend.images import Images
 from graftwork.frontend.intake import Intake
 from graftwork.frontend.nodes.leading import LeadingHost
 from graftwork.frontend.observers import Observers
+from graftwork.frontend.pairing import Pairing
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.pinning import Pinning
 from graftwork.frontend.processors import ProcessorMenu
@@ -63,7 +64,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         raise ConfigurationError("Give model_path: a checkpoint directory or a Hub id.")
     if conflicts := list(find_conflicts(setup)):
         raise ConfigurationError("\n".join(conflicts))
-    processors, pinning = ProcessorMenu(setup), Pinning(setup)
+    processors, pinning, pairing = ProcessorMenu(setup), Pinning(setup), Pairing(setup)
     preferred_params = parse_preferred(options.preferred_sampling_params)
     in_process = setup.get(ProcessOptions).in_process
     middleware_entries = setup.enabled("middleware", setup.get(HookOptions).middleware)
@@ -103,6 +104,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
             grammars=grammars,
             images=images,
             pinning=pinning,
+            pairing=pairing,
             has_priorities=setup.get(SchedulingOptions).enable_priority_scheduling,
             takes_adapters=setup.get(AdapterOptions).enabled,
             seeds=random.Random(_seed(model, host)),

@@ -22,6 +22,7 @@ from graftwork.ranks.messages import (
     Load,
     Order,
     Pages,
+    Parcel,
     Perform,
     Seat,
     Step,
@@ -80,6 +81,7 @@ class _Follower:
         self._runner = runner = device.runner
         self._steps = SharedSteps(mesh, runner)
         self._tier = device.tier
+        self._parcels = device.parcels
         self._handlers = handlers
         self._gate = gate
         self._adapters = FollowingAdapters(runner.adapters.backend) if runner.adapters else None
@@ -104,6 +106,8 @@ class _Follower:
                 self._everyone.verdicts(self._gate.refusal)
             case Transfer(orders) if self._tier:
                 self._channel.report(self._tier.mover.run(orders))
+            case Parcel(pages, inbound) if self._parcels:
+                self._parcels.follow(pages, inbound)
             case Load() if adapters:
                 _answer(self._channel, partial(adapters.load, order))
             case Seat() if adapters:

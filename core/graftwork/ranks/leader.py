@@ -14,6 +14,7 @@ from graftwork.ranks.calls import SharedCalls
 from graftwork.ranks.channel import RankFailure
 from graftwork.ranks.member import Member
 from graftwork.ranks.mesh import Mesh
+from graftwork.ranks.messages import Parcel
 from graftwork.ranks.partners import Partners
 from graftwork.ranks.steps import LeadingSteps
 from graftwork.ranks.tiers import LeadingMover
@@ -84,6 +85,8 @@ def _start(
         adapters.backend = LeadingAdapters(adapters.backend, mesh.channel)
     if device.tier:
         device.tier.mover = LeadingMover(device.tier, mesh.channel, steps)
+    if device.parcels:
+        device.parcels.tell_ranks = lambda pages, inbound: mesh.channel.send(Parcel(pages, inbound))
 
     def share_steps(scheduler: Scheduler, stages: Stages) -> None:
         steps.attach(scheduler, device.steps, stages)
@@ -95,8 +98,9 @@ def _start(
         if partners:
             control.may_finish = lambda: partners.all_at_rest
 
+    link = partners or link
     return build_loop(
-        setup, assembly, device, partners or link, watchdog, cleanup, share_steps, share_calls
+        setup, assembly, device, link, watchdog, cleanup, dp_rank, share_steps, share_calls
     )
 
 

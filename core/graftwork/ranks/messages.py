@@ -42,6 +42,13 @@ class Transfer(_Order):
     orders: Any
 
 
+class Parcel(_Order):
+    """Take part in copying these pages to or from the leader's transfer buffer."""
+
+    pages: list[int]
+    inbound: bool
+
+
 class Load(_Order):
     key: str
     """Unlike an adapter's name, it is never used again."""
@@ -59,4 +66,4 @@ class Unload(_Order):
     key: str
 
 
-Order = Step | Pages | Perform | Finish | CheckGate | Transfer | Load | Seat | Unload
+Order = Step | Pages | Perform | Finish | CheckGate | Transfer | Parcel | Load | Seat | Unload

@@ -7,6 +7,7 @@ from graftwork.registry.nodes import node_conflicts
 from graftwork.registry.settings import (
     AdapterOptions,
     DeterminismOptions,
+    DisaggregationOptions,
     ModelOptions,
     ProcessOptions,
     ReplicaOptions,
@@ -63,4 +64,9 @@ def _layout_conflicts(setup: Setup) -> Iterator[str]:
         yield (
             "Replicas that share experts take each step together, so DP attention can't be used "
             "with pp_size above 1. Give only one."
+        )
+    if setup.get(DisaggregationOptions).role and (layout.pp_size > 1 or layout.num_partners > 1):
+        yield (
+            "disaggregation_mode can't be used with pp_size, enable_dp_attention or attn_dp_size. "
+            "Use tp_size, ep_size and dp_size."
         )

@@ -27,6 +27,7 @@ KINDS = {
         Kind("cache", "graftwork_caches", "cache_backend", "prefix cache"),
         Kind("tier", "graftwork_cache_tiers", None, "cache tier"),
         Kind("storage", "graftwork_page_storages", None, "page storage"),
+        Kind("transfer", "graftwork_transfers", "disaggregation_transfer_backend", "KV transfer"),
         Kind("loader", "graftwork_loaders", "load_format", "loader"),
         Kind("model", "graftwork_models", "model_impl", "model"),
         Kind("quantization", "graftwork_quantizations", "quantization", "quantization"),

@@ -213,6 +213,39 @@ class ReplicaOptions:
 
 
 @dataclass(frozen=True)
+class DisaggregationOptions:
+    """Reading prompts on one server and generating on another."""
+
+    disaggregation_mode: Literal["null", "prefill", "decode"] = option(
+        "null", "The half of each request that this server does; null does both."
+    )
+    disaggregation_host: str | None = option(
+        None, "The one address that KV transfers listen on. Default: --host, or 127.0.0.1."
+    )
+    disaggregation_bootstrap_port: int = option(
+        8998,
+        "A prefill server's port for decode servers; each further replica takes the next.",
+        minimum=0,
+        maximum=65535,
+    )
+    disaggregation_timeout: float = option(
+        300.0,
+        "Seconds that a request may wait for its other half, and then for its KV.",
+        minimum=0.001,
+    )
+    disaggregation_buffer_mb: int | None = option(
+        None,
+        "MiB of host memory for KV on its way. Default: 4096, but no less than the longest "
+        "prompt needs, and no more than the KV pool has.",
+        minimum=1,
+    )
+
+    @property
+    def role(self) -> Literal["prefill", "decode"] | None:
+        return None if self.disaggregation_mode == "null" else self.disaggregation_mode
+
+
+@dataclass(frozen=True)
 class ProviderOptions:
     """Which provider serves each part. Unset or `auto` leaves the choice to the platform."""
 
@@ -228,6 +261,9 @@ class ProviderOptions:
     schedule_policy: str | None = option(None, "The order in which waiting requests start.")
     load_balance_method: str | None = option(None, "How a replica is chosen for each request.")
     rank_launcher: str | None = option(None, "What starts the ranks, if a replica has several.")
+    disaggregation_transfer_backend: str | None = option(
+        None, "What carries KV from a prefill server to a decode server."
+    )
     cache_backend: str | None = option(None, "The prefix cache.")
     load_format: str | None = option(None, "The checkpoint loader.")
     model_impl: str | None = option(None, "The model's implementation.")
@@ -368,6 +404,7 @@ CORE_OPTIONS: tuple[type, ...] = (
     MemoryOptions,
     SchedulingOptions,
     ReplicaOptions,
+    DisaggregationOptions,
     ProviderOptions,
     GrammarOptions,
     SpeculationOptions,

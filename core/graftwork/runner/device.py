@@ -17,6 +17,7 @@ from graftwork.registry.settings import (
 )
 from graftwork.runner.adapters import AdapterStage
 from graftwork.runner.assembly import Assembly
+from graftwork.runner.disaggregation import build_parcels, check_transferable
 from graftwork.runner.grammars.library import GrammarLibrary
 from graftwork.runner.limits import fit_to_model, scheduler_config, step_sizes
 from graftwork.runner.recurrence import RecurrentStates
@@ -70,6 +71,7 @@ class DeviceHalf:
         if self.speculation and part.leads:  # The leader drafts for all.
             self.steps = self.speculation.verifier(runner, sizes, router)
         tier = tier_entry(setup, runner, sizes, self.cache)
+        check_transferable(setup, runner, sizes)
         load_weights(model, loader, show_progress)
         if adapters := assembly.adapters(platform, model, sizes.max_tokens):
             cleanup.callback(adapters.close)
@@ -81,6 +83,7 @@ class DeviceHalf:
         self.tier = build_tier(setup, tier, runner, page_size, part) if tier else None
         if self.tier:
             cleanup.callback(self.tier.mover.close)
+        self.parcels = build_parcels(setup, runner)
 
     @property
     def pool_tokens(self) -> int:

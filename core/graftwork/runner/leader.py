@@ -18,6 +18,7 @@ from graftwork.registry.settings import (
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.control import Control, Handlers
 from graftwork.runner.device import DeviceHalf
+from graftwork.runner.disaggregation import attach_handover
 from graftwork.runner.grammars.library import GrammarLibrary
 from graftwork.runner.groups import TrainerGroups
 from graftwork.runner.loop import StepLoop
@@ -45,6 +46,7 @@ def build_loop(
     link: Link[FromLoop, ToLoop],
     watchdog: Watchdog,
     cleanup: ExitStack,
+    dp_rank: int,
     share_steps: Callable[[Scheduler, Stages], None] = lambda *_: None,
     share_calls: Callable[[Scheduler, Control], None] = lambda *_: None,
 ) -> StepLoop:
@@ -60,6 +62,11 @@ def build_loop(
     control = _build_control(setup, scheduler, device, stages, cleanup)
     if device.tier:
         cleanup.callback(Tiering(device.tier, scheduler, stages, control, runner.drafter).drain)
+    scheduler.prerequisites.append(device.grammars)
+    if device.parcels:
+        assembly.resolved |= attach_handover(
+            setup, runner, device.parcels, scheduler, stages, control, dp_rank, cleanup
+        )
     _attach_features(device, scheduler, control)
     share_calls(scheduler, control)
     can_overlap = Capability.OVERLAP in setup.platform.provider.capabilities
@@ -84,7 +91,6 @@ def build_loop(
 
 def _attach_features(device: DeviceHalf, scheduler: Scheduler, control: Control) -> None:
     runner, grammars = device.runner, device.grammars
-    scheduler.prerequisites.append(grammars)
     if runner.adapters:
         scheduler.serve_adapters(runner.adapters.backend)
         control.handlers |= runner.adapters.handlers

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 
 import torch
 
@@ -45,6 +46,7 @@ def build_platform(setup: Setup, dp_rank: int, rank: int = 0) -> Platform:
 
 
 def _start_alone(
+    dp_rank: int,
     setup: Setup,
     platform: Platform,
     link: Link[FromLoop, ToLoop],
@@ -53,7 +55,7 @@ def _start_alone(
 ) -> StepLoop:
     assembly = Assembly(setup)
     device = DeviceHalf(setup, assembly, platform, cleanup)
-    return build_loop(setup, assembly, device, link, watchdog, cleanup)
+    return build_loop(setup, assembly, device, link, watchdog, cleanup, dp_rank)
 
 
 def serve(
@@ -61,9 +63,10 @@ def serve(
     link: Link[FromLoop, ToLoop],
     dp_rank: int = 0,
     once_ready: Callable[[], None] = lambda: None,
-    start: Start = _start_alone,
+    start: Start | None = None,
 ) -> None:
     """Send `Ready` and run until `Stop`. Whatever goes wrong is sent as `Failed`."""
+    start = start or partial(_start_alone, dp_rank)
     timeout = setup.get(ProcessOptions).watchdog_timeout
     stuck = Failed(f"A step took longer than watchdog_timeout ({timeout:g} s).", False)
     try:

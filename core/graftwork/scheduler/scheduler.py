@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from graftwork.api import AdapterBackend, SchedulingPolicy
 from graftwork.scheduler.adapters import AdapterNames, AdapterSlots
@@ -18,6 +18,20 @@ from graftwork.scheduler.pages import PagePool
 from graftwork.scheduler.plan import Admission, Chunk, StepPlan, StepResult
 from graftwork.scheduler.request import Request
 from graftwork.transport.messages import Ending, Progress, RequestSpec
+
+_ABORTED = Ending("abort", "The request was aborted.")
+
+
+class _Handover(Protocol):
+    """The points at which `scheduler/handover.py` is told of a request."""
+
+    def admitted(self, request: Request) -> None: ...
+
+    def takes(self, request: Request) -> bool: ...
+
+    def ended(self, spec: RequestSpec, ending: Ending) -> None: ...
+
+    def state(self) -> dict[str, int]: ...
 
 
 @dataclass
@@ -48,6 +62,9 @@ class Scheduler:
         """A new request passes each in turn."""
         self.adapter_digests: dict[str, str] = {}
         """By the id of each request that has acquired an adapter."""
+        self.handover: _Handover | None = None
+        self._lent: set[Request] = set()
+        """Those that no longer run, and whose pages the handover is still reading."""
         self._drafting: Drafting | None = None
         self._micro_batches: MicroBatches | None = None
         self._steps: deque[_Step] = deque()
@@ -94,7 +111,7 @@ class Scheduler:
     def add(self, spec: RequestSpec) -> None:
         request = Request(spec, next(self._arrivals), self._config.priority_sign)
         if refusal := self.gate.refusal or self._admitter.refusal(bool(self.gate.stops)):
-            self._progress.append(request.report(Ending("overloaded", refusal)))
+            self._end(request, Ending("overloaded", refusal))
         else:
             self._admitter.prepare(request)
 
@@ -103,10 +120,10 @@ class Scheduler:
         for request, ending in self._admitter.take_prepared():
             self._end(request, ending)
 
-    def abort(self, request_id: str) -> None:
+    def abort(self, request_id: str, ending: Ending = _ABORTED) -> None:
         for requests in (self._running, self._admitter.waiting, self._admitter.held):
             if request := requests.get(request_id):
-                self._end(request, Ending("abort", "The request was aborted."))
+                self._end(request, ending)
 
     def abort_all(self) -> None:
         for request in [*self._running.values(), *self._admitter.queued]:
@@ -117,9 +134,14 @@ class Scheduler:
         for request in list(self._running.values()):
             self._retract(request)
 
+    def take_back(self, request: Request) -> None:
+        """The handover is done with the pages of a request that it took."""
+        self._lent.remove(request)
+        self._release(request)
+
     def forget_kv(self) -> None:
         """Empty the cache, and keep out of it what the running requests hold now."""
-        for request in self._running.values():
+        for request in (*self._running.values(), *self._lent):
             request.stale = True
         self._pool.clear_cache()
 
@@ -149,6 +171,7 @@ class Scheduler:
             **self._pool.state(),
             **(self._sliding.state() if self._sliding else {}),
             **(self._drafting.state() if self._drafting else {}),
+            **(self.handover.state() if self.handover else {}),
         }
 
     def plan(self) -> StepPlan | None:
@@ -212,7 +235,7 @@ class Scheduler:
             if chunk.samples:
                 sampled.append(request)
             elif not (request.ended or request.num_owed) and request.last_step == step.number:
-                self._end(request, Ending("length"))
+                self._finish_reading(request)
         for index, logprobs in result.logprobs.items():
             sampled[index].logprobs.append(logprobs)
         for index, ending in result.failures.items():
@@ -291,6 +314,8 @@ class Scheduler:
             self._pool.attach(request, prefix)
             if not request.num_retractions:
                 request.cached_tokens = request.num_computed
+            if self.handover:
+                self.handover.admitted(request)
             step.plan.admissions.append(_admission(request))
             self._grant_chunk(step, request)
 
@@ -339,11 +364,20 @@ class Scheduler:
         elif length >= request.next_report:
             self._progress.append(request.report())
 
+    def _finish_reading(self, request: Request) -> None:
+        if self.handover and self.handover.takes(request):
+            self._admitter.held[request.id] = self._running.pop(request.id)
+            self._lent.add(request)
+        else:
+            self._end(request, Ending("length"))
+
     def _end(self, request: Request, ending: Ending) -> None:
         """The one way out for every request."""
         request.ended = True
         self._progress.append(request.report(ending))
         (self._micro_batches or self._admitter).forget(request)
+        if self.handover:
+            self.handover.ended(request.spec, ending)
         if not self._running.pop(request.id, None):
             return
         for step in self._steps:

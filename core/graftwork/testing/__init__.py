@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from graftwork.testing.speculation import ProposerContract
     from graftwork.testing.text import DetokenizerContract, TokenizerContract
     from graftwork.testing.tiers import StorageContract, TierContract
+    from graftwork.testing.transfer import TransferContract
 
 __all__ = [
     "AdapterContract",
@@ -68,6 +69,7 @@ __all__ = [
     "TierContract",
     "TokenizerContract",
     "ToolParserContract",
+    "TransferContract",
 ]
 
 _MODULES = {
@@ -100,6 +102,7 @@ _MODULES = {
     "TierContract": "tiers",
     "TokenizerContract": "text",
     "ToolParserContract": "parsers",
+    "TransferContract": "transfer",
 }
 
 # Without this, a failed assertion inside a suite would not show its values.

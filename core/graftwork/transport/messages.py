@@ -93,6 +93,23 @@ class ImageSpec(Struct, frozen=True, kw_only=True):
     pixels: Frame
 
 
+class Ending(Struct, array_like=True):
+    reason: Literal["stop", "length", "abort", "error", "invalid", "overloaded"]
+    """With `stop`, the last token is the one that matched. The last three are raised."""
+    message: str = ""
+
+
+class Bootstrap(Struct, frozen=True, kw_only=True):
+    """With `bootstrap_room`, how a request's halves on two servers find each other."""
+
+    host: str
+    port: int
+    sample: int
+    """Tells apart the requests of a call that share a room."""
+    refusal: Ending | None = None
+    """The front end has refused the call, and this request only carries that to the other half."""
+
+
 class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A checked request: its ids are in range and it fits `Limits.max_request_tokens`."""
 
@@ -118,6 +135,7 @@ class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     dp_rank: int | None = None
     """The replica that the caller named."""
     bootstrap_room: int | None = None
+    bootstrap: Bootstrap | None = None
     family: str = ""
     """Equal for the samples of one prompt, if there are several of them and of replicas."""
 
@@ -159,12 +177,6 @@ class TokenLogprobs(Struct, array_like=True):
     """Logprob and id, best first."""
     chosen: list[float]
     """One for each of `LogprobSpec.token_ids`."""
-
-
-class Ending(Struct, array_like=True):
-    reason: Literal["stop", "length", "abort", "error", "invalid", "overloaded"]
-    """With `stop`, the last token is the one that matched. The last three are raised."""
-    message: str = ""
 
 
 def queue_is_full(limit: int) -> str:

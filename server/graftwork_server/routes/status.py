@@ -14,8 +14,6 @@ from graftwork_server.service import Service
 
 router = APIRouter()
 
-_ONE_RANK = {"disaggregation_mode": "null"}
-"""What routers look for, unless a plugin declares these options."""
 _SECRET_ENDINGS = ("_key", "_keys", "_password", "_secret", "_token")
 
 
@@ -23,7 +21,7 @@ _SECRET_ENDINGS = ("_key", "_keys", "_password", "_secret", "_token")
 @router.get("/get_server_info")
 async def server_info(request: Request) -> Response:
     service = Service.of(request)
-    info = _ONE_RANK | await service.engine.async_get_server_info() | asdict(service.options)
+    info = await service.engine.async_get_server_info() | asdict(service.options)
     return Json({name: "<hidden>" if _is_secret(name, v) else v for name, v in info.items()})
 
 

@@ -1,0 +1,169 @@
+"""Makes a step loop one half of a disaggregated pair."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from itertools import groupby
+from typing import Any, cast
+
+import psutil
+
+from graftwork.api import ConfigurationError, KVTransfer, TransferContext
+from graftwork.registry import Setup
+from graftwork.registry.settings import DisaggregationOptions, ReplicaOptions, RolloutOptions
+from graftwork.runner.control import Control, Later
+from graftwork.runner.parcels import Parcels
+from graftwork.runner.runner import Runner
+from graftwork.runner.sizing import Sizes
+from graftwork.runner.stages import Stages
+from graftwork.scheduler import Scheduler
+from graftwork.scheduler.handover import Handover, Receiving, Sending
+from graftwork.scheduler.plan import StepPlan
+from graftwork.transport.commands import Update
+
+logger = logging.getLogger("graftwork")
+
+_DEFAULT_BUFFER_BYTES = 4 << 30
+_MOST_OF_AVAILABLE = 0.9
+_NO_BEARING_ON_KV = ("dtype", "quantization_config", "torch_dtype", "transformers_version")
+"""A checkpoint's settings in which the two servers may differ."""
+
+
+def check_transferable(setup: Setup, runner: Runner, sizes: Sizes) -> None:
+    """Refuses a model whose prompts leave some state that the main pages don't hold."""
+    drafter = runner.drafter
+    refusals = {
+        "a model that embeds or classifies": runner.pooler,
+        "a model with recurrent layers": runner.model.recurrent,
+        "sliding layers that free their old pages. Add disable_hybrid_swa_memory": sizes.window,
+        "a draft head, which needs the prompt's hidden states. Set speculative_algorithm to "
+        "NGRAM or STANDALONE": drafter and drafter.head,
+    }
+    for what, applies in refusals.items():
+        if applies and setup.get(DisaggregationOptions).role:
+            raise ConfigurationError(f"disaggregation_mode can't be used with {what}.")
+
+
+def build_parcels(setup: Setup, runner: Runner) -> Parcels | None:
+    """On every rank, once the pools are allocated."""
+    if not setup.get(DisaggregationOptions).role:
+        return None
+    ranks = cast(Any, runner.model.context.ranks)
+    parcels = Parcels(runner.platform, runner.attention.kv, ranks)
+    if runner.drafter:
+        parcels.on_load = runner.drafter.forget
+    return parcels
+
+
+def attach_handover(
+    setup: Setup,
+    runner: Runner,
+    parcels: Parcels,
+    scheduler: Scheduler,
+    stages: Stages,
+    control: Control,
+    dp_rank: int,
+    cleanup: ExitStack,
+) -> dict[str, Any]:
+    """Gives the resolved options. Call it last but for adapters, so that no KV waits for others."""
+    options, entry = setup.get(DisaggregationOptions), setup.choose("transfer")
+    assert options.role
+    parcels.buffer = _allocate(options, runner, scheduler, parcels.page_bytes)
+    context = TransferContext(
+        role=options.role,
+        buffer=parcels.buffer,
+        host=options.disaggregation_host or "127.0.0.1",
+        port=options.disaggregation_bootstrap_port,
+        timeout=options.disaggregation_timeout,
+        dp_rank=dp_rank,
+        dp_size=setup.get(ReplicaOptions).dp_size,
+    )
+    transfer: KVTransfer = setup.build(entry, context)
+    cleanup.callback(transfer.close)
+    cleanup.callback(runner.platform.synchronize)  # No copy may outlive the buffer.
+    runner.platform.synchronize()  # Side work doesn't wait for the made-up steps of start-up.
+    handover = (Sending if options.role == "prefill" else Receiving)(
+        scheduler,
+        transfer,
+        parcels,
+        _terms(runner, parcels, scheduler.pool.page_size),
+        setup.get(RolloutOptions).weight_version,
+    )
+    scheduler.handover = handover
+    scheduler.prerequisites.append(handover)
+    stages.plan = partial(_plan, handover, stages.plan)
+    control.chores.append(lambda: handover.needs_polling)
+    for kind, handler in control.handlers.items():
+        if issubclass(kind, Update):
+            control.handlers[kind] = partial(_update, handover, handler)
+    return {
+        "disaggregation_transfer_backend": entry.name,
+        "disaggregation_host": context.host,
+        "disaggregation_bootstrap_port": context.port or transfer.port or 0,
+        "disaggregation_buffer_mb": -(-len(parcels.buffer) // 2**20),
+    }
+
+
+def _plan(handover: Handover, plan_step: Callable[[], StepPlan | None]) -> StepPlan | None:
+    handover.poll()
+    plan = plan_step()
+    handover.launch_copies()
+    return plan
+
+
+def _update(handover: Handover, handler: Callable[[Update], Later], command: Update) -> Later:
+    later = handler(command)
+
+    def finish() -> Any:
+        answer = later.finish()
+        handover.weights_changed(command.weight_version)
+        return answer
+
+    return Later(finish)
+
+
+def _allocate(
+    options: DisaggregationOptions, runner: Runner, scheduler: Scheduler, page_bytes: int
+) -> Any:
+    pool = scheduler.pool
+    longest = pool.pages_for(runner.model.context.context_length) * page_bytes
+    size = min(max(longest, _DEFAULT_BUFFER_BYTES), pool.num_pages * page_bytes)
+    size = (options.disaggregation_buffer_mb or 0) << 20 or size
+    too_much = ConfigurationError(
+        f"The buffer for KV transfers needs {size >> 20} MiB of host memory, which can't be had. "
+        "Set disaggregation_buffer_mb to less."
+    )
+    if size > psutil.virtual_memory().available * _MOST_OF_AVAILABLE:
+        raise too_much
+    try:
+        buffer = runner.platform.allocate_pinned(size)
+    except ConfigurationError as error:
+        raise too_much from error
+    tokens = size // page_bytes * pool.page_size
+    logger.info("The buffer for KV transfers holds %d tokens in %d MiB.", tokens, size >> 20)
+    return buffer
+
+
+def _terms(runner: Runner, parcels: Parcels, page_size: int) -> dict[str, str]:
+    """What both servers must have in common for one's pages to mean the same to the other."""
+    context = runner.model.context
+    runs = ((len(list(run)), *shape) for shape, run in groupby(parcels.shapes))
+    return {
+        "the architecture": context.config.architecture,
+        "dtype": str(context.dtype),
+        "kv_cache_dtype": str(runner.attention.kv[0].keys.dtype),
+        "page_size": str(page_size),
+        "context_length": str(context.context_length),  # Some rotary scalings follow it.
+        **{
+            f"the model's {name}": json.dumps(value, sort_keys=True, default=str)
+            for name, value in context.config.values.items()
+            if not (name.startswith("_") or name in _NO_BEARING_ON_KV)
+        },
+        "the KV's shape, which follows tp_size if that is above the KV heads": ", ".join(
+            f"{count} pools of {heads} heads of {size} bytes" for count, heads, size in runs
+        ),
+        "byte order": sys.byteorder,
+    }

@@ -1,0 +1,131 @@
+"""A prefill engine and a decode engine that are called as one."""
+
+import itertools
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+
+import pytest
+
+from tests.support.engines import wait_until
+from tests.support.parity import open_engine
+from tests.support.servers import read_events
+
+PREFILL = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
+DECODE = {"disaggregation_mode": "decode"}
+
+_TEXT = "Grafts take best in early spring, when the sap has begun to rise. " * 2
+_GREEDY = {"temperature": 0, "max_new_tokens": 8}
+_SAMPLED = {"temperature": 0.8, "seed": 3, "max_tokens": 8, "frequency_penalty": 1.0}
+_CHAT = {"model": "default", "messages": [{"role": "user", "content": _TEXT}], **_SAMPLED}
+_COMPLETION = {"model": "default", "prompt": _TEXT, **_SAMPLED}
+_SCORED = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
+REQUESTS = [
+    ("/generate", {"text": _TEXT, "sampling_params": _GREEDY}),
+    ("/generate", {"text": _TEXT[3:], "sampling_params": _GREEDY, **_SCORED}),
+    ("/generate", {"text": _TEXT[5:], "sampling_params": _GREEDY, **_SCORED, "stream": True}),
+    ("/generate", {"input_ids": [[7], list(range(40))], "sampling_params": _GREEDY}),
+    ("/v1/completions", _COMPLETION | {"prompt": [_TEXT, "A"], "n": 2}),
+    ("/v1/completions", _COMPLETION | {"prompt": [_TEXT[7:]], "echo": True, "logprobs": 1}),
+    ("/v1/completions", _COMPLETION | {"stream": True}),
+    ("/v1/chat/completions", _CHAT | {"n": 3, "logprobs": True}),
+    ("/v1/chat/completions", _CHAT | {"regex": "[a-f]{6}", "stream": True}),
+]
+
+
+class Pair:
+    """It does what a router does. `threads` run the calls that a test doesn't wait for."""
+
+    def __init__(self, prefill, decode, threads):
+        self.prefill, self.decode, self.threads = prefill, decode, threads
+        self.port = prefill.get_server_info()["disaggregation_bootstrap_port"]
+        self._rooms = itertools.count(1000)
+
+    def meeting(self):
+        room = next(self._rooms)
+        return {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.port, "bootstrap_room": room}
+
+    def start(self, *arguments, **keywords):
+        """The futures of both halves."""
+        keywords = self.meeting() | keywords
+        engines = self.prefill, self.decode
+        return [self.threads.submit(e.generate, *arguments, **keywords) for e in engines]
+
+    def generate(self, *arguments, **keywords):
+        prefill, decode = self.start(*arguments, **keywords)
+        self.last_prefill = prefill.result()
+        return decode.result()
+
+    def assert_at_rest(self):
+        for engine in (self.prefill, self.decode):
+            wait_for_rest(engine)
+
+
+def states(engine):
+    return engine.get_server_info()["internal_states"]
+
+
+def total(engine, name):
+    return sum(state[name] for state in states(engine))
+
+
+def wait_for_rest(engine):
+    """Nothing is left open, and every page is accounted for."""
+    names = ("num_running_reqs", "num_waiting_reqs", "num_used_pages", "num_open_transfers")
+    wait_until(lambda: not any(state[name] for state in states(engine) for name in names))
+    for state in states(engine):
+        assert state["num_free_pages"] + state["num_cached_pages"] == state["num_pages"]
+
+
+@contextmanager
+def open_pair(path, platform="cpu", prefill=(), decode=(), **options):
+    """Float32 engines on threads, unless the options say otherwise. Both must end at rest."""
+    with ExitStack() as cleanup:
+        threads = cleanup.enter_context(ThreadPoolExecutor(64))
+        halves = options | PREFILL | dict(prefill), options | DECODE | dict(decode)
+        engines = [cleanup.enter_context(open_engine(path, platform, **o))[0] for o in halves]
+        yield (pair := Pair(*engines, threads))
+        pair.assert_at_rest()
+
+
+def consecutive_free_ports(count):
+    """The first of them."""
+    while True:
+        with ExitStack() as cleanup, suppress(OSError, OverflowError):
+            first = cleanup.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for port in range(first + 1, first + count):
+                cleanup.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
+def assert_same_answers(front, alone, requests):
+    """Two HTTP clients get the same tokens, text, endings and logprobs."""
+    for path, body in requests:
+        found, expected = (_answer(client, path, body) for client in (front, alone))
+        assert found == pytest.approx(expected, abs=1e-3), (path, body)
+
+
+def _answer(client, path, body):
+    """As a flat list. Chunks may merge, so a stream counts by what it adds up to."""
+    response = client.post(path, json=body)
+    assert response.status_code == 200, response.text
+    if not body.get("stream"):
+        return list(_leaves(response.json()))
+    events = read_events(response.text)
+    if path == "/generate":
+        return list(_leaves(events[-1]))
+    choices = [event["choices"][0] for event in events]
+    text = "".join(c.get("text") or c.get("delta", {}).get("content") or "" for c in choices)
+    assert text
+    return [text, choices[-1]["finish_reason"]]
+
+
+def _leaves(value):
+    if isinstance(value, dict):
+        for key in sorted(value.keys() - {"id", "created", "e2e_latency", "cached_tokens"}):
+            yield from (key, *_leaves(value[key]))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
