@@ -5,7 +5,6 @@ The real platforms run on it unchanged. It notes their calls, so that those can 
 
 import ctypes
 import functools
-import sys
 from collections import deque
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 
 from graftwork.api import hookimpl
+from graftwork_hardware_accelerator import platform
 from tests.hardware import simulated_ascend
 from tests.support.launch_queue import Capture, LaunchQueue, immediately
 
@@ -222,8 +222,8 @@ def install(monkeypatch):
         "habana_frameworks.torch.hpu": stand_in.cuda,
         "habana_frameworks.torch.utils.internal": SimpleNamespace(is_lazy=lambda: device.lazy),
     }
-    for name, module in vendors_modules.items():
-        monkeypatch.setitem(sys.modules, name, module)
+    # Not in `sys.modules`, where other libraries would find them.
+    monkeypatch.setattr(platform, "import_module", vendors_modules.__getitem__)
     return device
 
 

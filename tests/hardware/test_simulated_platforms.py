@@ -1,6 +1,5 @@
 """The vendors' platforms, and the code that they share, over a simulated device."""
 
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -117,8 +116,11 @@ def test_an_hpu_refuses_lazy_mode_and_a_second_process(device):
 
 
 def test_a_vendors_package_that_fails_to_import_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch_npu", None)
-    with pytest.raises(ConfigurationError, match="torch_npu can't be imported"):
+    def fail(name):
+        raise OSError("libhccl.so: cannot open shared object file")
+
+    monkeypatch.setattr("graftwork_hardware_accelerator.platform.import_module", fail)
+    with pytest.raises(ConfigurationError, match="torch_npu can't be imported: libhccl"):
         build("npu")
 
 

@@ -73,6 +73,7 @@ def run_packed():
         weight = packed(packing, HIDDEN, 3072)
         for tokens in (1, 9, 200, 4000):
             kernels.packed_linear(empty(tokens, 3072), weight, None, empty(tokens, HIDDEN))
+    run_blocks(deterministic=False, token_counts=(1, 100), packing=PACKINGS["int4"][0])
     e2m1 = PACKINGS["e2m1"][0]
     run_experts(Experts(gate_up=packed(e2m1, 128, 1536, 2048), down=packed(e2m1, 128, 2048, 768)))
 
@@ -96,7 +97,7 @@ def run_recurrent():
         kernels.linear(empty(tokens, 2048), empty(1, 2048), None)  # A shared expert's gate.
 
 
-def run_blocks(deterministic, token_counts=(1, 9, 100, 4000), kv_dtype=DTYPE):
+def run_blocks(deterministic, token_counts=(1, 9, 100, 4000), kv_dtype=DTYPE, packing=None):
     kernels = build(
         "kernels", api.KernelContext(platform=PLATFORM, dtype=DTYPE, deterministic=deterministic)
     )
@@ -116,6 +117,8 @@ def run_blocks(deterministic, token_counts=(1, 9, 100, 4000), kv_dtype=DTYPE):
     gate_up = layers.Linear(context, HIDDEN, {"gate_up": 2 * INNER})
     gated = layers.GatedProjection(context, norm=norm, gate_up=gate_up, activation="silu")
     down = layers.ResidualProjection(context, layers.Linear(context, INNER, {"down": HIDDEN}))
+    for linear in (qkv, gate_up, down.linear) if packing else ():
+        linear._parts = [packed(packing, *linear.weight.shape)]
     for tokens in token_counts:
         hidden, integers = empty(tokens, HIDDEN), empty(tokens, dtype=torch.int32)
         batch = api.Batch(

@@ -47,7 +47,7 @@ def run_suites(kind: str, provider: str, attributes: Mapping[str, Any]) -> Outco
     settings.touch()
     environment = {name: text for name, text in os.environ.items() if not name.startswith("PYTEST")}
     environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", PLAN_VARIABLE: json.dumps(plan)}
-    command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--noconftest", "-c", settings]
+    command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--noconftest", f"-c{settings}"]
     command += [f"--junitxml={results}", f"--basetemp={folder / 'files'}"]
     command += ["--pyargs", f"{__package__}.suites"]
     with log.open("w") as output:
