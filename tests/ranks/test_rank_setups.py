@@ -14,6 +14,16 @@ from tests.support.ranks import descendants, followers, have_ended, open_ranks, 
 from tests.support.reference import Reference
 from tests.support.small_budget import BUDGET
 from tests.support.speculation import PINNED
+from tests.support.tiers import (
+    ask,
+    close_to,
+    evict_all,
+    flush,
+    prompt,
+    settle,
+    stored_in,
+    tiered_engine,
+)
 
 
 def quantized(folder, name, model):
@@ -92,10 +102,10 @@ def test_a_replica_that_loses_a_rank_leaves_the_other_serving(tiny_llama):
 @pytest.mark.full
 def test_embeddings_equal_those_of_one_rank(tiny_llama):
     vectors = []
-    for layout in ({}, {"tp_size": 2, "in_process": False}):
+    for layout in ({}, *({size: 2, "in_process": False} for size in ("tp_size", "pp_size"))):
         with small_engine(tiny_llama, is_embedding=True, dtype="float32", **layout) as engine:
             vectors.append(engine.encode("Two ranks")["embedding"])
-    assert vectors[1] == pytest.approx(vectors[0], abs=1e-4)
+    assert vectors[1:] == [pytest.approx(vectors[0], abs=1e-4)] * 2
 
 
 @pytest.mark.full
@@ -118,3 +128,37 @@ def test_a_refusal_on_another_rank_is_reported(tiny_llama, tmp_path):
     refusal = pytest.raises(ConfigurationError, match=r"lora_paths.*not finite")
     with refusal, open_ranks(tiny_llama, lora_paths={"broken": str(path)}):
         pass
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "model", "layout"),
+    [
+        ("awq", "qwen3_moe", {"ep_size": 2}),
+        ("mxfp4", "gpt_oss", {"ep_size": 2}),
+        ("fp8-blocks", "qwen2", {"tp_size": 1, "pp_size": 2}),
+    ],
+)
+def test_a_quantized_checkpoint_in_other_layouts(tmp_path, name, model, layout):
+    packed, unpacked = quantized(tmp_path, name, model)
+    with open_ranks(packed, **layout) as engine:
+        assert_serves_packed(engine, unpacked)
+
+
+@pytest.mark.full
+def test_a_prefix_returns_to_every_rank_from_the_host_and_from_storage(tiny_llama, tmp_path):
+    options = {"tp_size": 2, "in_process": False} | stored_in("file", path=str(tmp_path))
+    with tiered_engine(tiny_llama, **options) as engine:
+        expected, _ = ask(engine, prompt(0))
+        settle(engine)
+        files = sorted(tmp_path.glob("*/*.kv"))
+        evict_all(engine)
+        assert ask(engine, prompt(0)) == (close_to(expected), (0, 48, 0))
+        flush(engine)
+        assert ask(engine, prompt(0)) == (close_to(expected), (0, 0, 48))
+        flush(engine)
+        for file in files[:3]:  # Each is one rank's part of a page, so at most two are the 13th.
+            file.write_bytes(b"damaged")
+        logprobs, found = ask(engine, prompt(0))
+    assert logprobs == close_to(expected)
+    assert found[2] < 48

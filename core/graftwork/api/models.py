@@ -62,6 +62,8 @@ class ModelContext(Context):
     expert_group: ExpertGroup | None = None
     stage: Stage = field(default_factory=Stage)
     """Only a model with `STAGES` is asked to be one of several."""
+    lends_vocabulary: bool = False
+    """A `DraftHead` may borrow the embedding and the head, so both are held whole, in any stage."""
     least: Callable[[Sequence[int]], list[int]] = list
     """The smallest that any process with a part of the model gives for each. Never in a step."""
     takes_images: bool = True
@@ -176,7 +178,7 @@ class Model(ABC):
     hidden_size: int
     """The width of what `forward` returns. A model with `POOLING` or `STAGES` sets it."""
     num_tappable = 0
-    """How many layers it shows to `Batch.tap`."""
+    """How many layers it shows to `Batch.tap`, in all its stages."""
     image_encoder: ImageEncoder | None = None
     """Set by a model that takes images. A `MediaProcessor` must handle its architecture."""
 

@@ -46,6 +46,8 @@ class Capability(StrEnum):
     """Models: gives its layers the shares from `split` and `split_heads`."""
     STAGES = "stages"
     """Models: builds only the layers from `split_layers`, and sets `hidden_size`."""
+    DRAFT_HEAD = "draft_head"
+    """Proposer: loads a `DraftHead`, for which the leader of several ranks has to prepare."""
     PRIORITIES = "priorities"
     """Policy: offers requests of a higher `rank` first."""
     BOOTSTRAP_ROOMS = "bootstrap_rooms"

@@ -1,6 +1,7 @@
 """Single layers, each one op on its own weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Literal
 
@@ -163,26 +164,41 @@ class LayerNorm:
         return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
-def _own_vocabulary(context: ModelContext) -> Share:
-    return split(context, context.config.vocab_size, "vocab_size")
-
-
-def _vocabulary_matrix(context: ModelContext, prefix: str, size: int) -> Weight:
-    shape = context.config.vocab_size, size
-    matrix = Matrix(name=f"{prefix}.weight", shape=shape, role="vocabulary")
-    [weight] = stack_rows(context, [Cut(matrix, _own_vocabulary(context), Share.of(size))])
-    return weight
-
-
-class Embedding:
+class VocabularyLayer:
     """A rank holds its `share` of the rows. The result, which a `delta` sees, is whole."""
 
     delta: Delta | None = None
+    weight: Weight
+    _held: Weight
+    """More than `weight` on a rank that lends it to a draft head."""
 
+    def __init__(self, context: ModelContext, prefix: str) -> None:
+        self.prefix, self._ranks = prefix, context.ranks
+        self.share = split(context, context.config.vocab_size, "vocab_size")
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """With `lends_vocabulary`: meanwhile it works without the other ranks."""
+        usual = self.weight, self._ranks
+        self.weight, self._ranks = self._held, None
+        try:
+            yield
+        finally:
+            self.weight, self._ranks = usual
+
+    def _allocate(self, context: ModelContext, size: int) -> None:
+        shape, [own] = (self.share.whole, size), self.share.runs
+        matrix = Matrix(name=f"{self.prefix}.weight", shape=shape, role="vocabulary")
+        rows = Share.of(self.share.whole) if context.lends_vocabulary else self.share
+        [self._held] = stack_rows(context, [Cut(matrix, rows, Share.of(size))])
+        self.weight = self._held if rows == self.share else self._held[own.start : own.stop]
+
+
+class Embedding(VocabularyLayer):
     def __init__(self, context: ModelContext, prefix: str, size: int) -> None:
-        self.prefix, self._dtype = prefix, context.dtype
-        self.share, self._ranks = _own_vocabulary(context), context.ranks
-        self.weight = _vocabulary_matrix(context, prefix, size)
+        super().__init__(context, prefix)
+        self._dtype = context.dtype
+        self._allocate(context, size)
         context.adaptable.append(self)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
@@ -207,24 +223,23 @@ class Embedding:
         return rows.unpack().to(self._dtype)
 
 
-class LogitsHead:
+class LogitsHead(VocabularyLayer):
     """Hidden states to logits, through its own weights or those of the embedding `tied_to`."""
-
-    delta: Delta | None = None
 
     def __init__(
         self, context: ModelContext, prefix: str, size: int, *, tied_to: Embedding | None = None
     ) -> None:
+        super().__init__(context, prefix)
         self._kernels = context.kernels
-        self.prefix = prefix
-        self.share, self._ranks = _own_vocabulary(context), context.ranks
         self._widths = [s.size for s in splits(context, context.config.vocab_size, "vocab_size")]
-        self.weight: Weight
         if context.is_embedding:  # It is never called, and the checkpoint may lack its weights.
             self.weight = torch.empty(0, size, dtype=context.dtype, device=context.device)
+            return
+        if tied_to:
+            self.weight, self._held = tied_to.weight, tied_to._held
         else:
-            self.weight = tied_to.weight if tied_to else _vocabulary_matrix(context, prefix, size)
-            context.adaptable.append(self)
+            self._allocate(context, size)
+        context.adaptable.append(self)
 
     def __call__(self, hidden: Tensor, out: Tensor) -> None:
         if self._ranks:

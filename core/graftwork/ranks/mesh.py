@@ -109,7 +109,7 @@ class Mesh:
             if sender == count - 1 and self._offset:
                 continue
             pair = self._group(rendezvous, int(sender != own), 2, f"wire {sender} {self._offset}")
-            wire = Wire(pair, self._where, depth=count)
+            wire = Wire(pair, self._where, depth=2 * count)  # A step sends up to two tensors.
             if sender == own:
                 self.outlet = wire
             else:

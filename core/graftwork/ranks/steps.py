@@ -43,14 +43,18 @@ class SharedSteps:
 
     def _launch_tokens(self, plan: StepPlan) -> LaunchedStep:
         mesh, runner = self._mesh, self._runner
-        tokens, carried = runner.inputs.unseen_tokens, runner.carried
-        if mesh.inlet:
-            mesh.inlet.receive(tokens if carried is None else carried[: plan.num_tokens])
+        taps = [runner.taps.buffer] if runner.taps else []
+        if mesh.inlet and runner.carried is not None:
+            for buffer in (runner.carried, *taps):
+                mesh.inlet.receive(buffer[: plan.num_tokens])
+        elif mesh.inlet:
+            mesh.inlet.receive(runner.inputs.unseen_tokens)
         if mesh.ranks and mesh.stage.is_first:
-            mesh.ranks.broadcast(tokens)
+            mesh.ranks.broadcast(runner.inputs.unseen_tokens)
         step = runner.launch(plan)
         if mesh.outlet and isinstance(runner, EarlyRunner):
-            mesh.outlet.send(runner.result[: plan.num_tokens])
+            for buffer in (runner.result, *taps):
+                mesh.outlet.send(buffer[: plan.num_tokens])
         return step
 
     def _launch_empty(self, plan: StepPlan) -> LaunchedStep:

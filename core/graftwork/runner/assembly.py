@@ -130,6 +130,7 @@ class Assembly:
             ranks=self.part.ranks,
             expert_group=self.part.expert_group,
             stage=self.part.stage,
+            lends_vocabulary=self.part.leads and self._has_draft_head(),
             least=self.part.least,
             is_embedding=pooling is not None,
             takes_images=self._model.enable_multimodal is not False
@@ -147,6 +148,10 @@ class Assembly:
             require_packed(chosen, context)
         bidirectional = Capability.BIDIRECTIONAL in entry.provider.capabilities
         return PoolingModel(model, pooling, bidirectional=bidirectional) if pooling else model
+
+    def _has_draft_head(self) -> bool:
+        proposer = self._setup.named("proposer")
+        return proposer is not None and Capability.DRAFT_HEAD in proposer.provider.capabilities
 
     def _is_embedding(self, entry: Entry, config: ModelConfig) -> bool:
         capabilities = entry.provider.capabilities

@@ -29,6 +29,7 @@ from graftwork.runner.sizing import (
     recurrent_rows,
 )
 from graftwork.runner.speculation.setup import Speculation
+from graftwork.runner.speculation.taps import Taps
 from graftwork.runner.speculation.verifier import Verifier
 from graftwork.runner.tiering import build_tier, tier_entry
 from graftwork.runner.warmup import Warmup
@@ -70,6 +71,8 @@ class DeviceHalf:
         self.steps: Runner | Verifier = runner
         if self.speculation and part.leads:  # The leader drafts for all.
             self.steps = self.speculation.verifier(runner, sizes, router)
+        tapped = head.tapped_layers if (head := runner.drafter and runner.drafter.head) else ()
+        runner.taps = Taps.if_needed(part, model, tapped, sizes.max_tokens)
         tier = tier_entry(setup, runner, sizes, self.cache)
         check_transferable(setup, runner, sizes)
         load_weights(model, loader, show_progress)

@@ -20,6 +20,7 @@ from graftwork.runner.rows import RowTables
 from graftwork.runner.sampling import Draw, SamplingStage
 from graftwork.runner.sizing import MAIN
 from graftwork.runner.speculation.drafter import Drafter
+from graftwork.runner.speculation.taps import Taps
 from graftwork.scheduler.plan import StepPlan, StepResult
 
 
@@ -56,6 +57,7 @@ class Runner:
     adapters: AdapterStage | None = None
     carried: Tensor | None = None
     """Where the stage before this one puts its result, if there is one."""
+    taps: Taps | None = None
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         num_tokens = plan.num_tokens
@@ -117,10 +119,12 @@ class Runner:
             images=images,
             coordinates=coordinates,
             recur=self.states.recur if self.states else None,
+            tap=self.taps.keep if self.taps else None,
             carried=None if self.carried is None else self.carried[:size],
         )
         if self.drafter:
-            return self.drafter.run_target(self.model, batch, slots[MAIN])
+            earlier = self.taps.read(size) if self.taps else {}
+            return self.drafter.run_target(self.model, batch, slots[MAIN], earlier)
         return self.model.forward(batch)
 
     def _decode(self, size: int) -> Tensor:

@@ -6,6 +6,7 @@ the prefix cache too.
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -24,6 +25,7 @@ from graftwork.api import (
     Sampler,
     SamplingBatch,
 )
+from graftwork.layers.parts import VocabularyLayer
 from graftwork.runner.attention import AttentionRouter
 from graftwork.runner.replay import Replayer, bucket
 from graftwork.runner.rows import RowTables
@@ -71,6 +73,9 @@ class Drafter(Proposer):
         self.head = model if isinstance(model, DraftHead) else None
         self.lookahead = int(self.head is not None)
         """How many tokens past a position its KV depends on."""
+        target = context.target.context
+        borrowed = target.adaptable if self.head and target.ranks else ()
+        self._borrowed = [layer for layer in borrowed if isinstance(layer, VocabularyLayer)]
         self._attention = attention
         attention.finds_prefixes = False  # Its queries move back after a rejection.
         self._shared = shared
@@ -106,11 +111,15 @@ class Drafter(Proposer):
         slots = (num_pages + 1) * self._sizes.page_size
         self._features = torch.empty(slots, width, dtype=context.dtype, device=context.device)
 
-    def run_target(self, target: Model, batch: Batch, slots: Tensor) -> Tensor:
-        """The target's forward pass, which leaves a head's features in the main `slots`."""
+    def run_target(
+        self, target: Model, batch: Batch, slots: Tensor, tapped: dict[int, Tensor]
+    ) -> Tensor:
+        """The target's forward pass, which leaves a head's features in the main `slots`.
+
+        `tapped` has the inputs of the layers of earlier stages, and gains the others.
+        """
         if not (head := self.head):
             return target.forward(batch)
-        tapped: dict[int, Tensor] = {}
 
         def tap(layer: int, hidden: Tensor) -> None:
             if layer in head.tapped_layers:
@@ -137,8 +146,9 @@ class Drafter(Proposer):
 
     def rehearse(self) -> None:
         """Compile and record the smaller passes, while row 0 holds only the padding page."""
-        for size in reversed([size for size in self._recorded_sizes if size <= 16]):
-            self._decode(np.zeros((len(_FIELDS), size), np.int32))
+        with self._alone():
+            for size in reversed([size for size in self._recorded_sizes if size <= 16]):
+                self._decode(np.zeros((len(_FIELDS), size), np.int32))
 
     def propose(self, requests: Sequence[DraftRequest]) -> Drafts:
         longest = self.model.context.context_length
@@ -150,14 +160,23 @@ class Drafter(Proposer):
             )
             for request in requests
         ]
-        self._catch_up([chain for chain in chains if chain.length])
-        total = 0
-        for chain in chains:
-            chain.offset, total = total, total + chain.length
-        for depth in range(max(chain.length for chain in chains)):
-            going = [chain for chain in chains if chain.length > depth]
-            self._decode(self._later_queries(going, depth) if depth else self._first_queries(going))
+        with self._alone():
+            self._catch_up([chain for chain in chains if chain.length])
+            total = 0
+            for chain in chains:
+                chain.offset, total = total, total + chain.length
+            for depth in range(max(chain.length for chain in chains)):
+                going = [chain for chain in chains if chain.length > depth]
+                queries = self._later_queries(going, depth) if depth else self._first_queries(going)
+                self._decode(queries)
         return Drafts(counts=[chain.length for chain in chains], token_ids=self._buffer[:total])
+
+    def _alone(self) -> ExitStack:
+        """Other ranks take no part in drafting, not even in the layers that a head borrows."""
+        stack = ExitStack()
+        for layer in self._borrowed:
+            stack.enter_context(layer.alone())
+        return stack
 
     def _catch_up(self, chains: Sequence[_Chain]) -> None:
         """Read what is too long for a decode pass. A chain that stays behind drafts nothing."""

@@ -137,10 +137,11 @@ class Speculation:
 
 def _load(setup: Setup, platform: Platform, checkpoint: DraftCheckpoint, target: Model) -> Model:
     theirs = target.context
-    if checkpoint.head and (theirs.ranks or theirs.stage.count > 1):
+    is_divided = theirs.ranks or theirs.stage.count > 1
+    if checkpoint.head and is_divided and not theirs.lends_vocabulary:
         raise ConfigurationError(
             f"The draft head {checkpoint.path} borrows the target's layers, which ranks divide. "
-            "Use a whole draft model, or a speculative_algorithm that needs none."
+            "Its proposer must declare Capability.DRAFT_HEAD."
         )
     own = _TARGET_ONLY | {"model_path": checkpoint.path, "revision": checkpoint.revision}
     own |= {"dtype": str(theirs.dtype).removeprefix("torch."), "enable_multimodal": False}

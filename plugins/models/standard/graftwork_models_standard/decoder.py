@@ -72,14 +72,14 @@ class Decoder(Model, Generic[Config]):
         self.extras = extras
         self.hidden_size = config.hidden_size
         stage, is_tied = context.stage, config.tie_word_embeddings
-        if stage.is_first or (stage.is_last and is_tied):
+        if stage.is_first or (stage.is_last and is_tied) or context.lends_vocabulary:
             self.embedding = Embedding(context, "model.embed_tokens", config.hidden_size)
         else:
             context.elsewhere.add("model.embed_tokens")
         own = split_layers(context, "model.layers", config.num_hidden_layers)
         layers = ((index, f"model.layers.{index}") for index in own)
         self.layers = [(self.attention(*layer), self.feed_forward(*layer)) for layer in layers]
-        self.num_tappable = len(self.layers)
+        self._first_layer, self.num_tappable = own.start, config.num_hidden_layers
         if stage.is_last:
             self.norm = self.rms_norm("model.norm", config.hidden_size)
             tied_to = self.embedding if is_tied else None
@@ -105,7 +105,7 @@ class Decoder(Model, Generic[Config]):
         hidden = self.embed(batch.token_ids) if batch.carried is None else batch.carried
         if batch.images:
             hidden = batch.images.over(hidden)
-        for index, (attention, feed_forward) in enumerate(self.layers):
+        for index, (attention, feed_forward) in enumerate(self.layers, self._first_layer):
             if batch.tap:
                 batch.tap(index, hidden)
             hidden = feed_forward(attention(hidden, batch))

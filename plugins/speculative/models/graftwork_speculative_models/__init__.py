@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from graftwork.api import Provider, hookimpl, option
+from graftwork.api import Capability, Provider, hookimpl, option
 
 
 @dataclass(frozen=True)
@@ -31,4 +31,5 @@ def _provider(name: str, summary: str, *also: str) -> Provider:
         summary=summary,
         aliases=(*also, *(spelling.lower() for spelling in (name, *also))),
         options=DraftModelOptions,
+        capabilities={Capability.DRAFT_HEAD} if name.startswith("EAGLE") else (),
     )
