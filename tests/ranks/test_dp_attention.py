@@ -1,9 +1,13 @@
 """Two replicas of one rank each, which hold half the experts. The last test kills one."""
 
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from graftwork.api import EngineError, RequestError
 from tests.support.adapters import Tuned, check_mixed
@@ -12,6 +16,7 @@ from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, 
 from tests.support.parity import branching_prompts, check_greedy
 from tests.support.ranks import descendants, have_ended
 from tests.support.reference import Reference
+from tests.support.tiers import free_port
 from tests.support.variants import FAMILIES
 
 
@@ -72,6 +77,12 @@ def test_idle_replicas_sleep(started):
     assert seconds() - before < 0.05
 
 
+def test_ranks_listen_on_loopback_alone(started):
+    assert {one.laddr.ip for process in started[1] for one in process.net_connections()} == {
+        "127.0.0.1"
+    }
+
+
 def test_adapters(engine, reference, tmp_path):
     tuned = Tuned(reference, tmp_path, r=4, target_modules=["q_proj", "o_proj"])
     assert engine.load_lora_adapter("tuned", tuned.path).success
@@ -102,6 +113,26 @@ def test_experts_change_only_once_no_replica_uses_them(engine, reference, tmp_pa
         assert update.result()[0]
     reference.assert_matches(PROMPT, result)
     check_greedy(engine, Reference(other), [PROMPT] * 2, 3)
+
+
+@pytest.mark.full
+def test_a_trainer_broadcasts_while_a_replica_is_busy(engine, variant, reference):
+    file, port = Path(variant("qwen3_moe"), "model.safetensors"), free_port()
+    names, tensors = zip(*sorted(load_file(file).items()), strict=True)
+    script = Path(__file__).parents[1] / "support/trainer.py"
+    command = [sys.executable, "-P", script, str(port), "gloo", "3"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as trainer:
+        try:
+            assert engine.init_weights_update_group("127.0.0.1", port, 1, 3, backend="gloo")[0]
+            print(file, file=trainer.stdin, flush=True)
+            stream = engine.generate(None, GREEDY | {"max_new_tokens": 60}, PROMPT, stream=True)
+            next(stream)
+            described = [t.dtype for t in tensors], [t.shape for t in tensors]
+            assert engine.update_weights_from_distributed(names, *described)[0]
+            assert engine.destroy_weights_update_group()[0]
+        finally:
+            trainer.kill()
+    check_greedy(engine, reference, [PROMPT] * 2, 3)
 
 
 def test_killing_one_replica_ends_its_partner_and_leaves_no_process(started):

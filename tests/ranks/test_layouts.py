@@ -1,14 +1,17 @@
 """Stages, experts and DP attention, alone and together, against transformers in float32."""
 
+import time
+from itertools import product
+
 import pytest
 
 from graftwork import Engine
-from graftwork.api import ConfigurationError
-from tests.support import deferred_ranks
+from graftwork.api import ConfigurationError, EngineError
+from tests.support import deferred_ranks, timed_stages
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import GREEDY, PROMPT, state, wait_until
+from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, state, wait_until
 from tests.support.parity import branching_prompts, check_greedy
-from tests.support.ranks import descendants, have_ended, open_ranks
+from tests.support.ranks import descendants, followers, have_ended, open_ranks
 from tests.support.reference import Reference
 from tests.support.speculation import PINNED
 
@@ -16,10 +19,9 @@ A2A = {"moe_a2a_backend": "all_to_all"}
 TWO_STAGES = {"tp_size": 1, "pp_size": 2}
 
 
-def case(name, layout, *more, quick=False):
+def case(name, layout, *more):
     words = [name, *(f"{key}={value}" for key, value in layout.items())]
-    marks = () if quick else pytest.mark.full
-    return pytest.param(name, layout, *more, marks=marks, id="-".join(words))
+    return pytest.param(name, layout, *more, marks=pytest.mark.full, id="-".join(words))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +42,6 @@ def case(name, layout, *more, quick=False):
         case("mixtral", {"tp_size": 3, "deepep_mode": "low_latency"} | A2A, 0.5),
         case("gpt_oss", {"tp_size": 3, "attn_dp_size": 3}, 0.75),
         case("deepseek_v3", {"tp_size": 4, "attn_dp_size": 2} | A2A, 0.55),
-        case("mixtral", {"tp_size": 2, "attn_dp_size": 2, "dp_size": 2, "ep_size": 2}, 0.8),
         case("llama", {"tp_size": 2, "attn_dp_size": 2}, 1.01),
     ],
 )
@@ -60,6 +61,51 @@ def test_layers_that_do_not_divide_in_a_pool_that_forces_retractions(tmp_path):
     with open_ranks(path, tp_size=1, pp_size=3, chunked_prefill_size=8, **tight) as engine:
         check_greedy(engine, Reference(path), [[i, 5, 6, 7, 8] for i in range(6)], 40)
         assert state(engine)["num_retractions"]
+
+
+@pytest.mark.full
+def test_three_stages_work_at_the_same_time(tmp_path, monkeypatch):
+    path = write_checkpoint(tmp_path / "model", "llama", False, num_hidden_layers=3)
+    monkeypatch.setenv(timed_stages.FOLDER_VARIABLE, str(tmp_path))
+    timed = {"plugins": [timed_stages.__name__], "model_impl": "timed"}
+    with open_ranks(path, tp_size=1, pp_size=3, **timed) as engine:
+        engine.generate(None, GREEDY | {"max_new_tokens": 12}, [[5], [6], [7]])
+    first, middle, last = (timed_stages.read_passes(tmp_path, stage) for stage in range(3))
+    together = [
+        trio
+        for trio in product(first, middle, last)
+        if max(start for start, _ in trio) < min(end for _, end in trio)
+    ]
+    assert len(together) > len(last) / 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("victim", ["0", "1", "2"], ids=["leader", "first", "middle"])
+def test_killing_any_stage_fails_its_requests_and_leaves_no_process(tmp_path, victim):
+    before, path = descendants(), write_checkpoint(tmp_path, num_hidden_layers=3)
+    with small_engine(path, in_process=False, pp_size=3, **ROOMY) as engine:
+        processes = descendants() - before
+        streams = [engine.generate(None, ENDLESS, [i], stream=True) for i in range(3)]
+        for stream in streams:
+            next(stream)
+        ranks = {one.cmdline()[-1]: one for one in followers(processes)}
+        ranks.get(victim, ranks["1"].parent()).kill()
+        killed_at = time.monotonic()
+        for stream in streams:
+            with pytest.raises(EngineError, match="signal 9"):
+                list(stream)
+        assert time.monotonic() - killed_at < 5
+        wait_until(lambda: have_ended(processes), 5)
+
+
+@pytest.mark.full
+def test_replicas_that_share_no_experts_with_a_lost_one_go_on(variant):
+    before, path = descendants(), variant("mixtral")
+    with open_ranks(path, attn_dp_size=2, dp_size=2, ep_size=2) as engine:
+        by_replica = {one.cmdline()[-1]: one for one in descendants() - before}
+        by_replica["2"].kill()
+        wait_until(lambda: set(engine.lost_replicas) == {2, 3} and have_ended([by_replica["3"]]), 5)
+        check_greedy(engine, Reference(path), branching_prompts(), 4)
 
 
 @pytest.mark.parametrize(
