@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support import deferred_ranks
-from tests.support.engines import GREEDY, platform_keywords, small_engine
+from tests.support import deferred_ranks, logged_drafts
+from tests.support.engines import GREEDY, platform_keywords
 from tests.support.parity import branching_prompts, check_greedy
 from tests.support.ranks import open_ranks
 from tests.support.reference import Reference
@@ -15,27 +15,34 @@ from tests.support.tiers import prompt, tiered_engine
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("EAGLE", {"tp_size": 2}),
-        ("EAGLE3", {"tp_size": 1, "pp_size": 3}),
         ("EAGLE", {"tp_size": 2, "pp_size": 2, "enable_hierarchical_cache": True}),
-        ("STANDALONE", {"tp_size": 1, "pp_size": 2} | deferred_ranks.KEYWORDS),
-        ("EAGLE3", {"tp_size": 1, "pp_size": 2} | deferred_ranks.KEYWORDS),
+        ("EAGLE3", {"tp_size": 1, "pp_size": 3}),
+        ("EAGLE3", {"tp_size": 1, "pp_size": 2, "device": "deferred"}),
     ],
 )
-def test_ranks_draft_as_one_does(tame, draft_options, name, layout, tmp_path, monkeypatch):
+def test_a_head_drafts_as_its_reference(tame, head, name, layout, tmp_path, monkeypatch):
     monkeypatch.setenv(deferred_ranks.FOLDER_VARIABLE, str(tmp_path))
+    monkeypatch.setenv(logged_drafts.FILE_VARIABLE, str(tmp_path / "drafts"))
+    with open_ranks(
+        tame,
+        plugins=[logged_drafts.__name__, deferred_ranks.__name__],
+        speculative_algorithm=f"logged_{name}",
+        speculative_draft_model_path=head(name).path,
+        **PINNED | layout,
+    ) as engine:
+        check_greedy(engine, Reference(tame), branching_prompts()[2:5], 12)
+    assert len(seen := logged_drafts.read_drafts()) >= 6
+    for text, drafts in seen:
+        assert drafts == head(name).reference.draft(text, len(drafts))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["STANDALONE", "EAGLE"])
+def test_stages_accept_and_reject_drafts(tame, draft_options, name):
     options = PINNED | draft_options(name) | {"speculative_algorithm": name}
-    sampling = GREEDY | {"max_new_tokens": 40}
-    with small_engine(tame, dtype="float32", **options) as engine:
-        expected = engine.generate(None, sampling, prompt(0))
-    with open_ranks(tame, **options | layout) as engine:
-        result = engine.generate(None, sampling, prompt(0))
-        check_greedy(engine, Reference(tame), branching_prompts(), 12)
-    assert result["output_ids"] == expected["output_ids"]
-    # With overlap, drafts start a token later.
-    accepted, _ = count_drafts([expected])
-    assert count_drafts([result])[0] == pytest.approx(accepted, abs=2)
-    assert accepted > 8
+    with open_ranks(tame, tp_size=1, pp_size=2, page_size=4, **options) as engine:
+        metas = check_greedy(engine, Reference(tame), branching_prompts(), 20)
+    assert all(count_drafts([{"meta_info": meta} for meta in metas]))
 
 
 @pytest.mark.parametrize(
