@@ -31,7 +31,8 @@ def test_a_head_drafts_as_its_reference(tame, head, name, layout, tmp_path, monk
         **PINNED | layout,
     ) as engine:
         check_greedy(engine, Reference(tame), branching_prompts()[2:5], 12)
-    assert len(seen := logged_drafts.read_drafts()) >= 6
+    seen = logged_drafts.read_drafts()
+    assert len(seen) >= 6
     for text, drafts in seen:
         assert drafts == head(name).reference.draft(text, len(drafts))
 

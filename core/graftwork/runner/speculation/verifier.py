@@ -4,7 +4,7 @@ A step with drafts is thus a decode step of a larger size, and replays that size
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -64,7 +64,7 @@ class Verifier:
 
     def __init__(self, runner: Runner, proposer: Proposer, leniency: Leniency | None) -> None:
         self._runner = runner
-        self.launch_target = runner.launch
+        self.launch_target: Callable[[StepPlan], LaunchedStep] = runner.launch
         """Takes the plan with its drafts."""
         self._platform = runner.platform
         self._sampling = runner.sampling
