@@ -83,6 +83,7 @@ class Serve(Command):
                 self._watch(engine, listener, workers, until=lambda: workers.are_ready)
                 logger.info("The server is fired up and ready to roll!")
                 self._watch(engine, listener, workers, until=lambda: engine.is_asked_to_stop)
+                self._signalled = True  # This node's own SIGTERM may still be on its way.
             finally:
                 _drain(engine, listener, workers, service.options.drain_timeout)
 
@@ -153,7 +154,9 @@ class Serve(Command):
     def _interruptible(self) -> Iterator[None]:
         """Treat SIGTERM as Ctrl-C."""
 
-        def interrupt(*_: object) -> None:
+        def interrupt(number: int, _: object) -> None:
+            if self._signalled and number == signal.SIGTERM:
+                return  # Under torchrun it comes twice: from the supervisor, and passed on.
             self._signalled = True  # In case it lands in a finalizer, which swallows exceptions.
             raise KeyboardInterrupt
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import importlib_metadata
 import pytest
+import torch
 
 from graftwork import Engine
 from graftwork.api import ConfigurationError, EngineError
@@ -53,6 +54,9 @@ def test_two_nodes_match_transformers_and_end_together(start, tiny_llama):
     second = start(1)
     with start(0).result() as engine:
         check_greedy(engine, Reference(tiny_llama), branching_prompts()[:2], 8)
+        success, message = engine.update_weights_from_tensor({"model.norm.weight": torch.ones(1)})
+        assert not success
+        assert "don't reach the other nodes" in message
         assert not second.done()
     with second.result(10) as ended:
         assert not ended.is_alive

@@ -36,7 +36,7 @@ def test_two_ranks_on_loopback_match_transformers_and_drain(tiny_llama, tmp_path
         job = Program(namespace, tmp_path / "job.log", arguments, GRAFTWORK_CLUSTER_SECRET="")
         job.wait_for()
         job.assert_matches_transformers(tiny_llama)
-        ours = {address for address, port in namespace.listeners() if port != 29500}
+        ours = {address for address, _ in namespace.listeners(except_pid=job.process.pid)}
         assert ours == {"127.0.0.1"}
         with job.stream(GREEDY | {"max_new_tokens": 100}) as last_event:
             job.terminate()

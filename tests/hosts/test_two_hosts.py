@@ -44,7 +44,7 @@ def test_two_hosts_match_transformers_and_drain(tiny_llama, tmp_path):
         assert not [word for word in ("ERROR", "WARNING", "Traceback") if word in logs], logs
 
 
-@pytest.mark.parametrize("signalled", [[1], [0, 1]], ids=["node 1", "both"])
+@pytest.mark.parametrize("signalled", [[1], [1, 0, 1, 0]], ids=["node 1", "both, twice"])
 def test_sigterm_elsewhere_drains_too(tiny_llama, tmp_path, signalled):
     with two_nodes(tmp_path, tiny_llama) as nodes:
         nodes[0].wait_for()
@@ -52,6 +52,7 @@ def test_sigterm_elsewhere_drains_too(tiny_llama, tmp_path, signalled):
             for rank in signalled:
                 for process in nodes[rank].namespace.processes():  # As Slurm does.
                     process.terminate()
+                wait_until(lambda: "Shutting down" in nodes[0].log)
             assert len(last_event()["output_ids"]) == LONG["max_new_tokens"]
         assert [node.status() for node in nodes] == [0, 0]
 
@@ -113,6 +114,15 @@ def test_a_rank_that_dies_while_loading_ends_both_nodes(tiny_llama, tmp_path):
         wait_until(lambda: second.processes("graftwork.ranks"))[0].kill()
         assert (first.status(), second.status()) == (1, 1)
         assert "Node 1: Rank 1 was killed by signal 9" in first.log
+
+
+def test_ranks_that_a_firewall_keeps_apart_time_out(tiny_llama, tmp_path):
+    with two_nodes(tmp_path, tiny_llama, "--dist-timeout", 15) as nodes:
+        for node in nodes:
+            node.namespace.firewall(open_port=MEETING_PORT)
+        for node in nodes:
+            assert node.status(120) == 1
+            assert "Open every TCP port between the nodes" in node.log
 
 
 def test_a_difference_is_a_mistake_on_both_command_lines(tiny_llama, tmp_path):

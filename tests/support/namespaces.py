@@ -19,6 +19,7 @@ import pytest
 LINK = "link0"
 """What each of a pair calls its end of their link."""
 _ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for documentation.
+_NOBODYS = ("lladdr", "02:00:00:00:00:01", "nud", "permanent")
 _HOLD = ["sh", "-c", "echo ready && exec cat"]
 
 
@@ -72,17 +73,27 @@ class Namespace:
         """All that the test has running inside, however they were started."""
         return [one for one in self._inhabitants() if one.pid not in self._helpers]
 
-    def listeners(self):
+    def listeners(self, except_pid=None):
         """The address and port of every listening TCP socket."""
-        rows = self.run("ss", "--no-header", "--listening", "--tcp", "--numeric").splitlines()
+        table = self.run("ss", "--no-header", "--listening", "--tcp", "--numeric", "--processes")
+        rows = (row for row in table.splitlines() if f"pid={except_pid}," not in row)
         places = (row.split()[3].rpartition(":") for row in rows)
         return {(address.strip("[]"), int(port)) for address, _, port in places}
 
     def cut(self):
         """Lose all that the pair send each other from now on. Nothing tells them."""
         for one in (self, self.peer):
-            nobody = ["lladdr", "02:00:00:00:00:01", "nud", "permanent"]
-            one.run("ip", "neighbour", "replace", one.peer.address, "dev", LINK, *nobody)
+            one.run("ip", "neighbour", "replace", one.peer.address, "dev", LINK, *_NOBODYS)
+
+    def firewall(self, open_port):
+        """Lose all that this sends its peer, unless it is from or to that port."""
+        nobody = ["192.0.2.3", "dev", LINK]
+        self.run("ip", "neighbour", "replace", *nobody, *_NOBODYS)
+        self.run("ip", "route", "add", self.peer.address, "via", *nobody, "table", 100)
+        _require(self.command("ip", "rule", "add", "priority", 2, "table", 100))
+        for side in ("sport", "dport"):
+            rule = ["priority", 1, side, open_port, "table", "main"]
+            _require(self.command("ip", "rule", "add", *rule))
 
     def _inhabitants(self):
         return [one for one in psutil.process_iter() if _network_of(one.pid) == self._identity]

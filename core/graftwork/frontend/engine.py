@@ -92,7 +92,8 @@ class Engine:
         process = build_options(ProcessOptions, given)
         with startup_logging(process.log_level):
             setup = Setup(given)
-            if locate(setup).rank:
+            self._node = locate(setup)
+            if self._node.rank:
                 self._follower = follow_as_engine(setup)
                 weakref.finalize(self, self._follower.close, STOP_SECONDS)
                 return
@@ -463,6 +464,11 @@ class Engine:
         def update() -> Any:
             if load_format is not None:
                 raise RequestError("load_format is not supported. Use the checkpoint's names.")
+            if self._node.local_count < self._node.count:
+                raise RequestError(
+                    "Tensors given here don't reach the other nodes. Use "
+                    "update_weights_from_distributed or update_weights_from_disk."
+                )
             directory = self._private_directory if self.is_alive else None
             with staged_bucket(named_tensors, directory) as (path, tensors):
                 return self._call(commands.UpdateFromFile, **given, path=path, tensors=tensors)[0]
