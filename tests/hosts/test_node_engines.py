@@ -166,6 +166,20 @@ def test_each_machine_numbers_its_own_devices(monkeypatch):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    "layout",
+    [{"tp_size": 1, "pp_size": 2}, {"dp_size": 2, "enable_dp_attention": True}],
+    ids=["pipeline", "DP attention"],
+)
+def test_other_layouts_span_nodes(start, variant, layout):
+    path = variant("qwen3_moe")
+    second = start(1, model_path=path, **layout)
+    with start(0, model_path=path, **layout).result() as engine:
+        check_greedy(engine, Reference(path), branching_prompts(), 8)
+    assert not second.result(10).is_alive
+
+
+@pytest.mark.full
 def test_an_engine_that_does_not_block_asks_node_0_to_stop(start, monkeypatch):
     monkeypatch.setenv("SGLANG_BLOCK_NONZERO_RANK_CHILDREN", "0")
     first, second = [node.result() for node in (start(0), start(1))]
