@@ -163,3 +163,9 @@ def test_a_model_that_does_not_fit_the_layout_is_refused(variant, name, layout, 
     with pytest.raises(ConfigurationError, match=complaint), open_ranks(variant(name), **layout):
         pass
     wait_until(lambda: have_ended(descendants() - before), 5)
+
+
+def test_options_that_one_rank_cannot_use_are_named(tiny_llama, caplog):
+    with small_engine(tiny_llama, enable_dp_attention=True, **A2A):
+        assert "enable_dp_attention has no effect" in caplog.text
+        assert "moe_a2a_backend has no effect" in caplog.text

@@ -24,7 +24,7 @@ from graftwork.ranks.collectives import Collectives, Wire, device_group, host_gr
 from graftwork.ranks.member import Member
 from graftwork.registry import Setup
 from graftwork.registry.settings import ReplicaOptions
-from graftwork.runner.part import Part
+from graftwork.runner.part import Part, asks_for_exchange
 
 
 class Mesh:
@@ -117,7 +117,7 @@ class Mesh:
 
     def _expert_group(self, holders: Collectives) -> ExpertGroup | None:
         setup, ep_size = self._setup, self._layout.ep_size
-        if holders is self.ranks and ep_size == 1 and not setup.named("exchange"):
+        if holders is self.ranks and ep_size == 1 and not asks_for_exchange(setup):
             return None  # Then experts are split like any other layer.
         context = ExchangeContext(ranks=holders, twins=self.ranks)
         exchange: TokenExchange = setup.build(setup.choose("exchange"), context)

@@ -18,6 +18,7 @@ from graftwork.runner.runner import LaunchedStep, Runner
 from graftwork.runner.speculation.verifier import Verifier
 from graftwork.runner.stages import Stages
 from graftwork.scheduler import Scheduler
+from graftwork.scheduler.micro_batches import MicroBatches
 from graftwork.scheduler.plan import StepPlan
 
 T = TypeVar("T")
@@ -79,19 +80,21 @@ class LeadingSteps:
         self._mesh = mesh
         self._runner = runner
         self._shared = SharedSteps(mesh, runner)
+        self._micro_batches: MicroBatches | None = None
+        self._verifier: Verifier | None = None
         self.num_announced = self.num_launched = 0
 
     def attach(self, scheduler: Scheduler, steps: Runner | Verifier, stages: Stages) -> None:
         count = self._mesh.stage.count
-        self._micro_batches = scheduler.fill_stages(count) if count > 1 else None
-        self._verifier = steps if isinstance(steps, Verifier) else None
-        if self._verifier:
-            self._verifier.launch_target = fatally(self._launch_target)
-        stages.announce, stages.lead = fatally(self._announce), count - 1
-        stages.launch = self._launch if self._verifier else fatally(self._launch)
-        if count > 1 or self._mesh.partners:  # Other steps are under way, and can't be taken back.
-            stages.launch = fatally(self._launch)
         if count > 1:
+            self._micro_batches = scheduler.fill_stages(count)
+        if isinstance(steps, Verifier):
+            self._verifier, steps.launch_target = steps, fatally(self._launch_target)
+        stages.announce, stages.lead = fatally(self._announce), count - 1
+        # A proposer may fail alone, unless other stages or replicas have gone ahead.
+        may_fail = self._verifier and count == 1 and not self._mesh.partners
+        stages.launch = self._launch if may_fail else fatally(self._launch)
+        if count > 1:  # Later steps are under way, and can't be taken back.
             stages.sample, stages.collect = fatally(stages.sample), fatally(stages.collect)
 
     def launch_here(self, plan: StepPlan) -> LaunchedStep:

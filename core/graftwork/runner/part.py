@@ -52,6 +52,8 @@ class Part:
     def check_experts(self, setup: Setup, context: ModelContext) -> None:
         """That the options for experts have something to work on."""
         layout, architecture = setup.get(ReplicaOptions), context.config.architecture
+        if self.leads and layout.enable_dp_attention and layout.dp_size == 1:
+            logger.warning("enable_dp_attention has no effect, as dp_size is 1.")
         [has_none] = self.least([not (self.expert_group and expert_layers(context))])
         if not has_none:
             return
@@ -59,8 +61,13 @@ class Part:
             raise ConfigurationError(f"{architecture} has no experts. Leave ep_size at 1.")
         if self.leads and layout.num_partners > 1:
             logger.warning("%s has no experts to share. dp_size alone is faster.", architecture)
-        if self.leads and setup.named("exchange"):
+        if self.leads and asks_for_exchange(setup):
             logger.warning("moe_a2a_backend has no effect, as no experts lie on other ranks.")
+
+
+def asks_for_exchange(setup: Setup) -> bool:
+    """To name the default is to say nothing."""
+    return setup.named("exchange") not in (None, *setup.preferred("exchange")[:1])
 
 
 def expert_layers(context: ModelContext) -> list[MixtureOfExperts]:
