@@ -3,19 +3,21 @@ import torch
 
 from graftwork.api import ConfigurationError, PlatformContext
 from graftwork.registry.settings import ReplicaOptions
-from graftwork_hardware_cpu import memory
+from graftwork_hardware_cpu import limits
 from graftwork_hardware_cpu.platform import CpuPlatform
 from graftwork_hardware_cuda.platform import CudaPlatform
 
 
 def test_replicas_share_out_a_cpu(monkeypatch):
     threads = []
-    monkeypatch.setattr(memory, "measure", lambda: memory.Memory(2**36, 2**35))
+    monkeypatch.setattr(limits, "memory", lambda: limits.Memory(2**36, 2**35))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
     alone = CpuPlatform(PlatformContext())
     shared = CpuPlatform(PlatformContext(device_index=1, all_device_indices=range(4)))
-    assert threads == [4]
+    monkeypatch.setattr(limits, "cores", lambda: 16)
+    with shared.activate():
+        assert threads == [4]
     assert shared.kv_budget(pytest.fail) * 4 == alone.kv_budget(pytest.fail)
 
 

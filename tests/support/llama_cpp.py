@@ -3,16 +3,14 @@
 import shutil
 import subprocess
 import sys
-import tarfile
 from functools import cache
 
 import pytest
 
+from benchmarks.llama_cpp import sources
 from tests.support.outside_tools import CACHE, run_tool
 
 BUILD = "9222"
-SOURCES = "0.3.38"
-"""The release of llama-cpp-python whose source package holds the converter."""
 
 
 @cache
@@ -26,19 +24,6 @@ def programs():
         subprocess.run([*command, f"llama.cpp={BUILD}=cpu*"], check=True)
         (path / "complete").touch()
     return path / "bin"
-
-
-@cache
-def sources():
-    path = CACHE / f"llama-cpp-python-{SOURCES}"
-    if not (path / "complete").exists():
-        download = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", path]
-        wanted = ["--no-binary", "llama-cpp-python", f"llama-cpp-python=={SOURCES}"]
-        subprocess.run([*download, *wanted], check=True)
-        with tarfile.open(next(path.glob("*.tar.gz"))) as archive:
-            archive.extractall(path, filter="data")
-        (path / "complete").touch()
-    return next(path.glob("*/vendor/llama.cpp"))
 
 
 def run(program, *arguments):

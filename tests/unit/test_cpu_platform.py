@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from graftwork.api import ConfigurationError, PlatformContext
-from graftwork_hardware_cpu import memory
-from graftwork_hardware_cpu.memory import Memory
+from graftwork_hardware_cpu import limits
+from graftwork_hardware_cpu.limits import Memory
 from graftwork_hardware_cpu.platform import CpuPlatform
 
 GIB = 2**30
@@ -22,7 +22,7 @@ def measure(tmp_path, monkeypatch):
         for name, contents in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{contents}\n")
-        return memory.measure(tmp_path)
+        return limits.memory(tmp_path)
 
     return measure
 
@@ -58,7 +58,7 @@ def test_a_version_1_container_sees_its_group_as_the_root(measure, limit, expect
 @pytest.fixture
 def budget(monkeypatch):
     """The KV budget on the machine above, for a process that holds 2 GiB."""
-    monkeypatch.setattr(memory, "measure", lambda: MACHINE)
+    monkeypatch.setattr(limits, "memory", lambda: MACHINE)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=2 * GIB))
     return lambda share: CpuPlatform(PlatformContext(memory_fraction=share)).kv_budget(pytest.fail)
 
@@ -91,3 +91,40 @@ def test_bfloat16_needs_instructions_and_a_checkpoint_for_it(
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True}, raising=False)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: onednn)
     assert CpuPlatform(PlatformContext()).choose_dtype(stored) == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/b/cpu.max": "max 100000"}, 8),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "350000 100000"}, 3),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "20000 100000"}, 1),
+        (
+            {
+                "proc/self/cgroup": "5:cpu,cpuacct:/docker/a",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": 200000,
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": 100000,
+            },
+            2,
+        ),
+    ],
+)
+def test_cores_follow_the_affinity_and_the_quota(measure, tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    measure(files)
+    assert limits.cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(("variable", "expected"), [(None, 3), ("16", 16)])
+def test_threads_fit_the_container_unless_the_user_sets_them(monkeypatch, variable, expected):
+    threads = []
+    monkeypatch.setattr(limits, "cores", lambda: 3)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 16)
+    monkeypatch.setattr("torch.set_num_threads", threads.append)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if variable:
+        monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    with CpuPlatform(PlatformContext()).activate():
+        assert threads == [expected]
+    assert threads == [expected, 16]

@@ -7,7 +7,7 @@ returned. Only `Download.wait` and `synchronize` wait for it. Side work has an o
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,6 +86,8 @@ class Recorder(ABC):
     """Request counts, ascending, to which steps that only decode are padded."""
     mixed_sizes: Sequence[int] = ()
     """Token counts, ascending, to which other steps are padded. Larger steps run unrecorded."""
+    on_demand = False
+    """Record each size when a step first has it, and not all of them at start-up."""
 
     @abstractmethod
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
@@ -117,9 +119,19 @@ class Platform(ABC):
         """Surrounds all device work. Leaving it gives back what the platform holds."""
         return nullcontext()
 
+    def allows_host_work(self) -> bool:
+        """Whether the step under way may wait for the device, and follow what the host knows.
+
+        Ask in each step that would. A platform that says yes runs that step unrecorded.
+        """
+        return self.recorder is None
+
     @abstractmethod
     def choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         """What `dtype=auto` means for a checkpoint stored as `stored`."""
+
+    def settle_weights(self, weights: Iterable[torch.Tensor]) -> None:  # noqa: B027
+        """They are loaded, and every step will read them. Their addresses must not change."""
 
     @abstractmethod
     def kv_budget(self, rehearse: Callable[[], None]) -> int:

@@ -138,7 +138,7 @@ class Kernels:
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
         """The weighted sum of the chosen experts' results, for `x` of `[tokens, hidden]`.
 
-        `ids` and `weights` are as `route` returns them. On a platform that has no recorder, this
+        `ids` and `weights` are as `route` returns them. Where `Platform.allows_host_work`, this
         one op may wait for the device.
         """
         return self.fallback.experts(x, ids, weights, experts)

@@ -107,8 +107,12 @@ class Setup:
 
     def preferred(self, kind: str, role: str | None = None) -> list[Entry]:
         """The usable providers on the preference list, best first."""
-        found = (self.registry.find(kind, name) for name in self.preferences(kind, role))
-        return [entry for entry in found if entry and not entry.problem]
+        return [entry for entry in self._listed(kind, role) if not entry.problem]
+
+    def warn_if_best_is_unusable(self, kind: str, chosen: Entry) -> None:
+        best = next(iter(self._listed(kind)), chosen)
+        if best.problem and not self.named(kind):
+            logger.warning("Using the slower %s, not the %s: %s.", chosen, best, best.problem)
 
     def candidates(self, kind: str, *, role: str | None = None, subject: str = "") -> list[Entry]:
         """The providers to try, in order, for `subject`: an architecture or a path.
@@ -158,6 +162,10 @@ class Setup:
                 if changed and option.name not in read:
                     read.add(option.name)
                     logger.warning("%s has no effect: the %s is not in use.", option.name, entry)
+
+    def _listed(self, kind: str, role: str | None = None) -> list[Entry]:
+        names = self.preferences(kind, role)
+        return [entry for name in names if (entry := self.registry.find(kind, name))]
 
     def _is_switched_on(self, entry: Entry) -> bool:
         switch = entry.provider.selected_by

@@ -283,6 +283,7 @@ class Assembly:
         preferred = self._setup.preferred("kernels")
         rest = preferred[preferred.index(first) + 1 :] if first in preferred else preferred
         self.resolved["kernel_backend"] = first.name
+        self._setup.warn_if_best_is_unusable("kernels", first)
         context = KernelContext(platform=platform, dtype=dtype, deterministic=self.deterministic)
         context = replace(context, kv_dtype=self.kv_dtype(dtype))
         for entry in reversed(self._suitable(self.fit_for_pool([first, *rest], dtype))):

@@ -76,6 +76,7 @@ class DeviceHalf:
         tier = tier_entry(setup, runner, sizes, self.cache)
         check_transferable(setup, runner, sizes)
         load_weights(model, loader, show_progress)
+        platform.settle_weights(model.context.weights.values())
         if adapters := assembly.adapters(platform, model, sizes.max_tokens):
             cleanup.callback(adapters.close)
             runner.adapters = AdapterStage(adapters, sizes.max_requests)

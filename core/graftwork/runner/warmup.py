@@ -46,6 +46,8 @@ class Warmup:
             return
         max_tokens = self.max_prompt_tokens + (0 if self.runner.pooler else self.max_requests)
         self.runner.replayer.start(recorder, self.max_requests, max_tokens)
+        if recorder.on_demand:
+            return
         plans = list(self._recorded_plans())
         for plan in tqdm(plans, "Recording steps", disable=not (show_progress and plans)):
             self._run(plan)

@@ -13,5 +13,9 @@ def graftwork_platforms() -> Iterator[PlatformProvider]:
         summary="The host's processor and memory",
         accelerator=False,
         capabilities={Capability.MIXED_BATCHES},
-        prefers={"attention": ["torch_native"], "kernels": ["torch"], "sampler": ["torch"]},
+        prefers={
+            "attention": ["native", "torch_native"],
+            "kernels": ["native", "torch"],
+            "sampler": ["native", "torch"],
+        },
     )

@@ -2,7 +2,9 @@
 
 import ctypes
 import logging
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -10,7 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from graftwork.api import ConfigurationError, Download, Platform, PlatformContext, PlatformDefaults
-from graftwork_hardware_cpu import memory
+from graftwork_hardware_cpu import limits
+from graftwork_hardware_cpu.huge_pages import move_to_huge_pages
+from graftwork_hardware_cpu.recording import TapeRecorder
 
 logger = logging.getLogger("graftwork")
 
@@ -29,16 +33,33 @@ class CpuPlatform(Platform):
         self._num_sharing = len(context.all_device_indices)
         if list(context.all_device_indices) != list(range(self._num_sharing)):
             logger.warning("base_gpu_id and gpu_id_step have no effect on a CPU.")
-        if self._num_sharing > 1:  # Then the process is the engine's own.
-            torch.set_num_threads(max(1, torch.get_num_threads() // self._num_sharing))
+        self.recorder = self.tape_recorder = TapeRecorder()
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        before = torch.get_num_threads()
+        # PyTorch counts the machine's cores, whatever share of them the container has.
+        threads = before if "OMP_NUM_THREADS" in os.environ else min(before, limits.cores())
+        torch.set_num_threads(max(threads // self._num_sharing, 1))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+    def allows_host_work(self) -> bool:
+        self.tape_recorder.refuse_host_work()
+        return True
 
     def choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         if stored == torch.bfloat16 and _has_native_bfloat16():
             return torch.bfloat16
         return torch.float32
 
+    def settle_weights(self, weights: Iterable[torch.Tensor]) -> None:
+        move_to_huge_pages(weights)
+
     def kv_budget(self, rehearse: Callable[[], None]) -> int:
-        host = memory.measure()
+        host = limits.memory()
         fraction = self.context.memory_fraction
         if fraction is None:
             return int(host.available * DEFAULT_KV_SHARE) // self._num_sharing
@@ -52,6 +73,7 @@ class CpuPlatform(Platform):
         return min(allowed - held, host.available // self._num_sharing)
 
     def upload(self, array: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
+        self.tape_recorder.refuse_host_work()
         snapshot = torch.from_numpy(array.copy())
         return snapshot if into is None else into.copy_(snapshot)
 
@@ -62,6 +84,7 @@ class CpuPlatform(Platform):
         """Nothing is ever pending."""
 
     def trim_memory(self) -> None:
+        self.tape_recorder.forget_buffers()
         # glibc keeps freed blocks of up to 32 MiB for itself. Other C libraries lack the call.
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)

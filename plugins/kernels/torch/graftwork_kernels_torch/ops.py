@@ -65,7 +65,7 @@ class TorchKernels(Kernels):
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
-        if self.context.platform.recorder:
+        if not self.context.platform.allows_host_work():
             # A recording can't follow the ids, so every expert computes every token.
             for index in range(experts.down.shape[0]):
                 chosen = ids == index

@@ -17,7 +17,6 @@ class TorchLora(LayerBackend):
     def __init__(self, context: AdapterContext) -> None:
         super().__init__(context)
         device, slots = context.platform.device, self.slots
-        self._is_recorded = context.platform.recorder is not None
         self._groups: list[tuple[int, Tensor]] = []
         self._token_slots = torch.zeros(context.max_tokens, dtype=torch.int32, device=device)
         self._ranks = torch.arange(slots.max_rank, device=device)
@@ -25,14 +24,15 @@ class TorchLora(LayerBackend):
 
     def group(self, slots: NDArray[np.int32]) -> None:
         upload = self.context.platform.upload
-        if self._is_recorded:
-            upload(slots, self._token_slots[: len(slots)])
-        else:
+        if self.context.platform.allows_host_work():
             used = np.unique(slots[slots >= 0]).tolist()
             self._groups = [(slot, upload(np.flatnonzero(slots == slot))) for slot in used]
+        else:
+            upload(slots, self._token_slots[: len(slots)])
 
     def add(self, targets: Sequence[Target], x: Tensor, out: Tensor) -> None:
-        add = self._add_for_every_slot if self._is_recorded else self._add_by_group
+        by_group = self.context.platform.allows_host_work()
+        add = self._add_by_group if by_group else self._add_for_every_slot
         for target in targets:
             if target.allowed:
                 add(target, x, out[:, target.start : target.start + target.outputs])

@@ -45,7 +45,7 @@ class TorchSampler(Sampler):
 
     def _sort_descending(self, logits: Tensor) -> Tensor:
         platform = self.context.platform
-        if logits.is_cpu and platform.recorder is None:
+        if logits.is_cpu and platform.allows_host_work():
             # NumPy's sort is vectorized and tracks no indices, but can't be recorded.
             return platform.upload(np.sort(platform.download(logits).wait())[:, ::-1])
         return logits.sort(descending=True).values
