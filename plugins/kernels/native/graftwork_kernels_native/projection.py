@@ -22,6 +22,7 @@ class Projector:
         self._library = library
         self._dtype = dtype
         self._type = ops.TYPES[dtype]
+        self._scratch = torch.empty(0)
         self._many_tokens = _tokens_for_torch(library.instructions, dtype)
 
     def takes(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None = None) -> bool:
@@ -60,7 +61,9 @@ class Projector:
         if out is None:
             outputs = weight.shape[-2] // (2 if gating.activation else 1)
             out = library.empty(tokens * top_k, outputs, dtype=self._dtype)
-        scratch = library.empty(-(-tokens // 32) * 32, -(-inputs // 32) * 32, dtype=torch.float32)
+        needed = (tokens + -tokens % 32) * (inputs + -inputs % 32)
+        if needed > self._scratch.numel():  # Recordings keep the one that they were made with.
+            self._scratch = torch.empty(2 * needed, dtype=torch.float32)
         op = ops.Project(
             ops.PROJECT,
             self._type,
@@ -75,7 +78,7 @@ class Projector:
             accumulate,
             ops.TYPES[out.dtype],
             address(out),
-            address(scratch),
+            address(self._scratch),
             address(experts),
             top_k,
         )
