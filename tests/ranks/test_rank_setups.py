@@ -137,12 +137,23 @@ def test_a_refusal_on_another_rank_is_reported(tiny_llama, tmp_path):
         ("awq", "qwen3_moe", {"ep_size": 2}),
         ("mxfp4", "gpt_oss", {"ep_size": 2}),
         ("fp8-blocks", "qwen2", {"tp_size": 1, "pp_size": 2}),
+        ("gptq-reordered", "qwen2", {"tp_size": 3}),
+        ("gptq-symmetric", "qwen3_moe", {"tp_size": 3}),
+        ("fp8-exponents", "deepseek_v3", {"tp_size": 2}),
     ],
 )
 def test_a_quantized_checkpoint_in_other_layouts(tmp_path, name, model, layout):
     packed, unpacked = quantized(tmp_path, name, model)
     with open_ranks(packed, **layout) as engine:
         assert_serves_packed(engine, unpacked)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "tp_size"), [("compressed-reordered", 3), ("fp8-rows", 4)])
+def test_parts_too_narrow_to_stay_packed(tiny_llama, tmp_path, name, tp_size):
+    packed, unpacked = write_quantized(tiny_llama, tmp_path, name)
+    with open_ranks(packed, tp_size) as engine:
+        check_greedy(engine, Reference(unpacked), branching_prompts()[:2], 3)
 
 
 @pytest.mark.full

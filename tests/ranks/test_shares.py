@@ -47,19 +47,23 @@ def cut(start, stop):
     return Cut(matrix, Share(4, (range(1, 3),)), Share(256, (range(start, stop),)))
 
 
-@pytest.mark.parametrize(("codes", "group"), [("int4", 32), ("int8", 256)])
-def test_a_packed_part_unpacks_to_that_part(codes, group):
-    packing = Packing(codes=codes, group=group, scale_dtype=torch.float32, offsets=True)
+def packed(**settings):
+    packing = Packing(scale_dtype=torch.float32, offsets=True, **settings)
     stored = torch.randint(256, (4, 32 * packing.bits), dtype=torch.uint8)
-    whole = Packed(packing, stored, *torch.rand(2, 4, 256 // group))
-    assert torch.equal(cut(96, 160).of_packed(whole).unpack(), whole.unpack()[1:3, 96:160])
+    return Packed(packing, stored, *torch.rand(2, 4, 256 // packing.group))
 
 
 @pytest.mark.parametrize(
-    ("settings", "complaint"),
-    [({"group": 128}, "groups of 128"), ({"group": 32, "reordered": True}, "desc_act")],
+    ("codes", "group", "start", "smaller"),
+    [("int4", 32, 96, 32), ("int8", 256, 96, 64), ("int4", 128, 96, 32), ("int4", 64, 80, 16)],
 )
-def test_a_cut_through_a_group_is_refused(settings, complaint):
-    packing = Packing(codes="int4", scale_dtype=torch.float32, **settings)
-    with pytest.raises(ConfigurationError, match=f"down.weight.*{complaint}"):
-        cut(0, 64).packing(packing)
+def test_a_packed_part_unpacks_to_that_part(codes, group, start, smaller):
+    whole = packed(codes=codes, group=group)
+    part = cut(start, start + 64).of_packed(whole)
+    assert part.packing.group == smaller
+    assert torch.equal(part.unpack(), whole.unpack()[1:3, start : start + 64])
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0, 48), (8, 72)])
+def test_a_part_that_no_kernel_takes_is_plain(start, stop):
+    assert cut(start, stop).packing(packed(codes="int4", group=128).packing) is None

@@ -1,10 +1,11 @@
 """Cuts a rank's part out of a matrix, plain or packed."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 
 from torch import Tensor
 
-from graftwork.api import ConfigurationError, Matrix, Packed, Packing
+from graftwork.api import Matrix, Packed, Packing
 from graftwork.layers.shares import Share
 
 
@@ -17,6 +18,8 @@ class Cut:
     inputs: Share
     experts: Share | None = None
     """For a stack."""
+    as_held: bool = False
+    """`inputs` counts the columns of a reordered matrix, which may read any rank's inputs."""
 
     @property
     def is_whole(self) -> bool:
@@ -26,24 +29,16 @@ class Cut:
     def shape(self) -> tuple[int, ...]:
         return tuple(share.size for share in (self.experts, self.rows, self.inputs) if share)
 
-    def packing(self, whole: Packing) -> Packing:
-        """That of the part. Refuses a cut that would break a group."""
+    def packing(self, whole: Packing) -> Packing | None:
+        """That of the part, or None if no kernel could take it. Cut groups become smaller ones."""
         if self.inputs.is_whole:
             return whole
-        [run], name = self.inputs.runs, self.matrix.name
-        if whole.reordered:
-            raise ConfigurationError(
-                f"{name} is packed in the order of its activations, and so can't be split. Use "
-                "tp_size=1, or a checkpoint made without desc_act."
-            )
+        [run] = self.inputs.runs
         by_row = whole.group == self.inputs.whole
-        if len(run) % 32 or not (by_row or run.start % whole.group == run.stop % whole.group == 0):
-            raise ConfigurationError(
-                f"{name} is packed in groups of {whole.group} inputs, and this tp_size would cut "
-                f"out {run.start} to {run.stop}, which is not whole groups and a multiple of 32. "
-                "Choose another tp_size."
-            )
-        return replace(whole, group=len(run)) if by_row else whole
+        group = len(run) if by_row else gcd(whole.group, run.start, run.stop)
+        if len(run) % 32 or group % 16 or (whole.reordered and not self.as_held):
+            return None
+        return replace(whole, group=group)
 
     def of_plain(self, weight: Tensor) -> Tensor:
         return self.inputs.take(self._own_rows(weight), -1)
@@ -52,14 +47,16 @@ class Cut:
         weight = weight.map_rows(self._own_rows)
         if self.inputs.is_whole:
             return weight
-        [run], group, bits = self.inputs.runs, weight.packing.group, weight.packing.bits
-        groups = slice(run.start // group, -(-run.stop // group))
+        [run], whole, part = self.inputs.runs, weight.packing, self.packing(weight.packing)
+        assert part
+        groups = [start // whole.group for start in run[:: part.group]]
         return replace(
             weight,
-            packing=self.packing(weight.packing),
-            codes=weight.codes[..., run.start * bits // 8 : run.stop * bits // 8],
+            packing=part,
+            codes=weight.codes[..., run.start * whole.bits // 8 : run.stop * whole.bits // 8],
             scales=weight.scales[..., groups],
             offsets=None if weight.offsets is None else weight.offsets[..., groups],
+            order=None if weight.order is None else weight.order[run.start : run.stop],
         )
 
     def _own_rows(self, tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graftwork.api import Conversion, Matrix, ModelContext, Packed, Packing, Recipe
 from graftwork.layers.cuts import Cut
+from graftwork.layers.shares import Share, split
 
 Weight = Tensor | Packed
 
@@ -21,9 +22,9 @@ def stack_rows(context: ModelContext, cuts: Sequence[Cut]) -> list[Weight]:
         return packing, pair[0].matrix.name if packing and packing.reordered else ""
 
     weights = []
-    for (packing, _), group in groupby(((c, recipe_for(context, c.matrix)) for c in cuts), kind):
+    for (packing, _), group in groupby((_with_recipe(context, cut) for cut in cuts), kind):
         run, start = list(group), 0
-        shape = sum(cut.rows.size for cut, _ in run), cuts[0].inputs.size
+        shape = sum(cut.rows.size for cut, _ in run), run[0][0].inputs.size
         # Only layers' weights are offloaded.
         place = replace(context, offload=None) if cuts[0].matrix.role == "vocabulary" else context
         weights.append(allocate(place, packing, shape))
@@ -31,6 +32,17 @@ def stack_rows(context: ModelContext, cuts: Sequence[Cut]) -> list[Weight]:
             declare(context, cut, recipe, weights[-1][start : start + cut.rows.size])
             start += cut.rows.size
     return weights
+
+
+def _with_recipe(context: ModelContext, cut: Cut) -> tuple[Cut, Recipe | None]:
+    """A rank's inputs lie in every group of a reordered matrix, so ranks divide its columns."""
+    recipe, size = recipe_for(context, cut.matrix), cut.inputs.whole
+    # All ranks must decide alike, so nothing here depends on this one's share.
+    if context.ranks and not cut.inputs.is_whole and size >= 32 * context.ranks.size:
+        whole = packing_of(replace(cut, inputs=Share.of(size)), recipe)
+        if whole and whole.reordered:
+            cut = replace(cut, inputs=split(context, size, cut.matrix.name), as_held=True)
+    return cut, recipe
 
 
 def recipe_for(context: ModelContext, matrix: Matrix) -> Recipe | None:

@@ -129,10 +129,19 @@ class Linear:
         if isinstance(weight, Tensor):
             return self._kernels.linear(x, weight, bias)
         if weight.order is not None:
-            x = x.index_select(1, weight.order)
+            x = self._all_inputs(x).index_select(1, weight.order)
         out = x.new_empty(x.shape[0], weight.shape[0])
         self._kernels.packed_linear(x, weight, bias, out)
         return out
+
+    def _all_inputs(self, x: Tensor) -> Tensor:
+        if not self._summed_over:
+            return x
+        # A sum, since the shares may differ in size.
+        [own], whole = self.input_share.runs, x.new_zeros(len(x), self.input_share.whole)
+        whole[:, own.start : own.stop] = x
+        self._summed_over.all_reduce(whole)
+        return whole
 
 
 class RMSNorm:
