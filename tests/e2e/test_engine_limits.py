@@ -17,7 +17,6 @@ from graftwork_hardware_cpu.platform import CpuPlatform
 from tests.support.engines import (
     ENDLESS,
     GREEDY,
-    PLATFORMS,
     PROMPT,
     ROOMY,
     assert_at_rest,
@@ -60,8 +59,11 @@ def test_a_full_queue_refuses_at_once(tiny_llama):
 
 @pytest.mark.parametrize(
     ("platform", "option", "steps"),
-    [("cpu", {"prefill_only_one_req": True}, 4), ("deferred", {"prefill_max_requests": 2}, 2)],
-    ids=PLATFORMS,
+    [
+        ("cpu", {"prefill_only_one_req": True}, 4),
+        ("deferred", {"prefill_max_requests": 2}, 2),
+        ("cpu", {"max_prefill_tokens": 2 * len(PROMPT)}, 2),
+    ],
 )
 def test_prompts_in_one_step(tiny_llama, platform, option, steps):
     keywords = {"max_running_requests": 4, **option, **BARE, **platform_keywords(platform)}

@@ -137,16 +137,18 @@ def test_priorities_order_the_queue(tiny_llama, low_first, order):
         assert_at_rest(engine)
 
 
-def test_only_a_priority_past_the_threshold_preempts(tiny_llama):
+@pytest.mark.parametrize("threshold", [None, pytest.param(2, marks=pytest.mark.full)])
+def test_only_a_priority_past_the_threshold_preempts(tiny_llama, threshold):
     options = {"enable_priority_scheduling": True, "max_running_requests": 1}
+    options["priority_scheduling_preemption_threshold"], edge = threshold, threshold or 10
     with small_engine(tiny_llama, **options, **ROOMY) as engine:
         slow = engine.generate("a", ENDLESS, priority=0, rid="slow", stream=True)
         next(slow)
-        patient = engine.generate("b", GREEDY, priority=10, stream=True)
+        patient = engine.generate("b", GREEDY, priority=edge, stream=True)
         steps = state(engine)["num_steps"]
         wait_until(lambda: state(engine)["num_steps"] > steps + 3)
         assert (state(engine)["num_waiting_reqs"], state(engine)["num_retractions"]) == (1, 0)
-        assert len(engine.generate("c", GREEDY, priority=11)["output_ids"]) == 8
+        assert len(engine.generate("c", GREEDY, priority=edge + 1)["output_ids"]) == 8
         assert len(list(patient)[-1]["output_ids"]) == 8
         engine.abort_request("slow")
         assert list(slow)[-1]["meta_info"]["num_retractions"] == 1

@@ -38,7 +38,7 @@ def test_only_the_experts_move(variant):
 
 def test_an_unknown_backend_is_refused_with_the_usable_ones(variant):
     with (
-        pytest.raises(ConfigurationError, match=r"deep_gemm.*torch"),
-        open_engine(variant("mixtral"), "cpu", moe_runner_backend="deep_gemm"),
+        pytest.raises(ConfigurationError, match=r"absent.*torch"),
+        open_engine(variant("mixtral"), "cpu", moe_runner_backend="absent"),
     ):
         pass

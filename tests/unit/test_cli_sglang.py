@@ -46,7 +46,7 @@ mem-fraction-static: 0.5
 trust-remote-code: true
 sizes: [1, 2]
 json-model-override-args: {rope_theta: 100}
-ep-size: 1
+dcp-size: 1
 """
 CONFIGURED = {
     "model_path": "org/model",
@@ -84,10 +84,10 @@ def show(tmp_path, monkeypatch, capsys):
     [
         (
             "--tp 1 --dp 1 --ep 1 --dcp-size=1 --mem-frac 0.8",
-            {"tp_size": 1, "dp_size": 1, "mem_fraction_static": 0.8},
+            {"tp_size": 1, "dp_size": 1, "ep_size": 1, "mem_fraction_static": 0.8},
         ),
-        ("--expert-parallel-size 1 --enable-dp-attention false --disaggregation-mode null", {}),
-        ("--ep 1.0 --no-lora-strict-loading", {}),
+        ("--decode-context-parallel-size 1 --use-ray false --decoupled-spec-role null", {}),
+        ("--dcp-size 1.0 --no-lora-strict-loading", {}),
         (
             "--speculative-algo EAGLE3 --no-speculative-adaptive",
             {
@@ -120,12 +120,10 @@ def test_a_flag_for_internals_gets_one_warning(show, caplog):
 
 
 def test_all_mistakes_are_reported_together(show):
-    lines = show(
-        "--ep 2 --enable-dp-attention --page-sise 1 --dtype int8 --revision --api-kye sesame"
-    )
+    lines = show("--dcp-size 2 --use-ray --page-sise 1 --dtype int8 --revision --api-kye sesame")
     causes = [
-        "--ep is not",
-        "--enable-dp-attention is not",
+        "--dcp-size is not",
+        "--use-ray is not",
         "--page-size?",
         "dtype",
         "--revision needs",
@@ -170,7 +168,9 @@ def test_engine_keywords_follow_the_same_table(show, caplog):
         CONFIG.replace("\n", "  # why\n\n"),
         CONFIG.replace("-", "_"),
         CONFIG.replace("true", "Yes").replace("0.5", '"0.5"').replace("[1, 2]", "\n- 1\n- 2"),
-        CONFIG.replace("model-path", "--model").replace("ep-size", "ep").replace("[1, 2]", "1 2"),
+        CONFIG.replace("model-path", "--model")
+        .replace("dcp-size", "dcp-s")
+        .replace("[1, 2]", "1 2"),
         f"---\nversion: 1\npage-size:\n{CONFIG}mem_fraction_static: 0.5",
     ],
 )
@@ -184,8 +184,8 @@ def test_config_files_as_people_save_them(show, text):
         ("dtype: half\npage-sise: 4", "line 2: There is no flag page-sise. Did you mean"),
         ("\r\n\r\npage_size: 1,024", "line 3: page_size can't be '1,024'"),
         ("page-size: 4\npage_size: 8", "line 2: page_size has another value at"),
-        ("ep: 2", "line 1: ep is not supported"),
-        ("enable-dp-attention: yes", "line 1: enable-dp-attention is not supported"),
+        ("dcp-size: 2", "line 1: dcp-size is not supported"),
+        ("use-ray: yes", "line 1: use-ray is not supported"),
         ("dtype: half\n\tpage-size: 4", "line 2: this is not YAML"),
         ("api-key: 'sesame\n", "line 1 to 2: this is not YAML"),
         ("api-key: [sesame]", "line 1: api_key can't be that"),
@@ -220,7 +220,8 @@ def test_the_line_wins_over_the_file_and_the_file_over_the_environment(show, mon
     monkeypatch.setenv("SGLANG_LOGGING_LEVEL", "DEBUG")
     monkeypatch.setenv("GRAFTWORK_API_KEY", "sesame")
     assert show() == {"log_level": "debug", "api_key": "sesame"}
-    options = show("--sizes 3 --ep 1", config="sizes: [1, 2]\nlog-level: error\nep: 4\napi-key: 12")
+    config = "sizes: [1, 2]\nlog-level: error\ndcp-size: 4\napi-key: 12"
+    options = show("--sizes 3 --dcp-size 1", config)
     assert options == {"sizes": [3], "log_level": "error", "api_key": "12"}
 
 
@@ -240,10 +241,12 @@ def test_a_dry_run_reports_everything_and_reads_no_weights(tiny_llama, tmp_path,
     assert main(line) == 0
     assert "No problems" in capsys.readouterr().out
 
-    mistakes = "--ep 2 --page-size x --schedule-policy nope --context-length 99999999 --routes huh"
+    mistakes = (
+        "--use-ray --page-size x --schedule-policy nope --context-length 99999999 --routes huh"
+    )
     assert main([*line, *mistakes.split(), "--chat-template", str(tmp_path / "absent.jinja")]) == 2
     lines = capsys.readouterr().err.splitlines()
-    causes = ["--ep", "page_size", "'nope'", "context_length", "'huh'", "absent.jinja"]
+    causes = ["--use-ray", "page_size", "'nope'", "context_length", "'huh'", "absent.jinja"]
     assert [sum(cause in line for line in lines) for cause in causes] == [1] * 6
 
 

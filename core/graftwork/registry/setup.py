@@ -13,7 +13,12 @@ from graftwork.registry import catalog, sglang
 from graftwork.registry.discovery import Entry, Registry
 from graftwork.registry.kinds import KINDS
 from graftwork.registry.options import build_options, declared_options
-from graftwork.registry.settings import CORE_OPTIONS, ProcessOptions, ProviderOptions
+from graftwork.registry.settings import (
+    CORE_OPTIONS,
+    ProcessOptions,
+    ProviderOptions,
+    SchedulingOptions,
+)
 
 logger = logging.getLogger("graftwork")
 
@@ -152,6 +157,11 @@ class Setup:
         """Name the options that were changed although nothing in use reads them."""
         for warning in self._warnings:
             logger.warning("%s", warning)
+        if self.given.get("lora_backend") and "lora" not in dict(built):
+            logger.warning("lora_backend has no effect without enable_lora.")
+        threshold = "priority_scheduling_preemption_threshold"
+        if threshold in self.given and not self.get(SchedulingOptions).enable_priority_scheduling:
+            logger.warning("%s has no effect without enable_priority_scheduling.", threshold)
         used = {e.provider.options for e in self.registry if (e.kind.name, e.name) in built}
         read = {option.name for cls in used if cls for option in declared_options(cls)}
         for entry in self.registry:
@@ -227,8 +237,7 @@ class Setup:
 
     def _with_stand_ins(self, given: dict[str, Any]) -> dict[str, Any]:
         for option, name in given.items():
-            is_lacking = option.endswith("attention_backend") and name in sglang.LACKING_ATTENTION
-            if is_lacking and not self.registry.find("attention", name):
+            if (kind := sglang.lacking_kind(option, name)) and not self.registry.find(kind, name):
                 given[option] = "auto"
                 self._warnings.append(
                     f"{option}={name} is not installed, so the nearest backend stands in: the one "

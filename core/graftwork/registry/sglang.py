@@ -66,7 +66,12 @@ def _read_flags() -> Iterator[Flag]:
 FLAGS = {spelling: flag for flag in _read_flags() for spelling in flag.spellings}
 ENVIRONMENT: dict[str, str] = _TABLE["environment"]
 """The option that each variable sets, if any."""
-LACKING_ATTENTION: list[str] = _TABLE["stand_ins"]["attention"]
+
+
+def lacking_kind(option: str, name: Any) -> str | None:
+    """The kind of provider that `name` is, if it is one that only SGLang has."""
+    groups = (group for end, group in _TABLE["stand_ins"].items() if option.endswith(end))
+    return next((group["kind"] for group in groups if name in group["names"]), None)
 
 
 def declared_spelling(name: str, declared: Collection[str]) -> str | None:
