@@ -2,7 +2,7 @@
 #include "project.h"
 #include "tiles.h"
 
-enum { TILES_AT_ONCE = 16, DEPTH_AT_ONCE = 1024 };
+enum { TILES_AT_ONCE = 8, DEPTH_AT_ONCE = 1024 };
 
 // By tile of tokens, then by row.
 typedef token_tile strip_sums[TILES_AT_ONCE][LANES];
@@ -100,7 +100,8 @@ INLINE void by_token(strip_sums sums, int64_t token, vec square[LANES]) {
 }
 
 static void project_strip(const void *argument, int64_t item) {
-    const struct project *op = argument;
+    // The compiler knows that no store changes a copy, and so takes its tests out of the loops.
+    const struct project copy = *(const struct project *)argument, *op = &copy;
     int64_t outputs = num_outputs(op), strips = divide_up(outputs, LANES);
     int64_t first = item % strips * LANES, count = least(LANES, outputs - first);
     int64_t first_tile = item / strips * TILES_AT_ONCE, first_token = first_tile * TILE_TOKENS;
@@ -114,8 +115,12 @@ static void project_strip(const void *argument, int64_t item) {
         by_token(sums, token, sum);
         if (is_gated) by_token(ups, token, up);
         const vec *factor = is_gated ? up : sum;
-        for (int64_t t = 0; t < least(LANES, span.tokens - token); t++)
-            finish(op, op->bias, first_token + token + t, first, count, sum[t], factor[t]);
+        for (int64_t t = 0; t < least(LANES, span.tokens - token); t++) {
+            int64_t row = first_token + token + t;
+            // Each token's results lie far apart, so the processor would not fetch the next line.
+            prefetch(op->out, (row * outputs + first) * size_of(op->out_type) + 64);
+            finish(op, op->bias, row, first, count, sum[t], factor[t]);
+        }
     }
 }
 

@@ -188,8 +188,12 @@ INLINE void store(int64_t type, void *base, int64_t index, vec x) {
         memcpy(element(FLOAT32, base, index), &x, sizeof x);
         return;
     }
+#ifdef __AVX512BF16__
+    _mm256_storeu_si256(element(BFLOAT16, base, index), (__m256i)_mm512_cvtneps_pbh(x));
+#else
     uvec bits = (uvec)choose(x == x, x, splat(NAN));
     store_shorts(element(BFLOAT16, base, index), (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+#endif
 }
 
 // These two touch only elements below `end`. The others read as zero.
