@@ -17,7 +17,7 @@ class TestCpuWithNativeKernels(hardware.PlatformContract):
 
     @pytest.fixture
     def recorder(self, platform):
-        Library(platform, NativeOptions())
+        Library(platform, NativeOptions()).ask_for_recording()
         return platform.recorder
 
 
@@ -29,7 +29,9 @@ def platform():
 
 @pytest.fixture
 def project(platform):
-    return Projector(Library(platform, NativeOptions()), torch.float32)
+    library = Library(platform, NativeOptions())
+    library.ask_for_recording()
+    return Projector(library, torch.float32)
 
 
 def test_a_replay_runs_native_and_torch_ops_without_their_python(platform, project):

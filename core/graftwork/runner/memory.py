@@ -101,6 +101,7 @@ class Memory:
                 for name, tensor in self._backup.items():
                     self._tensors[name].copy_(tensor)
                 self._backup = {}
+                self._runner.platform.settle_weights(self._tensors.values())
                 if self._adapters:
                     self._adapters.restore()
             if "kv_cache" in tags and not self._kv.resident:

@@ -27,6 +27,7 @@ class NativeKernels(Kernels):
     def __init__(self, context: KernelContext) -> None:
         super().__init__(context)
         self._library = Library(context.platform, context.options)
+        self._library.ask_for_recording()
         self._project = Projector(self._library, context.dtype)
 
     def claim(self, block: object) -> Callable[..., Tensor] | None:

@@ -35,6 +35,9 @@ class Library:
         self._run = _load(self.instructions, platform.context.cache_dir)
         self._fork = _torch_threads()
         self._recorder = platform.tape_recorder
+
+    def ask_for_recording(self) -> None:
+        """It pays only if most ops are ours: PyTorch's replay more slowly than they run."""
         self._recorder.pays = True
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -83,11 +86,21 @@ def _load(instructions: str, cache_dir: Path | None) -> Any:
         library = ctypes.CDLL(compiler.build(instructions, (cache_dir or _user_cache()) / "native"))
     except (OSError, RuntimeError) as error:
         logger.warning("The native kernels can't be kept for next time: %s. Set cache_dir.", error)
-        with TemporaryDirectory() as directory:
-            library = ctypes.CDLL(compiler.build(instructions, Path(directory)))
+        library = _load_unkept(instructions)
     run = library.graftwork_run
     run.argtypes, run.restype = [c_void_p, c_int64, c_void_p, c_int64], None
     return run
+
+
+def _load_unkept(instructions: str) -> ctypes.CDLL:
+    try:
+        with TemporaryDirectory() as directory:
+            return ctypes.CDLL(compiler.build(instructions, Path(directory)))
+    except OSError as error:
+        raise ConfigurationError(
+            f"The native kernels can't be loaded: {error}. Set cache_dir to a writable directory "
+            "from which code may run."
+        ) from error
 
 
 def _user_cache() -> Path:
