@@ -73,6 +73,7 @@ def test_two_nodes_match_transformers_and_end_together(start, tiny_llama):
         ({"tp_size": 3}, "is 3, which 2 nodes can't share evenly"),
         ({"tp_size": 1, "node_rank": 1}, "is 1, which 2 nodes can't share evenly"),
         ({"dp_size": 2}, r"dp_size=2 can't lie on 2 nodes.*behind a router"),
+        ({"attn_dp_size": 2}, "DP attention can't lie on 2 nodes"),
         ({"in_process": True, "node_rank": 1}, "each rank needs a process"),
         ({"rank_launcher": "local"}, "rank_launcher=local and dist_init_addr disagree"),
         ({"dist_init_addr": "127.0.0.1"}, "Give HOST:PORT"),
@@ -167,9 +168,7 @@ def test_each_machine_numbers_its_own_devices(monkeypatch):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "layout",
-    [{"tp_size": 1, "pp_size": 2}, {"dp_size": 2, "enable_dp_attention": True}],
-    ids=["pipeline", "DP attention"],
+    "layout", [{"tp_size": 1, "pp_size": 2}, {"ep_size": 2}], ids=["stages", "experts"]
 )
 def test_other_layouts_span_nodes(start, variant, layout):
     path = variant("qwen3_moe")
@@ -210,8 +209,8 @@ def test_a_third_node_learns_what_became_of_the_second(start):
 
 @pytest.mark.full
 def test_a_refusal_while_loading_reaches_both_nodes(start, variant):
-    for node in [start(rank, model_path=variant("gpt2")) for rank in range(2)]:
-        with pytest.raises(ConfigurationError, match="can't split GPT2LMHeadModel"):
+    for node in [start(rank, model_path=variant("qwen3_next")) for rank in range(2)]:
+        with pytest.raises(ConfigurationError, match="can't split Qwen3Next"):
             node.result()
 
 

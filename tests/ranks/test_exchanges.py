@@ -24,6 +24,7 @@ class TestLowLatency(TestAllToAll):
 
 @pytest.mark.parametrize("name", ["deepep", "mooncake"])
 def test_sglangs_names_get_a_stand_in_that_follows_deepep_mode(name, caplog):
+    caplog.set_level("WARNING", "graftwork")
     setup = Setup({"device": "cpu", "moe_a2a_backend": name, "deepep_mode": "normal"})
     context = ExchangeContext(ranks=SimpleNamespace(rank=0), twins=None)
     assert not setup.build(setup.choose("exchange"), context).recordable

@@ -78,6 +78,7 @@ def test_a_plan_may_be_long(engine, reference):
     )
 
 
+@pytest.mark.full
 def test_a_grammar_holds_and_the_ranks_follow_its_tokens(engine, reference):
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
     sampling = {"temperature": 1, "max_new_tokens": 80, "json_schema": json.dumps(schema)}

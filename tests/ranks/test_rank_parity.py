@@ -18,17 +18,13 @@ SHARDED = [
     "qwen3_moe",
     "gpt_oss",
     "deepseek_v2",
+    "deepseek_v3",
 ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("name", "tp_size"),
-    [
-        ("deepseek_v3", 2),
-        *(pytest.param(name, 3, marks=pytest.mark.full) for name in SHARDED),
-        pytest.param("deepseek_v3", 3, marks=pytest.mark.full),
-        pytest.param("llama", 4, marks=pytest.mark.full),
-    ],
+    ("name", "tp_size"), [*((name, 3) for name in SHARDED), ("deepseek_v3", 2), ("llama", 4)]
 )
 def test_matches_transformers(variant, name, tp_size):
     """Three ranks divide nothing evenly, and two of them hold copies of one KV head."""

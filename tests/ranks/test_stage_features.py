@@ -77,6 +77,7 @@ def test_logprobs_match_transformers(engine, reference):
     check_greedy(engine, reference, branching_prompts(), 9)
 
 
+@pytest.mark.full
 def test_penalties_grammars_and_hidden_states_are_those_of_one_rank(engine, path):
     schema = json.dumps({"type": "array", "items": {"type": "boolean"}, "maxItems": 3})
     kinds = [{"json_schema": schema}, {"frequency_penalty": 2}, {"repetition_penalty": 1.9}, {}]
