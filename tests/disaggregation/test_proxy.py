@@ -59,6 +59,7 @@ def test_it_gives_a_single_servers_answers(proxy, servers, tiny_llama):
     wait_for_rest(servers)
     assert proxy.post("/flush_cache").status_code == 200
     assert [server.state()["num_cached_pages"] for server in servers] == [0, 0]
+    assert proxy.http.get("/flush_cache").status_code == 200
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -79,6 +80,20 @@ def test_refusals_keep_their_status(proxy, servers):
     assert (direct.status_code, "graftwork proxy" in direct.text) == (400, True)
     assert [server.http.get("/health_generate").status_code for server in servers] == [200, 200]
     wait_for_rest(servers)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "size", "status", "way_out"),
+    [
+        ("POST", "/v1/embeddings", 0, 404, "/v1/chat/completions"),
+        ("GET", "/generate", 0, 405, "POST to"),
+        ("POST", "/generate", 2**24 + 1, 413, "--max-body-bytes"),
+    ],
+)
+def test_its_own_refusals_name_the_way_out(proxy, method, path, size, status, way_out):
+    refused = proxy.http.request(method, path, content=bytes(size))
+    assert refused.status_code == status
+    assert way_out in refused.json()["message"]
 
 
 @pytest.mark.full

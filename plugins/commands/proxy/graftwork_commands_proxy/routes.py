@@ -33,6 +33,7 @@ def create_app(
     app.add_routes(web.post(path, routes.generate) for path in _GENERATING)
     app.add_routes(web.get(path, routes.describe) for path in _DESCRIBING)
     app.add_routes(web.post(path, routes.tell_all) for path in _FOR_ALL)
+    app.add_routes([web.get("/flush_cache", routes.tell_all, allow_head=False)])
     return app
 
 
@@ -133,10 +134,18 @@ async def _relay(
 async def _answer_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except Refusal as refusal:
-        return web.Response(
-            status=refusal.status, body=refusal.body, content_type="application/json"
+    except Refusal as error:
+        refusal = error
+    except web.HTTPRequestEntityTooLarge:
+        message = f"The body is over the proxy's --max-body-bytes, {request.client_max_size}."
+        refusal = Refusal.saying(413, message)
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+        message = (
+            f"The proxy doesn't serve {request.method} {request.raw_path[:200]!r}. To generate, "
+            f"POST to one of {', '.join(_GENERATING)}. Probe /health, and ask a server for more."
         )
+        refusal = Refusal.saying(error.status, message)
+    return web.Response(status=refusal.status, body=refusal.body, content_type="application/json")
 
 
 def _fields(body: bytes) -> dict[str, object]:
