@@ -95,6 +95,7 @@ def test_released_memory_leaves_no_page_behind(tiny_llama):
         ("llama", {"disable_radix_cache": True}, "disable_radix_cache"),
         ("llama", {"hicache_ratio": 0}, "hicache_ratio leaves no room"),
         ("llama", {"hicache_size": 1e6}, "hicache_size asks for"),
+        ("llama", {"hicache_ratio": 1e308}, "hicache_ratio asks for"),
         ("llama", {"hicache_storage_backend": "mooncake"}, "'mooncake'. Usable here: file"),
         ("llama", {"hicache_storage_backend_extra_config": "{}x"}, "needs hicache_storage_backend"),
         ("llama", {"hicache_storage_key_scheme": "unified"}, "hicache_storage_key_scheme"),

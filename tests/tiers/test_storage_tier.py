@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from graftwork.api import ConfigurationError
+from graftwork.api import ConfigurationError, StorageContext
+from graftwork.cli import main
 from graftwork_cache_hierarchical._files import FileStorage
 from tests.support.adapters import Tuned
 from tests.support.engines import assert_at_rest, state, wait_until
@@ -171,6 +172,28 @@ def test_a_password_in_the_url_is_refused_unshown(tiny_llama):
     with pytest.raises(ConfigurationError, match="GRAFTWORK_REDIS_PASSWORD") as refusal:
         tiered_engine(tiny_llama, **stored_in("redis", url="redis://:sesame@127.0.0.1:1"))
     assert "sesame" not in str(refusal.value)
+
+
+def test_a_url_with_an_unknown_setting_is_refused(tiny_llama):
+    with pytest.raises(ConfigurationError, match=r"redis storage.*colour"):
+        tiered_engine(tiny_llama, **stored_in("redis", url="redis://127.0.0.1:1?colour=red"))
+
+
+@pytest.mark.parametrize("path", ["~no such user/kv", "a\0b", f"{__file__}/kv"], ids=list("~0f"))
+def test_a_path_that_cannot_be_used_is_refused(path):
+    with pytest.raises(ConfigurationError, match="Give another path"):
+        FileStorage(StorageContext(settings={"path": path}))
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [("{path", "must be a JSON object"), ('{"prefetch_threshold": -1}', "prefetch_threshold")],
+)
+def test_a_dry_run_finds_mistakes(tiny_llama, capsys, settings, complaint):
+    flags = "--device cpu --port 0 --dry-run --enable-hicache --hicache-storage-backend file"
+    extra = ["--hicache-storage-backend-extra-config", settings]
+    assert main(["serve", "--model", str(tiny_llama), *flags.split(), *extra]) == 2
+    assert complaint in capsys.readouterr().err
 
 
 def test_both_routes_clear_the_storage(tiny_llama, files, tmp_path):

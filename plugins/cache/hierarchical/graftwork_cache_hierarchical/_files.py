@@ -36,16 +36,16 @@ class FileStorage(PageStorage):
             ) from None
         if not (path := settings.path or os.environ.get("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR")):
             path = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "graftwork", "kv")
-        self._root = Path(path).expanduser().absolute()
         self._limit = int(settings.max_size_gb * 1e9)
         self._room = 0
         """What this server may write before it measures the directory again."""
         self._lock = threading.Lock()
         try:
+            self._root = Path(path).expanduser().absolute()
             self._root.mkdir(0o700, parents=True, exist_ok=True)
-        except OSError as error:
+        except (OSError, RuntimeError, ValueError) as error:
             raise ConfigurationError(
-                f"The file storage can't use {self._root}: {error.strerror}. Give another path."
+                f"The file storage can't use {path!r} ({error}). Give another path."
             ) from None
 
     def count(self, keys: Sequence[str]) -> int:

@@ -40,6 +40,10 @@ class HierarchicalOptions:
         "timeout", "A request waits for storage for a while, until it answers, or not at all."
     )
 
+    def __post_init__(self) -> None:
+        if self.enable_hierarchical_cache:
+            split_extra_config(self)  # So that a mistake is found before the weights load.
+
 
 class PrefetchSettings(msgspec.Struct, frozen=True):
     prefetch_threshold: Annotated[int, msgspec.Meta(ge=0)] = 256

@@ -33,10 +33,10 @@ class HierarchicalTier(CacheTier):
 def _count_slots(context: TierContext, options: HierarchicalOptions) -> int:
     page_bytes = sum(pool[0].nbytes for pool in context.pools)
     if options.hicache_size:
-        option, count = "hicache_size", int(options.hicache_size * _GB // page_bytes)
+        option, count = "hicache_size", options.hicache_size * _GB / page_bytes
     else:
-        option, count = "hicache_ratio", int(options.hicache_ratio * (len(context.pools[0]) - 1))
-    if not count:
+        option, count = "hicache_ratio", options.hicache_ratio * (len(context.pools[0]) - 1)
+    if count < 1:
         raise ConfigurationError(f"{option} leaves no room for one page of KV. Raise it.")
     size, available = count * page_bytes / _GB, psutil.virtual_memory().available / _GB
     if size > available * _MOST_OF_AVAILABLE:
@@ -44,4 +44,4 @@ def _count_slots(context: TierContext, options: HierarchicalOptions) -> int:
             f"{option} asks for {size:.1f} GB of host memory, and {available:.1f} GB is available. "
             "Set hicache_size to less."
         )
-    return count
+    return int(count)

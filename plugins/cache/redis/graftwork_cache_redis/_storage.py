@@ -49,7 +49,8 @@ class RedisStorage(PageStorage):
                 socket_connect_timeout=settings.timeout_seconds,
                 retry=Retry(NoBackoff(), 1),  # For a connection that was closed while idle.
             )
-        except (msgspec.ValidationError, ValueError) as error:
+            self._client.connection_pool.make_connection()  # Checks the URL's query, offline.
+        except (msgspec.ValidationError, TypeError, ValueError) as error:
             raise ConfigurationError(
                 "The redis storage needs the setting url, as in redis://host:6379/0, and takes "
                 f"prefix, ttl_seconds and timeout_seconds: {error}"
