@@ -67,8 +67,7 @@ def test_layers_that_do_not_divide_in_a_pool_that_forces_retractions(tmp_path):
 def test_three_stages_work_at_the_same_time(tmp_path, monkeypatch):
     path = write_checkpoint(tmp_path / "model", "llama", False, num_hidden_layers=3)
     monkeypatch.setenv(timed_stages.FOLDER_VARIABLE, str(tmp_path))
-    # A replayed step would skip the Python that keeps the times.
-    timed = {"plugins": [timed_stages.__name__], "model_impl": "timed", "disable_cuda_graph": True}
+    timed = {"plugins": [timed_stages.__name__], "model_impl": "timed"}
     with open_ranks(path, tp_size=1, pp_size=3, **timed) as engine:
         engine.generate(None, GREEDY | {"max_new_tokens": 12}, [[5], [6], [7]])
     first, middle, last = (timed_stages.read_passes(tmp_path, stage) for stage in range(3))

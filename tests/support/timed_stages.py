@@ -11,6 +11,8 @@ FOLDER_VARIABLE = "TIMED_STAGES_FOLDER"
 
 
 class Timed(Llama):
+    recordable = False  # A replayed step would skip the Python that keeps the times.
+
     def forward(self, batch):
         start = time.monotonic()
         time.sleep(0.1)
