@@ -9,14 +9,15 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from graftwork.api import ConfigurationError
+from graftwork.api import ConfigurationError, EngineError
 from graftwork.child import become_child, freeze_heap
 from graftwork.frontend.logs import set_log_level
 from graftwork.registry import Setup
+from graftwork.registry.building import naming_failures
 from graftwork.registry.nodes import locate
 from graftwork.registry.options import build_options
 from graftwork.registry.settings import ProcessOptions, ReplicaOptions
-from graftwork.transport.messages import Failed
+from graftwork.transport.messages import Failed, sendable
 from graftwork.transport.switchboard import Switchboard
 
 
@@ -34,24 +35,32 @@ def main(directory: Path, dp_rank: int | None = None) -> None:
             hint = "A plugin that a child process can't import needs in_process=True."
             link.send(Failed(f"{error}\n{hint}", misconfigured=True))
             return
-        if locate(setup).rank:
-            from graftwork.ranks.keeper import keep
+        try:
+            with naming_failures("The engine's child process"):
+                _take_role(setup, link, directory, dp_rank)
+        except (ConfigurationError, EngineError) as error:
+            link.send(Failed(sendable(str(error)), isinstance(error, ConfigurationError)))
 
-            keep(setup, link, directory)
-            return
-        if dp_rank is None and setup.get(ReplicaOptions).num_replicas > 1:
-            from graftwork.replicas.dispatcher import dispatch
 
-            dispatch(setup, link, directory)
-            return
-        if setup.get(ReplicaOptions).is_split:
-            from graftwork.ranks.leader import lead
+def _take_role(setup: Setup, link: Switchboard, directory: Path, dp_rank: int | None) -> None:
+    if locate(setup).rank:
+        from graftwork.ranks.keeper import keep
 
-            lead(setup, link, directory, dp_rank or 0, freeze_heap)
-            return
-        from graftwork.runner.startup import serve
+        keep(setup, link, directory)
+        return
+    if dp_rank is None and setup.get(ReplicaOptions).num_replicas > 1:
+        from graftwork.replicas.dispatcher import dispatch
 
-        serve(setup, link, dp_rank or 0, once_ready=freeze_heap)
+        dispatch(setup, link, directory)
+        return
+    if setup.get(ReplicaOptions).is_split:
+        from graftwork.ranks.leader import lead
+
+        lead(setup, link, directory, dp_rank or 0, freeze_heap)
+        return
+    from graftwork.runner.startup import serve
+
+    serve(setup, link, dp_rank or 0, once_ready=freeze_heap)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from graftwork.api import EngineError, OverloadedError, RequestError
+from graftwork.api import EngineError, OverloadedError, RequestError, name_failure
 
 MAX_MESSAGE_CHARS = 500
 HANDLED = (HTTPException, RequestError, EngineError, ClientDisconnect, Exception)
@@ -47,7 +47,11 @@ def shorten(message: str) -> str:
 
 
 async def respond(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    response = error_response(error)
+    if not isinstance(error, HANDLED[:-1]):
+        # uvicorn is about to drop the connection, so the client's next request must not use it.
+        response.headers["connection"] = "close"
+    return response
 
 
 def error_response(error: Exception) -> Response:
@@ -69,4 +73,4 @@ def _classify(error: Exception) -> tuple[int, str]:
             return 503, str(error)
         case EngineError():
             return 500, str(error)
-    return 500, "The server failed on this request. Its log has the cause."
+    return 500, f"The server failed with {name_failure(error)}. Its log has the cause."

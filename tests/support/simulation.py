@@ -275,7 +275,8 @@ class Simulation:
         )
         context = PolicyContext(page_size=page_size, seed=0, cached_pages=self.pool.cached_prefix)
         self.policy = setup.build(setup.choose("policy"), context)
-        self.scheduler = Scheduler(self.config, self.pool, self.policy)
+        # Neither this nor the cache can be built twice, so no failure of theirs is hidden.
+        self.scheduler = Scheduler(self.config, self.pool, [self.policy].pop)
 
     def draft(self, rng, length, max_queries, lookahead):
         plain = self.runner
@@ -343,6 +344,7 @@ class Simulation:
         return sum(chunk.num_tokens for plan in self.plans for chunk in plan.chunks)
 
     def _build_cache(self, setup, in_use):
+        assert not hasattr(self, "pool"), "The cache has failed."
         context = CacheContext(page_size=self.runner.page_size, in_use=in_use)
         cache = setup.build(setup.choose("cache"), context)
         evict = cache.evict

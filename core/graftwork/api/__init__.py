@@ -27,6 +27,7 @@ from graftwork.api.distributed import (
 )
 from graftwork.api.errors import ConfigurationError, EngineError, OverloadedError, RequestError
 from graftwork.api.exchange import ExchangeContext, ExpertGroup, RoutedTokens, TokenExchange
+from graftwork.api.failures import name_failure
 from graftwork.api.grammar import (
     Grammar,
     GrammarBackend,
@@ -274,6 +275,7 @@ __all__ = [
     "WeightRequest",
     "WholePrompts",
     "hookimpl",
+    "name_failure",
     "option",
     "without_credentials",
 ]

@@ -1,15 +1,15 @@
 """Builds a command, and the providers that it asks for, from a command line's values."""
 
 import logging
-import pkgutil
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from graftwork.api import Command, CommandContext, ConfigurationError, Context, LoadedModel
+from graftwork.api import Command, CommandContext, Context, LoadedModel
 from graftwork.cli.listing import survey
 from graftwork.registry import Entry, Setup
+from graftwork.registry.building import construct
 from graftwork.registry.options import build_options, declared_options
 from graftwork.registry.setup import options_classes
 
@@ -62,17 +62,13 @@ class Builder:
         return build_options(options_class, self._values) if options_class else None
 
     def _build(self, entry: Entry, context: Context) -> Any:
-        target = entry.provider.target
-        try:
-            factory = pkgutil.resolve_name(target) if isinstance(target, str) else target
-        except Exception as error:
-            raise ConfigurationError(f"The {entry} can't be imported: {error}") from error
-        return factory(
+        return construct(
+            entry,
             replace(
                 context,
                 options=self._options_of(entry),
                 build=lambda name: self._build(self._setup.lookup(entry.kind.name, name), context),
-            )
+            ),
         )
 
 

@@ -15,6 +15,7 @@ from graftwork.cli.building import Builder
 from graftwork.cli.config import read_config
 from graftwork.cli.flags import FlagParser
 from graftwork.registry import Entry, Setup
+from graftwork.registry.building import naming_failures
 from graftwork.registry.nodes import locate
 from graftwork.registry.options import Option, declared_options
 from graftwork.registry.settings import ProcessOptions
@@ -41,7 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status: 2 for a mistake in it, 1 for a failure."""
     logging.basicConfig(format="[%(asctime)s] %(levelname)s %(message)s", datefmt="%X")
     try:
-        return _dispatch(sys.argv[1:] if arguments is None else arguments)
+        with naming_failures("The command"):
+            return _dispatch(sys.argv[1:] if arguments is None else arguments)
     except (ConfigurationError, EngineError) as error:
         print(f"graftwork: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigurationError) else 1

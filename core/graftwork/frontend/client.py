@@ -9,7 +9,13 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from graftwork.api import EngineError, OverloadedError, RequestError, without_credentials
+from graftwork.api import (
+    EngineError,
+    OverloadedError,
+    RequestError,
+    name_failure,
+    without_credentials,
+)
 from graftwork.frontend.hosts import Host
 from graftwork.frontend.jobs import Job, Sample, Waiter, wake
 from graftwork.frontend.observers import Observers
@@ -273,7 +279,8 @@ class Client:
             return self._fail(job, error)
         except Exception as error:
             logger.exception("The output of request %r can't be decoded.", sample.rid)
-            return self._fail(job, EngineError(f"The request's output can't be decoded: {error}"))
+            message = f"Decoding the output failed with {name_failure(error)}: {error}"
+            return self._fail(job, EngineError(message))
         if self._observers:
             self._observers.advance(sample, piece)
         if piece.finish_reason:

@@ -38,8 +38,11 @@ class OutputText:
 
     def push(self, earlier: list[int], new: list[int], ending: Ending | None) -> TextDelta:
         if ending and ending.reason == "stop" and not self._request.keep_stop:
-            return self._stop_string_within(earlier, new) or self._finish_before_last(new)
-        delta = self._stream.push(new, final=ending is not None)
+            delta = self._stop_string_within(earlier, new) or self._finish_before_last(new)
+        else:
+            delta = self._stream.push(new, final=ending is not None)
+        if not isinstance(delta.text, str):
+            raise TypeError(f"push() must give text, not {type(delta.text).__name__}.")
         self._length += len(delta.text)
         return delta
 

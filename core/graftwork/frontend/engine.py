@@ -32,6 +32,7 @@ from graftwork.frontend.scoring import Scores, Scoring
 from graftwork.frontend.startup import start
 from graftwork.frontend.streams import AsyncStream, Stream, async_collect, collect
 from graftwork.registry import Setup
+from graftwork.registry.building import naming_failures
 from graftwork.registry.nodes import locate
 from graftwork.registry.options import build_options
 from graftwork.registry.settings import (
@@ -90,7 +91,7 @@ class Engine:
 
     def _start(self, given: Mapping[str, Any], guest: GuestHost | None = None) -> None:
         process = build_options(ProcessOptions, given)
-        with startup_logging(process.log_level):
+        with startup_logging(process.log_level), naming_failures("Starting"):
             setup = Setup(given)
             self._node = locate(setup)
             if self._node.rank:

@@ -40,7 +40,8 @@ class GrammarMenu:
             return None
         special = sorted(i for i in {*self._tokenizer.special_ids, *self._eos} if i < vocab_size)
         own = [token_id for token_id in self._tokenizer.eos_token_ids if token_id in self._eos]
-        return SetVocabulary(self._tokenizer.vocabulary(vocab_size), special, min(own or self._eos))
+        tokens = list(self._tokenizer.vocabulary(vocab_size))
+        return SetVocabulary(tokens, special, min(own or self._eos))
 
     def grammar(self, params: SamplingParams) -> Grammar | None:
         given = {kind: getattr(params, kind) for kind in get_args(GrammarKind)}

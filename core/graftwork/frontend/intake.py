@@ -12,6 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from graftwork.api import Detokenizer, RequestError, TextRequest, Tokenizer
+from graftwork.api.failures import name_of
 from graftwork.api.grammar import Grammar
 from graftwork.frontend.arguments import MAX_LOGPROBS, Arguments, CallOptions, PromptOptions
 from graftwork.frontend.checks import check_ids
@@ -24,6 +25,7 @@ from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.pinning import Pinning
 from graftwork.frontend.processors import ProcessorMenu
 from graftwork.frontend.sampling import SamplingParams, parse_params, sample_seed, sampling_spec
+from graftwork.registry.building import naming_failures
 from graftwork.registry.settings import FrontendOptions
 from graftwork.transport.messages import (
     ImageSpec,
@@ -100,11 +102,13 @@ class Intake:
         call, images = arguments.call, CallImages(self.images)
         dp_rank = self.pinning.rank(arguments.ranks)
         settings: Iterable[_Settings] = self._all_settings(arguments)
+        what = "The prompt"
         if arguments.is_text:
+            what += f", as {name_of(self.tokenizer)} encodes it,"
             settings = list(settings)  # Nothing is tokenized for a call that these will refuse.
         for place, (ids, its) in enumerate(zip(self._tokenize(arguments), settings, strict=True)):
             with blame(place, arguments):
-                prompt = check_ids("The prompt", ids, self.limits.vocab_size)
+                prompt = check_ids(what, ids, self.limits.vocab_size)
                 placed = images.place(prompt, arguments.images[place] if arguments.images else ())
                 template = self._template(prompt, placed, its, call)
                 template = self.grammars.guided(template, its.grammar, its.params, prompt)
@@ -250,12 +254,13 @@ def in_portions(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
     """A call's requests, a few steps' worth at a time, so that the first can start early."""
     portion: list[Sample] = []
     size = 0
-    for sample in samples:
-        if size >= PORTION_TOKENS:
-            yield portion
-            portion, size = [], 0
-        portion.append(sample)
-        size += sample.prompt_tokens
+    with naming_failures("Preparing the request"):
+        for sample in samples:
+            if size >= PORTION_TOKENS:
+                yield portion
+                portion, size = [], 0
+            portion.append(sample)
+            size += sample.prompt_tokens
     yield portion
 
 

@@ -69,7 +69,7 @@ class Parsers:
         fitting = [
             entry
             for entry in self._setup.registry.entries(kind)
-            if not entry.problem and entry.provider.handles and entry.provider.handles(template)
+            if not entry.problem and entry.handles(template)
         ]
         if len(fitting) > 1:
             raise ConfigurationError(

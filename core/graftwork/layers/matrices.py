@@ -46,7 +46,11 @@ def _with_recipe(context: ModelContext, cut: Cut) -> tuple[Cut, Recipe | None]:
 
 
 def recipe_for(context: ModelContext, matrix: Matrix) -> Recipe | None:
-    return context.quantization.recipe(matrix) if context.quantization else None
+    quantization = context.quantization
+    recipe = quantization.recipe(matrix) if quantization else None
+    if not isinstance(recipe, Recipe | None):
+        raise TypeError(f"recipe() must give a Recipe or None, not {type(recipe).__name__}.")
+    return recipe
 
 
 def packing_of(cut: Cut, recipe: Recipe | None) -> Packing | None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from graftwork.api import ConfigurationError
+from graftwork.api import ConfigurationError, name_failure
 from graftwork.ranks.adapters import FollowingAdapters
 from graftwork.ranks.channel import Channel, RankFailure
 from graftwork.ranks.member import Member
@@ -32,13 +32,13 @@ from graftwork.ranks.messages import (
 from graftwork.ranks.steps import SharedSteps
 from graftwork.registry import Setup
 from graftwork.runner.assembly import Assembly
-from graftwork.runner.control import Handlers, Later, attempt, sendable
+from graftwork.runner.control import Handlers, Later, attempt
 from graftwork.runner.device import DeviceHalf
 from graftwork.runner.leader import rollout_handlers
 from graftwork.runner.startup import build_platform
 from graftwork.scheduler.gate import Gate
 from graftwork.transport.commands import Command, JoinGroup
-from graftwork.transport.messages import Failed
+from graftwork.transport.messages import Failed, sendable
 
 logger = logging.getLogger("graftwork")
 
@@ -71,7 +71,7 @@ def follow(
         member.leave_word(Failed(sendable(str(error)), misconfigured=True))
     except Exception as error:
         logger.exception("Rank %d has failed.", rank)
-        message = f"Rank {rank} failed with {type(error).__name__}: {error}"
+        message = f"Rank {rank} failed with {name_failure(error)}: {error}"
         member.leave_word(Failed(sendable(message), misconfigured=False))
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from graftwork.api import ConfigurationError, Platform
+from graftwork.api import Platform, name_failure
 from graftwork.ranks.adapters import LeadingAdapters
 from graftwork.ranks.calls import SharedCalls
 from graftwork.ranks.channel import RankFailure
@@ -20,7 +20,7 @@ from graftwork.ranks.steps import LeadingSteps
 from graftwork.ranks.tiers import LeadingMover
 from graftwork.registry import Setup
 from graftwork.runner.assembly import Assembly
-from graftwork.runner.control import Control, sendable
+from graftwork.runner.control import Control
 from graftwork.runner.device import DeviceHalf
 from graftwork.runner.leader import build_loop
 from graftwork.runner.loop import StepLoop
@@ -29,7 +29,7 @@ from graftwork.runner.startup import serve
 from graftwork.runner.watchdog import Watchdog
 from graftwork.scheduler import Scheduler
 from graftwork.transport.link import Link
-from graftwork.transport.messages import Failed, FromLoop, ToLoop
+from graftwork.transport.messages import Failed, FromLoop, ToLoop, sendable
 
 logger = logging.getLogger("graftwork")
 
@@ -44,11 +44,7 @@ def lead(
     dp_rank: int,
     once_ready: Callable[[], None],
 ) -> None:
-    try:
-        member = Member(setup, directory, rank=0)
-    except ConfigurationError as error:
-        link.send(Failed(str(error), misconfigured=True))
-        return
+    member = Member(setup, directory, rank=0)
     command = [sys.executable, "-P", "-m", "graftwork.ranks", str(directory), str(dp_rank)]
     with closing(member.launcher):
         member.launcher.start(command)
@@ -78,7 +74,7 @@ def _start(
         device = DeviceHalf(setup, assembly, platform, cleanup)
         mesh.everyone.verdicts(None)  # Not ready until all are.
     except RuntimeError as error:
-        raise RankFailure(f"{type(error).__name__}: {error}") from error
+        raise RankFailure(f"{name_failure(error)}: {error}") from error
     steps = LeadingSteps(mesh, device.runner)
     partners = Partners(link, mesh.partners) if mesh.partners else None
     if adapters := device.runner.adapters:

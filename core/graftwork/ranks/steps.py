@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from graftwork.api import name_failure
 from graftwork.ranks.channel import RankFailure
 from graftwork.ranks.mesh import Mesh
 from graftwork.ranks.messages import Pages, Step
@@ -137,7 +138,7 @@ def fatally(stage: Callable[[T], R]) -> Callable[[T], R]:
         try:
             return stage(argument)
         except Exception as error:
-            raise RankFailure(f"A step failed with {type(error).__name__}: {error}") from error
+            raise RankFailure(f"A step failed with {name_failure(error)}: {error}") from error
 
     return run
 

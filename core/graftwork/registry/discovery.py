@@ -40,6 +40,14 @@ class Entry:
         except Exception as error:
             return f"its availability check raised {error!r}"
 
+    def handles(self, subject: str) -> bool:
+        """Every installed provider is asked, so one that raises must not stop the others."""
+        try:
+            return bool(self.provider.handles and self.provider.handles(subject))
+        except Exception as error:
+            logger.warning("Passing over the %s, whose handles() raised %r.", self, error)
+            return False
+
     def __str__(self) -> str:
         return f"{self.kind.label} {self.name!r} ({self.package})"
 

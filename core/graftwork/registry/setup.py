@@ -3,13 +3,13 @@
 import dataclasses
 import difflib
 import logging
-import pkgutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from graftwork.api import ConfigurationError, Context, PlatformProvider
 from graftwork.registry import catalog, sglang
+from graftwork.registry.building import construct
 from graftwork.registry.discovery import Entry, Registry
 from graftwork.registry.kinds import KINDS
 from graftwork.registry.options import build_options, declared_options
@@ -128,7 +128,7 @@ class Setup:
         if named := self.named(kind):
             return [named]
         usable = self._usable(kind)
-        fitting = [e for e in usable if e.provider.handles and e.provider.handles(subject)]
+        fitting = [e for e in usable if e.handles(subject)]
         fitting = fitting or [e for e in usable if not e.provider.handles]
         listed = [entry for entry in self.preferred(kind, role) if entry in fitting]
         return listed or [self._only(kind, fitting, subject)]
@@ -138,17 +138,13 @@ class Setup:
 
     def build(self, entry: Entry, context: Context) -> Any:
         """Construct a provider. Its context gains its options and the means to wrap another."""
-        target = entry.provider.target
-        try:
-            factory = pkgutil.resolve_name(target) if isinstance(target, str) else target
-        except Exception as error:
-            raise ConfigurationError(f"The {entry} can't be imported: {error}") from error
-        provider = factory(
+        provider = construct(
+            entry,
             dataclasses.replace(
                 context,
                 options=self._options_of(entry),
                 build=lambda name: self.build(self.lookup(entry.kind.name, name), context),
-            )
+            ),
         )
         self.built.add((entry.kind.name, entry.name))
         return provider

@@ -19,6 +19,7 @@ from graftwork.api import (
     EngineError,
     LoopFigures,
     RequestError,
+    name_failure,
 )
 from graftwork.frontend.hosts import POLL_SECONDS, ProcessHost
 from graftwork.registry import Setup
@@ -76,7 +77,7 @@ def dispatch(setup: Setup, front: Switchboard, directory: Path) -> None:
             failure = Failed(str(error), isinstance(error, ConfigurationError))
         except Exception as error:
             logger.exception("The dispatcher has failed.")
-            failure = Failed(f"{type(error).__name__}: {error}", misconfigured=False)
+            failure = Failed(f"{name_failure(error)}: {error}", misconfigured=False)
         for host in hosts.values():
             stoppers.submit(host.stop, patient=failure is None)
     if failure:

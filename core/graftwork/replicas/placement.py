@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from graftwork.api import Arrival, Balancer, ReplicaLoad
+from graftwork.api import Arrival, Balancer, ReplicaLoad, name_failure
 from graftwork.transport.messages import Progress, RequestSpec
 
 logger = logging.getLogger("graftwork")
@@ -77,8 +77,9 @@ class Placement:
         try:
             chosen = self._balancer.choose(arrival, loads)
             return {load.dp_rank: load for load in loads}[chosen].dp_rank
-        except Exception:
+        except Exception as error:
             if not self._has_failed:
-                logger.exception("The balancer chose no offered replica. Repeats are not logged.")
+                message = "The balancer chose no offered replica: %s. Repeats are not logged."
+                logger.exception(message, name_failure(error))
             self._has_failed = True
             return min(loads, key=lambda load: load.num_requests).dp_rank

@@ -275,7 +275,7 @@ class Assembly:
             seed=self._model.random_seed or 0,
             cached_pages=cast(Any, pool.cached_prefix),
         )
-        return Scheduler(config, pool, self._setup.build(policy, context))
+        return Scheduler(config, pool, partial(self._setup.build, policy, context))
 
     def _kernels(self, platform: Platform, dtype: torch.dtype) -> Kernels:
         """A chain: the chosen provider, with the platform's other preferences behind it."""

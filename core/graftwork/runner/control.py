@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from graftwork.api import ConfigurationError, RequestError
+from graftwork.api import ConfigurationError, RequestError, name_failure
 from graftwork.scheduler import Scheduler
 from graftwork.transport.commands import ClearStorage, Continue, FlushCache, Pause
-from graftwork.transport.messages import Call, Ending, Reply, RequestSpec
+from graftwork.transport.messages import Call, Ending, Reply, RequestSpec, sendable
 
 logger = logging.getLogger("graftwork")
 
@@ -127,10 +127,5 @@ def attempt(call_id: int, work: Callable[[], Any]) -> Reply:
         refusal = str(error)
     except Exception as error:
         logger.exception("A call has failed.")
-        refusal = f"The call failed with {type(error).__name__}: {error}"
+        refusal = f"The call failed with {name_failure(error)}: {error}"
     return Reply(call_id, refusal=sendable(refusal))
-
-
-def sendable(text: str) -> str:
-    """Another's message, cut short and without the lone surrogates that no link can carry."""
-    return text[:2000].encode(errors="replace").decode()

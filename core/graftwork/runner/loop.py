@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from graftwork.api import Platform
+from graftwork.api import Platform, name_failure
 from graftwork.runner.control import Control
 from graftwork.runner.monitor import Monitor
 from graftwork.runner.runner import LaunchedStep
@@ -16,7 +16,17 @@ from graftwork.scheduler import Scheduler
 from graftwork.scheduler.plan import StepPlan
 from graftwork.transport.commands import GetState, Observe
 from graftwork.transport.link import Link
-from graftwork.transport.messages import Abort, Call, FromLoop, Outputs, Reply, Stop, Submit, ToLoop
+from graftwork.transport.messages import (
+    Abort,
+    Call,
+    FromLoop,
+    Outputs,
+    Reply,
+    Stop,
+    Submit,
+    ToLoop,
+    sendable,
+)
 
 logger = logging.getLogger("graftwork")
 
@@ -34,7 +44,7 @@ def _guarded(stage: Callable[[Any], T], argument: object) -> T:
     try:
         return stage(argument)
     except Exception as error:
-        raise _StepFailed(f"The step failed with {type(error).__name__}: {error}") from error
+        raise _StepFailed(f"The step failed with {name_failure(error)}: {error}") from error
 
 
 class StepLoop:
@@ -125,7 +135,7 @@ class StepLoop:
                 logger.error("A step failed, and its requests with it.", exc_info=failure.__cause__)
                 self._platform.synchronize()
                 self._in_flight = None
-                self._scheduler.fail(str(failure))
+                self._scheduler.fail(sendable(str(failure)))
         self._report(())
         return busy
 

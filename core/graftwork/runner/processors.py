@@ -21,9 +21,8 @@ from graftwork.api import (
     Platform,
     RequestError,
 )
-from graftwork.runner.control import sendable
 from graftwork.scheduler.plan import Admission
-from graftwork.transport.messages import Ending
+from graftwork.transport.messages import Ending, sendable
 
 logger = logging.getLogger("graftwork")
 

@@ -23,7 +23,7 @@ def choose_quantization(setup: Setup, model: Entry, config: ModelConfig) -> Entr
     if config.quantization:
         method = str(config.quantization.get("quant_method") or "an unnamed method")
         entry = entry or setup.choose("quantization", subject=method)
-        if not (entry.provider.handles and entry.provider.handles(method)):
+        if not entry.handles(method):
             raise ConfigurationError(
                 f"The checkpoint is already quantized with {method}, which the {entry} can't read. "
                 "Leave quantization unset."

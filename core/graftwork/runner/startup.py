@@ -9,8 +9,10 @@ import torch
 
 from graftwork.api import (
     ConfigurationError,
+    EngineError,
     Platform,
     PlatformContext,
+    name_failure,
 )
 from graftwork.registry import Setup
 from graftwork.registry.nodes import local_devices
@@ -25,7 +27,7 @@ from graftwork.runner.leader import build_loop
 from graftwork.runner.loop import StepLoop
 from graftwork.runner.watchdog import Watchdog
 from graftwork.transport.link import Link
-from graftwork.transport.messages import Failed, FromLoop, ToLoop
+from graftwork.transport.messages import Failed, FromLoop, ToLoop, sendable
 
 logger = logging.getLogger("graftwork")
 
@@ -79,8 +81,8 @@ def serve(
                 loop.run()
             finally:
                 del loop  # The platform can give back only the memory that nothing holds.
-    except ConfigurationError as error:
-        link.send(Failed(str(error), misconfigured=True))
+    except (ConfigurationError, EngineError) as error:
+        link.send(Failed(sendable(str(error)), isinstance(error, ConfigurationError)))
     except Exception as error:
         logger.exception("The step loop has failed.")
-        link.send(Failed(f"{type(error).__name__}: {error}", misconfigured=False))
+        link.send(Failed(sendable(f"{name_failure(error)}: {error}"), misconfigured=False))

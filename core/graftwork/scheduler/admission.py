@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol, cast
 
-from graftwork.api import SchedulingPolicy
 from graftwork.scheduler.config import SchedulerConfig
+from graftwork.scheduler.guards import GuardedPolicy
 from graftwork.scheduler.pages import PagePool
 from graftwork.scheduler.prerequisite import Prerequisite
 from graftwork.scheduler.request import Request
@@ -28,7 +28,7 @@ class Admitter:
         self,
         config: SchedulerConfig,
         pool: PagePool,
-        policy: SchedulingPolicy,
+        policy: GuardedPolicy,
         running: Collection[Request],
     ) -> None:
         self._config = config

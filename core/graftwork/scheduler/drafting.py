@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 
-from graftwork.api import SchedulingPolicy
 from graftwork.scheduler.draft_length import DraftLength
+from graftwork.scheduler.guards import GuardedPolicy
 from graftwork.scheduler.pages import PagePool
 from graftwork.scheduler.plan import DraftGrant, DraftRun, StepPlan, StepResult
 from graftwork.scheduler.request import Request
@@ -21,7 +21,7 @@ class Drafting:
     def __init__(
         self,
         pool: PagePool,
-        policy: SchedulingPolicy,
+        policy: GuardedPolicy,
         length: DraftLength,
         max_queries: int,
         clock: Callable[[], float] = time.perf_counter,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from graftwork.api import CacheKey, PrefixCache
+from graftwork.scheduler.guards import GuardedCache
 from graftwork.scheduler.images import ImageIds
 from graftwork.scheduler.request import Request
 from graftwork.scheduler.sliding import SlidingPool
@@ -34,7 +35,7 @@ class PagePool:
         self._free = list(range(num_pages, 0, -1))
         self._users = [0] * (num_pages + 1)
         self._indexed = bytearray(num_pages + 1)
-        self._cache = build_cache(lambda page: self._users[page] > 0)
+        self._cache = GuardedCache(build_cache, self._users, self._indexed, self.clear_cache)
         self._image_ids = ImageIds(self.clear_cache)
 
     @property
@@ -58,7 +59,7 @@ class PagePool:
 
     def cached_prefix(self, request: Request) -> Sequence[int]:
         """The longest that every pool can serve."""
-        prefix = self._cache.match(self._key(request, request.max_reusable)).pages
+        prefix = self._cache.match(self._key(request, request.max_reusable))
         return self.sliding.servable(prefix) if self.sliding else prefix
 
     def cost(self, request: Request, prefix: Sequence[int]) -> int:
@@ -92,8 +93,6 @@ class PagePool:
         """Take `count` pages, at most `num_available`, for one user each."""
         if count > len(self._free):
             self._unindex(self._cache.evict(count - len(self._free)))
-        if count > len(self._free):
-            raise RuntimeError(f"{type(self._cache).__name__} kept pages that are not in use")
         pages = [self._free.pop() for _ in range(count)]
         for page in pages:
             self._users[page] = 1
@@ -111,7 +110,7 @@ class PagePool:
     def index(self, request: Request) -> None:
         """Offer the cache the pages of a running request that are computed or planned."""
         key = self._key(request, request.num_computed)
-        known = self._cache.match(key).pages
+        known = self._cache.match(key)
         # Pages in use beneath an unused twin would keep the twin from eviction.
         if list(known) == request.pages[: len(known)] and not request.stale:
             self._insert(key, request.pages)
@@ -163,7 +162,7 @@ class PagePool:
     def _tie(self, request: Request) -> None:
         if self.sliding and not request.stale:
             key = self._key(request, request.num_computed)
-            known = self._cache.match(key).pages
+            known = self._cache.match(key)
             # Its own pages beneath a twin are indexed only at its release, after its window moved.
             own = request.pages[len(known) : len(key.token_ids) // self.page_size]
             self.sliding.tie(request, [*known, *own])
@@ -172,8 +171,6 @@ class PagePool:
         if self.sliding:
             self.sliding.untie(pages)
         for page in pages:
-            if not self._indexed[page]:
-                raise RuntimeError(f"{type(self._cache).__name__} evicted a page that it lacked")
             self._indexed[page] = False
             if not self._users[page]:
                 self.num_idle -= 1

@@ -1,23 +1,27 @@
 """Plans steps and commits their results."""
 
+import logging
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Protocol, cast
 
-from graftwork.api import AdapterBackend, SchedulingPolicy
+from graftwork.api import AdapterBackend, SchedulingPolicy, name_failure
 from graftwork.scheduler.adapters import AdapterNames, AdapterSlots
 from graftwork.scheduler.admission import Admitter
 from graftwork.scheduler.config import SchedulerConfig
 from graftwork.scheduler.draft_length import DraftLength
 from graftwork.scheduler.drafting import Drafting
 from graftwork.scheduler.gate import Gate
+from graftwork.scheduler.guards import GuardedPolicy
 from graftwork.scheduler.micro_batches import MicroBatches
 from graftwork.scheduler.pages import PagePool
 from graftwork.scheduler.plan import Admission, Chunk, StepPlan, StepResult
 from graftwork.scheduler.request import Request
-from graftwork.transport.messages import Ending, Progress, RequestSpec
+from graftwork.transport.messages import Ending, Progress, RequestSpec, sendable
+
+logger = logging.getLogger("graftwork")
 
 _ABORTED = Ending("abort", "The request was aborted.")
 
@@ -50,14 +54,16 @@ class _Step:
 class Scheduler:
     """Each plan must be followed, in order, by a `commit`, or else by one `fail` for all."""
 
-    def __init__(self, config: SchedulerConfig, pool: PagePool, policy: SchedulingPolicy) -> None:
+    def __init__(
+        self, config: SchedulerConfig, pool: PagePool, build_policy: Callable[[], SchedulingPolicy]
+    ) -> None:
         self._config = config
         self._pool = pool
         self._sliding = pool.sliding
-        self._policy = policy
+        self._policy = GuardedPolicy(build_policy)
         self.gate = Gate()
         self._running: dict[str, Request] = {}
-        self._admitter = Admitter(config, pool, policy, self._running.values())
+        self._admitter = Admitter(config, pool, self._policy, self._running.values())
         self.prerequisites = self._admitter.prerequisites
         """A new request passes each in turn."""
         self.adapter_digests: dict[str, str] = {}
@@ -112,8 +118,13 @@ class Scheduler:
         request = Request(spec, next(self._arrivals), self._config.priority_sign)
         if refusal := self.gate.refusal or self._admitter.refusal(bool(self.gate.stops)):
             self._end(request, Ending("overloaded", refusal))
-        else:
+            return
+        try:
             self._admitter.prepare(request)
+        except Exception as error:  # It holds no row or page yet, so no other is affected.
+            logger.exception("A request can't be admitted.")
+            message = f"Admission failed with {name_failure(error)}: {error}"
+            self._end(request, Ending("error", sendable(message)))
 
     def take_prepared(self) -> None:
         """Ask the prerequisites which requests they have let go. Each plan does so too."""
@@ -176,6 +187,8 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run before a commit or an arrival."""
+        while self._policy.failed:
+            self.abort(*self._policy.failed.popitem())
         if self._admitter.held:
             self.take_prepared()
         if self.gate.stops or not self._preempt():
@@ -324,8 +337,7 @@ class Scheduler:
         if not owed or step.budget <= 0:
             return
         if self._config.chunked:
-            offered = min(owed, step.budget)
-            granted = max(1, min(offered, self._policy.limit_grant(request, offered)))
+            granted = self._policy.limit_grant(request, min(owed, step.budget))
         if self._sliding:
             granted = self._sliding.extend(request, granted)
         start, end = request.num_computed, request.num_computed + granted

@@ -183,6 +183,11 @@ def queue_is_full(limit: int) -> str:
     return f"The request queue is full (max_queued_requests={limit}). Try again later."
 
 
+def sendable(text: str) -> str:
+    """Another's message, cut short and without the lone surrogates that no link can carry."""
+    return text[:2000].encode(errors="replace").decode()
+
+
 class DraftTally(Struct, frozen=True, array_like=True):
     """Counts only the steps that had drafts."""
 

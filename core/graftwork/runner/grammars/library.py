@@ -7,17 +7,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from graftwork.api import ConfigurationError, RequestError
+from graftwork.api import ConfigurationError, RequestError, name_failure
 from graftwork.api.grammar import Grammar, GrammarBackend, GrammarContext
 from graftwork.registry import Setup
 from graftwork.registry.grammars import grammar_backend
 from graftwork.registry.settings import GrammarOptions
-from graftwork.runner.control import sendable
 from graftwork.runner.grammars.guide import Compiled, Guide
 from graftwork.runner.grammars.sandbox import Sandbox, build_backend, can_isolate, refusal
 from graftwork.runner.grammars.vocabulary import Vocabulary
 from graftwork.transport.commands import SetVocabulary
-from graftwork.transport.messages import Ending, RequestSpec
+from graftwork.transport.messages import Ending, RequestSpec, sendable
 
 logger = logging.getLogger("graftwork")
 
@@ -135,7 +134,7 @@ class GrammarLibrary:
             return Ending("invalid", sendable(f"{grammar.kind} can't be used. {error}"))
         if error:
             logger.error("The grammar backend has failed.", exc_info=error)
-            message = f"The grammar backend failed with {type(error).__name__}: {error}"
+            message = f"The grammar failed with {name_failure(error)}: {error}"
             return Ending("error", sendable(message))
         compiled = self._cache[grammar] = job.future.result()
         self._live |= {spec.id: (spec, compiled) for spec in job.waiting.values()}

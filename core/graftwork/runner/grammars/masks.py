@@ -7,14 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from graftwork.api import Platform, Sampler
+from graftwork.api import Platform, Sampler, name_failure
 from graftwork.api.grammar import Matcher
-from graftwork.runner.control import sendable
 from graftwork.runner.grammars.guide import Guide
 from graftwork.runner.grammars.library import GrammarLibrary
 from graftwork.runner.grammars.vocabulary import Mask
 from graftwork.scheduler.plan import Admission
-from graftwork.transport.messages import Ending
+from graftwork.transport.messages import Ending, sendable
 
 logger = logging.getLogger("graftwork")
 
@@ -121,5 +120,5 @@ class Masks:
         self._failures[row] = _BROKEN_OFF
         if error:
             logger.warning("The grammar backend has failed on a request.", exc_info=error)
-            message = f"The grammar backend failed with {type(error).__name__}: {error}"
+            message = f"The grammar failed with {name_failure(error)}: {error}"
             self._failures[row] = Ending("error", sendable(message))
