@@ -18,6 +18,7 @@ from graftwork.api import ConfigurationError, EngineError, OverloadedError, Requ
 from tests.support.adapters import Tuned
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, wait_until
+from tests.support.ranks import descendants
 from tests.support.reference import Reference
 from tests.support.replicas import is_running, replica_processes
 from tests.support.telemetry import Scrape
@@ -272,10 +273,11 @@ def test_a_failed_start_leaves_nothing(tiny_llama):
 
 @pytest.mark.full
 def test_hung_replicas_go_with_their_dispatcher(tiny_llama):
+    before = descendants()  # The shared engine lives on if the test that kills it is left out.
     with start(tiny_llama, load_balance_method="follow_bootstrap_room") as engine:
         results = engine.generate(None, GREEDY, [PROMPT] * 3, bootstrap_room=[7, 9, 4])
         assert [result["meta_info"]["dp_rank"] for result in results] == [1, 1, 0]
-        processes = replica_processes()
+        processes = replica_processes(besides=before)
         processes[1].suspend()
         os.kill(processes[0].ppid(), signal.SIGKILL)
         wait_until(lambda: not engine.is_alive, 5)
@@ -306,8 +308,9 @@ def test_a_replica_that_hangs_is_stopped(tiny_llama, reference):
 
             time.sleep(600)
 
+    before = descendants()
     with start(tiny_llama, enable_custom_logit_processor=True, watchdog_timeout=3) as engine:
-        hung = replica_processes()[1]
+        hung = replica_processes(besides=before)[1]
         with pytest.raises(EngineError, match=r"Replica 1 has stopped.*watchdog_timeout"):
             on(engine, 1, custom_logit_processor=Hang.to_str())
         wait_until(lambda: not is_running(hung), 5)

@@ -3,11 +3,13 @@
 import psutil
 
 
-def replica_processes(parent=None):
+def replica_processes(parent=None, besides=()):
     """By rank, which ends each one's command line."""
     found = {}
     for child in psutil.Process(parent).children(recursive=True):
-        if is_running(child) and "graftwork.worker" in (words := child.cmdline()):
+        if child in besides or not is_running(child):
+            continue
+        if "graftwork.worker" in (words := child.cmdline()):
             found |= {int(words[-1]): child} if words[-1].isdigit() else {}
     return found
 
