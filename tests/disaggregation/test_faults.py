@@ -181,6 +181,7 @@ def test_engines_that_disagree_say_on_what(pair, tiny_llama, tmp_path, options, 
         wait_for_rest(decode)
 
 
+@pytest.mark.full
 def test_kv_from_other_weights_is_never_used(tiny_llama, tmp_path):
     newer = write_checkpoint(tmp_path, seed=1)
     with open_pair(tiny_llama) as pair:

@@ -83,6 +83,7 @@ def test_ranks_listen_on_loopback_alone(started):
     }
 
 
+@pytest.mark.full
 def test_adapters(engine, reference, tmp_path):
     tuned = Tuned(reference, tmp_path, r=4, target_modules=["q_proj", "o_proj"])
     assert engine.load_lora_adapter("tuned", tuned.path).success
@@ -102,6 +103,7 @@ def test_no_memory_is_released_while_the_other_replica_has_requests(engine, refe
     check_greedy(engine, reference, [PROMPT] * 2, 3)
 
 
+@pytest.mark.full
 def test_experts_change_only_once_no_replica_uses_them(engine, reference, tmp_path):
     other = write_checkpoint(tmp_path, "qwen3_moe", False, seed=1, **FAMILIES["qwen3_moe"])
     long = GREEDY | {"max_new_tokens": 60}

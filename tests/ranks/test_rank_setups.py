@@ -32,14 +32,10 @@ def quantized(folder, name, model):
     return write_quantized(plain, folder / "packed", name)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "model"),
-    [
-        ("awq", "qwen3_moe"),
-        pytest.param("mxfp4", "gpt_oss", marks=pytest.mark.full),
-        pytest.param("fp8-rows", "llama", marks=pytest.mark.full),
-        pytest.param("fp8-blocks", "qwen2", marks=pytest.mark.full),
-    ],
+    [("awq", "qwen3_moe"), ("mxfp4", "gpt_oss"), ("fp8-rows", "llama"), ("fp8-blocks", "qwen2")],
 )
 def test_a_quantized_checkpoint(tmp_path, name, model):
     packed, unpacked = quantized(tmp_path, name, model)
