@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-import graftwork
 from graftwork.api import ConfigurationError, EngineError
 from tests.support.engines import (
     ENDLESS,
@@ -24,6 +23,7 @@ from tests.support.engines import (
     small_engine,
     wait_until,
 )
+from tools.members import ROOT
 
 CHILD = {"in_process": False, "skip_tokenizer_init": True}
 
@@ -152,9 +152,12 @@ def test_a_killed_parent_leaves_no_orphan(script):
     wait_until(lambda: is_gone(worker), seconds=10)
 
 
-def test_core_unpickles_only_custom_logit_processors():
-    unpickling = re.compile(r"\b(pickle|dill|cloudpickle|marshal|multiprocessing)\b|_pyobj\b")
-    sources = list(Path(graftwork.__file__).parent.rglob("*.py"))
-    assert sources
-    found = [path for path in sources if unpickling.search(path.read_text())]
-    assert found == [Path(graftwork.__file__).parent / "api" / "processors.py"]
+def test_only_custom_logit_processors_are_unpickled():
+    unpickling = re.compile(
+        r"\b(pickle|dill|cloudpickle|marshal)\.(loads?|Unpickler)\b|from (pickle|dill) import"
+        r"|(import|from) multiprocessing|_pyobj\b|(gather_object|_object_list)\(|allow_pickle"
+        r"|torch\.load\((?!.*weights_only=True)"
+    )
+    sources = [p for top in ("core", "server", "plugins") for p in (ROOT / top).rglob("*.py")]
+    found = [path for path in sources if unpickling.search(path.read_text("utf-8"))]
+    assert found == [ROOT / "core/graftwork/api/processors.py"]

@@ -207,7 +207,7 @@ def test_templates_are_the_operators_and_sandboxed(refusal):
 
 @pytest.mark.parametrize("path", VALID)
 def test_bounds_on_samples_and_stops(refusal, path):
-    for n in (0, 10**9):
+    for n in (0, 1025, 10**9):
         assert "n " in refusal(path, with_sampling(path, n=n))
     assert "32" in refusal(path, with_sampling(path, stop=[f"stop {i}" for i in range(33)]))
 

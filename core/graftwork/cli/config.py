@@ -42,7 +42,7 @@ def read_config(path: str) -> list[Setting]:
         raise ConfigurationError(f"{path}, line {lines}: this is not YAML: {cause}.") from None
     except yaml.YAMLError:
         raise ConfigurationError(f"{path} is not text in UTF-8. Save it as that.") from None
-    except (RecursionError, ValueError) as error:
+    except Exception as error:  # A value that doesn't fit its tag fails in many ways.
         raise ConfigurationError(f"{path} holds a value that can't be read: {error}.") from None
     for setting in settings:
         if setting.name == "version" and setting.value != VERSION:

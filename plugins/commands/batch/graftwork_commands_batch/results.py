@@ -125,7 +125,7 @@ class Results:
                 if text := line.removeprefix(codecs.BOM_UTF8).strip():
                     try:
                         row = msgspec.json.decode(text, type=Row)
-                    except (msgspec.DecodeError, UnicodeDecodeError):
+                    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                         if not line.endswith(b"\n") and self._is_cut_row(text):
                             os.ftruncate(self._descriptor, size)
                             return

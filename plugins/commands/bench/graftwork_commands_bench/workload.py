@@ -65,7 +65,7 @@ def dataset_prompts(path: str, options: BenchOptions) -> list[Prompt]:
         text = data.decode(json.detect_encoding(data))
         found = (_prompt(place, row, options.output_len) for place, row in _rows(text))
         prompts = list(islice(filter(None, found), options.num_prompts))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ConfigurationError(f"Can't read --dataset {path}: {error}") from None
     if len(prompts) < (options.num_prompts or 1):
         raise ConfigurationError(
@@ -94,12 +94,18 @@ def _prompt(place: str, row: Any, default_length: int) -> Prompt | None:
             return Prompt(_whole(content), default_length)
         case {"conversations": list()}:
             return None  # ShareGPT has empty ones.
-        case {"prompt": str() | [int(), *_]} if content := row["prompt"]:
+        case {"prompt": content} if content and _is_text_or_ids(content):
             length = next((row[key] for key in LENGTH_KEYS if key in row), default_length)
             if type(length) is not int or length < 1:
                 raise ValueError(f"{place} needs max_tokens as a bare integer above 0, like 128.")
             return Prompt(_whole(content) if isinstance(content, str) else content, length)
     raise ValueError(f"{place} needs a `prompt`, as text or ids, or ShareGPT's `conversations`.")
+
+
+def _is_text_or_ids(content: Any) -> bool:
+    return isinstance(content, str) or (
+        isinstance(content, list) and {*map(type, content)} == {int}
+    )
 
 
 def _whole(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from abc import ABC, abstractmethod
 from pathlib import Path, PurePath
 from typing import Any
@@ -29,7 +30,7 @@ class Directory(Files):
         self._root = root
 
     def has(self, name: str) -> bool:
-        return (self._root / name).is_file()
+        return os.path.isfile(self._root / name)  # Unlike `Path`'s, it takes any name.
 
     def fetch(self, name: str) -> Path:
         if not self.has(name):
@@ -62,9 +63,11 @@ def open_files(source: Source) -> Files:
 
 def read_any_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        value = json.loads(path.read_bytes())
+        json.dumps(value, ensure_ascii=False).encode()  # An escape may spell half a character.
+    except (OSError, ValueError, RecursionError) as error:
         raise unreadable(path, error) from error
+    return value
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -84,7 +84,7 @@ def list_extents(shard: Shard) -> list[Extent]:
         header = msgspec.json.decode(shard.read(8, 8 + length), type=dict)
         header.pop("__metadata__", None)
         entries = msgspec.convert(header, dict[str, _Entry])
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise damaged(shard.name, opening, error) from None
     extents = []
     for name, entry in entries.items():

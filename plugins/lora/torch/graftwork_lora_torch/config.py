@@ -64,7 +64,7 @@ def parse_config(text: bytes) -> tuple[Config, list[str]]:
     try:
         values = msgspec.json.decode(text.decode("utf-8-sig"), type=dict[str, Any])
         config = msgspec.convert(values, Config)
-    except (msgspec.MsgspecError, UnicodeError) as error:
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise RequestError(f"Its adapter_config.json is invalid: {error}.") from None
     if config.peft_type.upper() != "LORA":
         raise RequestError(f"Its peft_type is {config.peft_type}, and only LORA is supported.")
