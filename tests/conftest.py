@@ -1,4 +1,5 @@
 import functools
+import logging
 import signal
 
 import pytest
@@ -11,6 +12,14 @@ def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def caplog(caplog):
+    """An earlier test's engine may have left the logger at `error`."""
+    logger = logging.getLogger("graftwork")
+    logger.setLevel(min(logger.level, logging.WARNING))
+    return caplog
 
 
 @pytest.fixture(scope="session")

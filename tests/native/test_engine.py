@@ -66,7 +66,6 @@ def test_a_failed_build_names_the_ways_out(tmp_path, monkeypatch):
 
 @pytest.mark.full
 def test_it_is_compiled_once_and_even_with_nowhere_to_keep_it(tmp_path, caplog):
-    caplog.set_level("WARNING", "graftwork")
     file = compiler.build("portable", tmp_path / "a b")
     built = file.stat().st_mtime_ns
     assert compiler.build("portable", tmp_path / "a b").stat().st_mtime_ns == built
