@@ -54,3 +54,7 @@ def test_every_library_that_ci_asks_for_is_pinned_within_its_range():
         if not line.startswith(("-e ", "graftwork-")):
             requirement = Requirement(line)
             assert pins[canonicalize_name(requirement.name)] in requirement.specifier, line
+
+
+def test_every_member_is_marked_as_typed():
+    assert [m.name for m in MEMBERS.values() if not (m.path / m.module / "py.typed").exists()] == []
