@@ -1,7 +1,7 @@
 """Which provider serves each part."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -97,6 +97,10 @@ def test_a_usable_accelerator_comes_before_the_host():
         _ = setup_with("platform", other, HOST, card).platform
     with pytest.raises(ConfigurationError, match=r"Installed: absent \(no device\)"):
         _ = setup_with("platform", absent).platform
+
+
+def test_installing_another_platform_for_the_host_changes_no_choice():
+    assert setup_with("platform", HOST, replace(HOST, name="cpu")).platform.name == "cpu"
 
 
 def test_a_switch_names_its_provider():

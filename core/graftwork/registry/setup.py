@@ -56,7 +56,8 @@ class Setup:
             return named
         usable = self._usable("platform")
         accelerators = [e for e in usable if cast(PlatformProvider, e.provider).accelerator]
-        return self._only("platform", accelerators or usable)
+        usual = [entry for entry in usable if entry.name in catalog.DEFAULTS["platform"]]
+        return self._only("platform", accelerators or usual or usable)
 
     def require(self, kinds: Iterable[str]) -> None:
         """Fail early, naming every one of `kinds` that has nothing installed."""
