@@ -108,7 +108,7 @@ def test_mistakes_in_a_check_name_the_way_out(graftwork, monkeypatch):
 def test_a_check_finds_a_faulty_platform_and_passes_the_rest(doctor):
     status, report = doctor("--device=forgetful", *PLUGIN, "--check", "--only", "platform", "lora")
     platform, lora = report["checks"]
-    assert (status, lora["failures"], lora["passed"], lora["log"]) == (1, [], 3, None)
+    assert (status, lora["failures"], lora["passed"], lora["log"]) == (1, [], 5, None)
     assert platform["passed"] > 20
     assert [each.split(":")[0] for each in platform["failures"]] == ["test_strided_data_is_copied"]
     assert "AssertionError" in Path(platform["log"]).read_text()

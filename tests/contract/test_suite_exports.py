@@ -3,11 +3,12 @@ import sys
 
 from graftwork import testing
 from graftwork.registry.kinds import KINDS
+from graftwork_server.testing import RoutesContract
 
 
-def test_every_kind_of_engine_provider_has_an_exported_suite():
-    suites = [getattr(testing, name) for name in testing.__all__ if name != "Contract"]
-    assert {suite.kind for suite in suites} == set(KINDS) - {"command", "routes"}
+def test_every_kind_of_provider_has_an_exported_suite():
+    exported = [RoutesContract, *(getattr(testing, name) for name in testing.__all__)]
+    assert {suite.kind for suite in exported if hasattr(suite, "kind")} == set(KINDS)
 
 
 def test_suites_without_tensors_load_no_torch():

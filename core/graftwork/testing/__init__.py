@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from graftwork.testing.balancing import BalancerContract
     from graftwork.testing.base import Contract
     from graftwork.testing.cache import CacheContract
+    from graftwork.testing.commands import CommandContract
     from graftwork.testing.exchanging import ExchangeContract
     from graftwork.testing.grammar import GrammarContract
     from graftwork.testing.hardware import PlatformContract
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from graftwork.testing.processors import LogitProcessorContract
     from graftwork.testing.quantization import QuantizationContract
     from graftwork.testing.sampling import SamplerContract
-    from graftwork.testing.scheduling import PolicyContract
+    from graftwork.testing.scheduling import PolicyContract, SampleRequest
     from graftwork.testing.speculation import ProposerContract
     from graftwork.testing.text import DetokenizerContract, TokenizerContract
     from graftwork.testing.tiers import StorageContract, TierContract
@@ -44,6 +45,7 @@ __all__ = [
     "AttentionContract",
     "BalancerContract",
     "CacheContract",
+    "CommandContract",
     "Contract",
     "DetokenizerContract",
     "ExchangeContract",
@@ -64,6 +66,7 @@ __all__ = [
     "ProposerContract",
     "QuantizationContract",
     "ReasoningParserContract",
+    "SampleRequest",
     "SamplerContract",
     "StorageContract",
     "TierContract",
@@ -77,6 +80,7 @@ _MODULES = {
     "AttentionContract": "attention",
     "BalancerContract": "balancing",
     "CacheContract": "cache",
+    "CommandContract": "commands",
     "Contract": "base",
     "DetokenizerContract": "text",
     "ExchangeContract": "exchanging",
@@ -97,6 +101,7 @@ _MODULES = {
     "QuantizationContract": "quantization",
     "ProposerContract": "speculation",
     "ReasoningParserContract": "parsers",
+    "SampleRequest": "scheduling",
     "SamplerContract": "sampling",
     "StorageContract": "tiers",
     "TierContract": "tiers",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from graftwork import api, layers
-from graftwork.testing.base import Contract
+from graftwork.testing.base import Contract, wait_until
 
 _VOCAB = 333
 _IDLE = api.QueueView(is_busy=False, is_passed_over=lambda _: False)
@@ -88,19 +88,27 @@ class AdapterContract(Contract):
             yield backend
 
     def test_each_token_gets_its_own_adapter(self, backend: api.AdapterBackend) -> None:
-        for name in backend.loaded:
-            backend.acquire(name, name)
-            backend.ask_for_slot(name)
-        slot_of = {"-1": -1}
-        while len(slot_of) <= len(self.ranks):
-            for change in backend.advance(_IDLE):
-                assert change.slot is not None, change.refusal
-                slot_of[change.request_id] = change.slot
+        slots = self._take_slots(backend)
         for count in self.token_counts:
-            adapters = np.random.default_rng(count).integers(-1, len(self.ranks), count)
-            adapters[0] = len(self.ranks) - 1
-            assert backend.select(np.array([slot_of[str(a)] for a in adapters], np.int32))
-            self._check(torch.from_numpy(adapters).to(self._model.context.device))
+            self._check_a_mixed_step(backend, slots, count, len(self.ranks) - 1)
+
+    def test_a_name_that_is_loaded_again_gets_its_new_contents(
+        self, backend: api.AdapterBackend, tmp_path: Path
+    ) -> None:
+        before = backend.acquire("before", "0")
+        backend.release("before")
+        wait_until(backend.unload("0"))
+        self._deltas[0] = self._make(tmp_path / "new", 0)
+        wait_until(backend.load("0", str(tmp_path / "new"), False))
+        assert backend.acquire("after", "0") != before, "The old adapter's KV would be reused."
+        self._check_a_mixed_step(backend, self._take_slots(backend), count=1, first=0)
+
+    def test_lost_buffers_are_restored(self, backend: api.AdapterBackend) -> None:
+        slots = self._take_slots(backend)
+        for buffer in backend.buffers:
+            buffer.zero_()
+        backend.restore()
+        self._check_a_mixed_step(backend, slots, count=1, first=0)
 
     def test_a_step_without_adapters_applies_none(self, backend: api.AdapterBackend) -> None:
         assert not backend.select(np.full(2, -1, np.int32))
@@ -117,6 +125,30 @@ class AdapterContract(Contract):
         backend.release("0b")
         assert is_done()
         assert "0" not in backend.loaded
+
+    def _take_slots(self, backend: api.AdapterBackend) -> list[int]:
+        """That of each adapter, and then -1."""
+        names, slots = [str(index) for index in range(len(self.ranks))], {}
+        for name in names:
+            backend.acquire(name, name)
+            backend.ask_for_slot(name)
+
+        def advance() -> bool:
+            for change in backend.advance(_IDLE):
+                assert change.slot is not None, change.refusal
+                slots[change.request_id] = change.slot
+            return len(slots) == len(names)
+
+        wait_until(advance)
+        return [*(slots[name] for name in names), -1]
+
+    def _check_a_mixed_step(
+        self, backend: api.AdapterBackend, slots: list[int], count: int, first: int
+    ) -> None:
+        adapters = np.random.default_rng(count).integers(-1, len(self.ranks), count)
+        adapters[0] = first
+        assert backend.select(np.array(slots, np.int32)[adapters])
+        self._check(torch.from_numpy(adapters).to(self._model.context.device))
 
     def _make(self, folder: Path, index: int) -> dict[str, Tensor]:
         """Returns each delta, laid out like its weight. The second adapter lacks some."""

@@ -5,8 +5,11 @@ Pages and rows are shuffled for every step, and all that a backend must not use 
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -215,6 +218,13 @@ class AttentionContract(TensorContract):
     """
 
     kind = "attention"
+
+    def test_it_does_not_refuse_everything(self, tensors: Tensors, shape: str) -> None:
+        for other, phase in product((shape, *SPECS_AND_PAGE_SIZES), get_args(Phase)):
+            with suppress(pytest.skip.Exception):
+                self._bench(tensors, other, phase)
+                return
+        pytest.fail("It refuses every shape, so the other tests have shown nothing.")
 
     @pytest.mark.parametrize("case", PREFILLS)
     def test_prefill(self, tensors: Tensors, shape: str, case: str) -> None:

@@ -1,6 +1,7 @@
 """What all contract suites share: finding and building the provider under test."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import pytest
@@ -40,3 +41,10 @@ class Contract:
 
     def declares(self, capability: str) -> bool:
         return capability in self.entry.provider.capabilities
+
+
+def wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "Still waiting after 30 seconds."
+        time.sleep(0.01)

@@ -2,24 +2,25 @@
 
 import socket
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from graftwork.api import EngineError, Launcher, LauncherContext, Node, NodeLink
-from graftwork.testing.base import Contract
+from graftwork.testing.base import Contract, wait_until
 
 _SIZE = 3
 # Signs in, and then lives until its file is removed or its input closes.
 _RANK = """
 import os, select, sys
 path = os.path.join(*sys.argv[1:])
-open(path, "w").close()
+with open(path, "w") as file:
+    file.write(str(os.getpid()))
 while os.path.exists(path) and not select.select([0], [], [], 0.01)[0]:
     pass
 sys.exit(1)
@@ -43,11 +44,20 @@ class LauncherContract(Contract):
     def test_a_rank_that_ends_is_named(self, tmp_path: Path) -> None:
         with closing(self.launcher(tmp_path)) as launcher:
             launcher.start([sys.executable, "-c", _RANK, str(tmp_path)])
-            _wait_until(lambda: all((tmp_path / str(rank)).exists() for rank in range(1, _SIZE)))
+            wait_until(lambda: all((tmp_path / str(rank)).exists() for rank in range(1, _SIZE)))
             assert launcher.lost() is None
             (tmp_path / "2").unlink()
-            _wait_until(lambda: "2" in (launcher.lost() or ""))
+            wait_until(lambda: "2" in (launcher.lost() or ""))
             launcher.close()
+
+    def test_no_rank_outlives_close(self, tmp_path: Path) -> None:
+        files = [tmp_path / str(rank) for rank in range(1, _SIZE)]
+        with closing(self.launcher(tmp_path)) as launcher:
+            launcher.start([sys.executable, "-c", _RANK, str(tmp_path)])
+            wait_until(lambda: all(file.exists() and file.read_text() for file in files))
+        for file in files:
+            with suppress(psutil.NoSuchProcess):
+                assert psutil.Process(int(file.read_text())).status() == psutil.STATUS_ZOMBIE
 
 
 class NodeLauncherContract(Contract):
@@ -116,12 +126,5 @@ class NodeLauncherContract(Contract):
         (signed_in := tmp_path / "ranks").mkdir()
         with closing(self.node(tmp_path, 1)) as launcher:
             launcher.start([sys.executable, "-c", _RANK, str(signed_in)])
-            _wait_until(lambda: {path.name for path in signed_in.iterdir()} == {"2", "3"})
+            wait_until(lambda: {path.name for path in signed_in.iterdir()} == {"2", "3"})
             assert launcher.lost() is None
-
-
-def _wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)

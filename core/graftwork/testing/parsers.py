@@ -100,6 +100,9 @@ class ToolParserContract(Contract):
         for text in (_PROSE, *starts):
             assert parse(parser.open(self.tools), text) == [Piece(PieceKind.TEXT, text)]
 
+    def test_text_is_released_before_the_reply_ends(self) -> None:
+        assert text_of(self.parser().open(self.tools).push("Let me see")) == "Let me see"
+
     def test_an_unknown_function_is_not_called(self) -> None:
         pieces = parse(self.parser().open(self.tools), [self.render([("gone", {"a": "b"})])])
         assert not calls_of(pieces)
@@ -146,6 +149,12 @@ class ReasoningParserContract(Contract):
         for text in (_PROSE, f" Say {start}a{end}", *(start[:n] for n in range(1, len(start)))):
             assert parse(parser.open(Thinking.POSSIBLE), text) == [Piece(PieceKind.TEXT, text)]
         assert text_of(parse(parser.open(Thinking.CLOSED), f"{start}a{end}")) == f"{start}a{end}"
+
+    def test_thoughts_and_text_are_released_before_the_reply_ends(self) -> None:
+        parser = self.parser()
+        stream = parser.open(Thinking.OPEN)
+        assert text_of(stream.push("Hmm, so"), PieceKind.THOUGHT) == "Hmm, so"
+        assert text_of(stream.push(f"{parser.end_marker}{parser.answer_marker}Yes")) == "Yes"
 
     def test_thinking_that_is_cut_off_is_still_thinking(self) -> None:
         pieces = parse(self.parser().open(Thinking.OPEN), "Hmm, so")
