@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from graftwork.api import Grammar, GrammarProvider, Provider, hookimpl
+from graftwork.api import Grammar, GrammarProvider, hookimpl
 from graftwork.api.schemas import Subschema, first_objection
 
 _UNENFORCED = {
@@ -19,7 +19,7 @@ _FORMATS = {
 
 
 @hookimpl
-def graftwork_grammar_backends() -> Iterator[Provider]:
+def graftwork_grammar_backends() -> Iterator[GrammarProvider]:
     yield GrammarProvider(
         "llguidance",
         f"{__name__}.backend:LLGuidanceBackend",

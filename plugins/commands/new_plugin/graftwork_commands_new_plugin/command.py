@@ -1,0 +1,78 @@
+"""Checks the family and the name, and writes the folder."""
+
+import re
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+
+from graftwork.api import Command, ConfigurationError
+from graftwork_commands_new_plugin import NewPluginOptions
+from graftwork_commands_new_plugin.rendering import kinds, render
+
+FAMILIES = {
+    "hardware": "platform",
+    "schedulers": "policy",
+    "loaders": "loader",
+    "models": "model",
+    "text": "tokenizer",
+    "sampling": "sampler",
+    "speculative": "proposer",
+    "distributed": "launcher",
+    "telemetry": "observer",
+    "commands": "command",
+}
+"""The main kind of each family. The other families have the name of theirs."""
+
+_NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9]*([-_][a-zA-Z0-9]+)*")
+
+
+class NewPluginCommand(Command):
+    def run(self) -> int:
+        options: NewPluginOptions = self.context.options
+        kind, name = _kind_of(options.family), options.name
+        self._check_name(kind, name)
+        package = render(kind, name)
+        _write(Path(name), package.files)
+        print(f"Wrote {name}/, with the {package.label} {name!r}. To try it:\n")
+        print(textwrap.indent(f"cd {name}\n{package.steps}", "    "))
+        return 0
+
+    def _check_name(self, kind: str, name: str) -> None:
+        if not _NAME.fullmatch(name):
+            raise ConfigurationError(
+                f"{name!r} can't name a plugin. Start with a letter, and use letters and digits "
+                "with single hyphens or underscores between them."
+            )
+        if name == "auto" or (kind, name) == ("command", "plugins"):
+            raise ConfigurationError(f"The name {name!r} is reserved. Choose another.")
+        # Two providers of one name would stop every command once both were installed.
+        for provider in self.context.survey()["providers"]:
+            if provider["kind"] == kind and name in (provider["name"], *provider["aliases"]):
+                raise ConfigurationError(
+                    f"{provider['package']} already provides {name!r}. Choose another name."
+                )
+
+
+def _kind_of(family: str) -> str:
+    kind = FAMILIES.get(family, family.replace("-", "_"))
+    if kind in kinds():
+        return kind
+    cause = (
+        "The compat family only lends import names, and has no provider to write."
+        if family == "compat"
+        else f"There is no family or kind of provider named {family!r}."
+    )
+    raise ConfigurationError(f"{cause} Choose from: {', '.join(sorted([*FAMILIES, *kinds()]))}.")
+
+
+def _write(folder: Path, files: Mapping[str, str]) -> None:
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise ConfigurationError(f"{folder} exists already. Move it, or choose another name.")
+        for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text, "utf-8")
+    except OSError as error:
+        raise ConfigurationError(
+            f"{folder} can't be written: {error.strerror}. Try another folder or name."
+        ) from None
