@@ -143,7 +143,7 @@ class Hooks:
 
     @hookspec
     def graftwork_routes(self) -> Iterable[Provider]:
-        """HTTP routes, as `graftwork_server.api` describes them."""
+        """`Routes` classes of `graftwork_server.api`, served if `routes` names them."""
         return ()
 
     @hookspec
