@@ -1,0 +1,45 @@
+"""What earlier releases wrote still opens. `samples.py` wrote these files."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.compatibility.samples import PROMPT, STORED, engine_with_pages_in, logprobs, run_batch
+from tests.support.tiers import ask, close_to
+from tools.public_surface.current import FORMAT_VERSIONS
+
+
+def each_version(name):
+    versions = range(1, FORMAT_VERSIONS[name] + 1)
+    return pytest.mark.parametrize("sample", [f"{name}-{n}" for n in versions], indirect=True)
+
+
+@pytest.fixture
+def sample(request, tmp_path):
+    assert (STORED / request.param).exists(), "run `python -m tests.compatibility.samples`"
+    return shutil.copytree(STORED / request.param, tmp_path / "sample")
+
+
+def expected(sample):
+    return json.loads((sample / "expected.json").read_text())
+
+
+@each_version("sharded_state")
+def test_a_sharded_state_gives_what_its_model_gave(sample):
+    assert logprobs(sample) == pytest.approx(expected(sample), abs=1e-3)
+
+
+@each_version("kv_page")
+def test_stored_pages_are_found_and_right(sample):
+    with engine_with_pages_in(sample) as engine:
+        assert ask(engine, PROMPT) == (close_to(expected(sample)), (0, 0, len(PROMPT) - 1))
+
+
+@each_version("batch_results")
+def test_a_batch_resumes(sample):
+    [done] = (sample / "out.jsonl").read_text().splitlines()
+    assert run_batch(sample) == 0
+    first, second = (sample / "out.jsonl").read_text().splitlines()
+    assert first == done
+    assert {json.loads(row)["custom_id"] for row in (first, second)} == {"a", "b"}

@@ -1,0 +1,43 @@
+"""A record of what users may rely on, and the rule for which changes to it break them.
+
+Each part of the surface has a name and a set of facts. A fact that starts with `needs` is a demand
+on users, and may only be dropped. Any other is a promise, and may only be added.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+Surface = dict[str, set[str]]
+
+SNAPSHOT = Path(__file__).parents[2] / "tests" / "compatibility" / "surface.json"
+
+
+def read(file: Path = SNAPSHOT) -> Surface:
+    return {name: set(facts) for name, facts in json.loads(file.read_text("utf-8")).items()}
+
+
+def write(surface: Surface, file: Path = SNAPSHOT) -> None:
+    lines = (f"{json.dumps(name)}: {json.dumps(sorted(surface[name]))}" for name in sorted(surface))
+    file.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
+
+
+def breaks(old: Surface, new: Surface) -> Iterator[str]:
+    for name, facts in old.items():
+        if name not in new:
+            yield f"{name} is gone"
+            continue
+        for fact in sorted(facts - new[name]):
+            is_covered = fact.startswith("takes ") and "takes any" in new[name]
+            if not fact.startswith("needs ") and not is_covered:
+                yield f"{name} has lost: {fact}"
+        for fact in sorted(new[name] - facts):
+            if fact.startswith("needs ") and not any(_is_looser(fact, was) for was in facts):
+                yield f"{name} now {fact}"
+
+
+def _is_looser(demand: str, was: str) -> bool:
+    (bound, _, limit), (old_bound, _, old_limit) = demand.rpartition(" "), was.rpartition(" ")
+    if bound != old_bound or not bound.endswith((">", ">=", "<", "<=")):
+        return False
+    return (float(limit) < float(old_limit)) == (">" in bound)
