@@ -293,7 +293,7 @@ def test_a_backend_that_is_not_named_is_built_before_any_request(tiny_llama):
     class Plugin:
         @hookimpl
         def graftwork_grammar_backends(self):
-            yield Provider("mine", built.append)
+            yield Provider("mine", lambda context: built.append(context) or object())
 
     others = [f"grammar-{name}" for name in BACKENDS]
     with small_engine(tiny_llama, plugins=[Plugin()], disable_plugins=others):

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from types import FunctionType
 
 import pytest
 
@@ -376,3 +377,27 @@ def test_a_transfer(tiny_llama, method, survives):
         assert engine.is_alive == survives
         if survives:
             assert_at_rest(engine)
+
+
+@full
+@pytest.mark.parametrize(("method", "survives"), [("prepare", True), ("extend", False)])
+def test_a_tier(tiny_llama, monkeypatch, method, survives):
+    from graftwork_cache_hierarchical import _index
+
+    with small_engine(tiny_llama, enable_hierarchical_cache=True) as engine:
+        monkeypatch.setattr(_index.HostIndex, method, FunctionType(raises.__code__, vars(_index)))
+        with pytest.raises(EngineError, match="ZeroDivisionError in the cache tier 'hierarchical'"):
+            plain_request(engine)
+        monkeypatch.undo()
+        assert engine.is_alive == survives
+        if survives:
+            assert_at_rest(engine)
+
+
+@full
+def test_an_exchange_is_named(variant, in_children):
+    keywords, switch = in_children("exchange", "all_to_all", "run")
+    with small_engine(variant("mixtral"), tp_size=2, ep_size=2, **keywords) as engine:
+        switch.touch()
+        with pytest.raises(EngineError, match="ZeroDivisionError in the token exchange 'faulty'"):
+            plain_request(engine)

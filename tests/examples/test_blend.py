@@ -39,6 +39,7 @@ def blended(tiny_llama, tmp_path):
     return start
 
 
+@pytest.mark.full
 def test_it_serves_the_weighted_sum(tiny_llama, tmp_path, blended):
     reference, other = Reference(tiny_llama), write_checkpoint(tmp_path / "other", seed=1)
     pairs = zip(reference.model.parameters(), Reference(other).model.parameters(), strict=True)

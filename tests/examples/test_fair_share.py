@@ -6,6 +6,7 @@ from graftwork.api import ConfigurationError, Observer, Provider, hookimpl
 from tests.support.engines import GREEDY, PROMPT, assert_at_rest, small_engine, state, wait_until
 
 
+@pytest.mark.full
 class TestFairShare(testing.PolicyContract):
     provider = "fair_share"
     plugins = [fair_share]

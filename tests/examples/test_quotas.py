@@ -10,12 +10,14 @@ from tests.support.engines import GREEDY
 from tests.support.servers import serve_here
 
 
+@pytest.mark.full
 class TestLabel(testing.MiddlewareContract):
     provider = "quotas"
     plugins = [quotas]
     examples = [IncomingRequest(prompt="Hello", headers={"x-tenant": "a"})]
 
 
+@pytest.mark.full
 class TestLedger(testing.ObserverContract):
     provider = "quotas"
     plugins = [quotas]

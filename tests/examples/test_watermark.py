@@ -14,12 +14,14 @@ KEY = "a secret"
 SAMPLED = {"temperature": 1, "max_new_tokens": 100, "ignore_eos": True, "sampling_seed": 0}
 
 
+@pytest.mark.full
 class TestProcessor(testing.LogitProcessorContract):
     provider = "watermark"
     plugins = [watermark]
     options = {"watermark_key": KEY}
 
 
+@pytest.mark.full
 class TestMiddleware(testing.MiddlewareContract):
     provider = "watermark"
     plugins = [watermark]

@@ -31,8 +31,7 @@ def acme():
     for module, source in PACKAGE.items():
         exec(source, scope := {"__name__": module})
         names |= scope
-    yield names
-    gc.collect()
+    return names
 
 
 def build(acme, linear):
@@ -68,5 +67,6 @@ def test_a_function_belongs_to_the_nearest_provider_or_else_to_its_caller(acme):
 
 def test_nobody_is_blamed_for_core_or_kept_alive(acme):
     build(acme, int)
+    gc.collect()
     assert named(acme["helper"]) == "KeyError"
     assert named(Context().build, "any") == "LookupError"

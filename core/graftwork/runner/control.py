@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from graftwork.api import ConfigurationError, RequestError, name_failure
+from graftwork.api import ConfigurationError, EngineError, RequestError, name_failure
 from graftwork.scheduler import Scheduler
 from graftwork.transport.commands import ClearStorage, Continue, FlushCache, Pause
 from graftwork.transport.messages import Call, Ending, Reply, RequestSpec, sendable
@@ -123,7 +123,7 @@ def _refuse_without_a_tier(_: ClearStorage) -> None:
 def attempt(call_id: int, work: Callable[[], Any]) -> Reply:
     try:
         return Reply(call_id, work())
-    except (RequestError, ConfigurationError) as error:
+    except (RequestError, ConfigurationError, EngineError) as error:
         refusal = str(error)
     except Exception as error:
         logger.exception("A call has failed.")

@@ -99,6 +99,7 @@ class Tiering:
         control: Control,
         drafter: Drafter | None,
     ) -> None:
+        self._tier = tier  # Its halves' failures bear its name only while it lives.
         self._index, self._mover = tier.index, tier.mover
         self._scheduler = scheduler
         self._pool = cast(TieredPool, scheduler.pool)
