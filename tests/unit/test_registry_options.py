@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
 import pytest
 
 from graftwork.api import ConfigurationError, Provider, option
 from graftwork.registry import Setup
+from graftwork.registry.options import build_options
 from tests.support.site import empty_site, offering
 
 site = pytest.fixture(empty_site, name="site", autouse=True)
@@ -122,3 +124,13 @@ def test_an_option_shared_with_a_provider_in_use_is_not_warned_of(caplog):
     assert caplog.messages == []
     setup.warn_about_unused_options(set())
     assert len(caplog.messages) == 1
+
+
+def test_annotated_constraints_hold():
+    @dataclass(frozen=True)
+    class Tiles:
+        tile_size: Annotated[int, msgspec.Meta(multiple_of=16)] = option(16, "Tokens.")
+
+    assert build_options(Tiles, {"tile_size": "32"}).tile_size == 32
+    with pytest.raises(ConfigurationError, match=r"tile_size can't be 20.*multiple of 16"):
+        build_options(Tiles, {"tile_size": 20})

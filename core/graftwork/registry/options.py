@@ -22,6 +22,8 @@ class Option:
     annotation: Any
     default: Any
     info: OptionInfo
+    constrained: Any
+    """The annotation with any `Annotated` constraints, which `annotation` leaves out."""
 
     @property
     def choices(self) -> tuple[Any, ...]:
@@ -37,7 +39,7 @@ class Option:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         try:
-            value = msgspec.convert(value, self.annotation, strict=False)
+            value = msgspec.convert(value, self.constrained, strict=False)
         except msgspec.ValidationError as error:
             wanted = f"Choose from {', '.join(map(str, self.choices))}" if self.choices else error
             shown = "that" if self.is_secret else repr(value)
@@ -55,12 +57,13 @@ class Option:
 @cache
 def declared_options(options_class: type) -> tuple[Option, ...]:
     annotations = typing.get_type_hints(options_class)
+    constrained = typing.get_type_hints(options_class, include_extras=True)
     options = []
     for field in dataclasses.fields(options_class):
         if "graftwork" not in field.metadata:
             raise TypeError(f"declare {options_class.__name__}.{field.name} with option()")
-        info = field.metadata["graftwork"]
-        options.append(Option(field.name, annotations[field.name], field.default, info))
+        name, info = field.name, field.metadata["graftwork"]
+        options.append(Option(name, annotations[name], field.default, info, constrained[name]))
     return tuple(options)
 
 

@@ -83,7 +83,8 @@ class _Program:
 @cache
 def _load(instructions: str, cache_dir: Path | None) -> Any:
     try:
-        library = ctypes.CDLL(compiler.build(instructions, (cache_dir or _user_cache()) / "native"))
+        file = compiler.build(instructions, (cache_dir or _user_cache()) / "native")
+        library = ctypes.CDLL(str(file))
     except (OSError, RuntimeError) as error:
         logger.warning("The native kernels can't be kept for next time: %s. Set cache_dir.", error)
         library = _load_unkept(instructions)
@@ -95,7 +96,7 @@ def _load(instructions: str, cache_dir: Path | None) -> Any:
 def _load_unkept(instructions: str) -> ctypes.CDLL:
     try:
         with TemporaryDirectory() as directory:
-            return ctypes.CDLL(compiler.build(instructions, Path(directory)))
+            return ctypes.CDLL(str(compiler.build(instructions, Path(directory))))
     except OSError as error:
         raise ConfigurationError(
             f"The native kernels can't be loaded: {error}. Set cache_dir to a writable directory "
