@@ -4,7 +4,7 @@
 // more loads under way than one, and they are what a gate needs.
 #include "project.h"
 
-enum { PREFETCH_BYTES = 1024 };
+enum { PREFETCH_BYTES = 2048 };
 
 struct strips {
     int64_t first[2], count[2];
