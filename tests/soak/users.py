@@ -164,7 +164,7 @@ class User:
         fields, word = self._rng.choice(BAD)
         body, then = json.dumps({"input_ids": [5, 6]} | fields), self._world.aborting.now
         if self._rng.random() < 0.1:
-            body, word = body[:-1], "JSON"
+            body, word = '{"input_ids": [5, 6]', "JSON"
         response = self._server.http.post("/generate", content=body)
         if response.status_code == 200:  # It was aborted before its fault was found.
             assert True in self._world.aborting.since(then), response.text
