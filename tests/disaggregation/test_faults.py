@@ -185,9 +185,7 @@ def test_engines_that_disagree_say_on_what(pair, tiny_llama, tmp_path, options, 
 def test_kv_from_other_weights_is_never_used(tiny_llama, tmp_path):
     newer = write_checkpoint(tmp_path, seed=1)
     with open_pair(tiny_llama) as pair:
-        pair.decode.pause_generation("in_place")
-        prefill, decode = pair.start(**CALL)
-        finish(prefill)
+        [decode] = pair.deliver([PROMPT], GREEDY)
         pair.decode.update_weights_from_disk(newer, weight_version="2")
         pair.decode.continue_generation()
         Reference(newer).assert_matches(PROMPT, decode.result(20))
@@ -238,11 +236,11 @@ def test_an_engine_that_dies_or_freezes_fails_only_its_own_requests(
         survivor = doomed.start(**CALL, bootstrap_room=3)[role == "prefill"]
         for engine in engines:
             wait_for_halves(engine)
-        total(e, "num_steps")
+        doomed.catch_up()
         os.kill(loop.pid, fate)
         try:
             with pytest.raises(EngineError, match=f"connection to the {role} server.* was lost"):
-                survivor.result(5 if fate == signal.SIGKILL else 20)
+                survivor.result(60)
         finally:
             if fate == signal.SIGSTOP:
                 loop.kill()

@@ -12,6 +12,7 @@ from tests.support.adapters import Tuned, check_mixed, lora_paths
 from tests.support.checkpoints import write_checkpoint
 from tests.support.disaggregation import (
     DECODE,
+    check_retraction,
     consecutive_free_ports,
     open_pair,
     states,
@@ -96,8 +97,8 @@ def test_small_pools_and_buffers_only_make_requests_wait(tiny_llama, reference, 
     prompts = [[seed, *LONG[:40]] for seed in range(8)]
     decode = {"max_total_tokens": 128, "schedule_conservativeness": 0}
     with open_pair(tiny_llama, platform, {"max_total_tokens": 48}, decode, page_size=4) as pair:
-        check_greedy(pair, reference, prompts, 30)
-        assert total(pair.decode, "num_retractions")
+        check_retraction(pair, reference, prompts[:2], 30)
+        check_greedy(pair, reference, prompts[2:], 30)
 
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", pytest.param("STANDALONE", marks=full)])

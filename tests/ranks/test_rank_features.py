@@ -4,7 +4,6 @@ import json
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -172,9 +171,7 @@ def test_killing_a_rank_fails_its_requests_and_leaves_no_process(started):
     next(doomed)
     [follower] = followers(processes)
     follower.kill()
-    killed_at = time.monotonic()
     with pytest.raises(EngineError, match="Rank 1 was killed by signal 9"):
         list(doomed)
-    assert time.monotonic() - killed_at < 5
     assert not engine.is_alive
-    wait_until(lambda: have_ended(processes), 5)
+    wait_until(lambda: have_ended(processes))

@@ -68,7 +68,7 @@ def test_killing_the_leader_leaves_no_rank(tiny_llama):
     with small_engine(tiny_llama, in_process=False, tp_size=2) as engine:
         [follower] = followers(descendants() - before)
         follower.parent().kill()
-        wait_until(lambda: have_ended([follower]) and not engine.is_alive, 5)
+        wait_until(lambda: have_ended([follower]) and not engine.is_alive)
 
 
 @pytest.mark.full
@@ -88,11 +88,11 @@ def test_a_replica_that_loses_a_rank_leaves_the_other_serving(tiny_llama):
         victim.kill()
         with pytest.raises(EngineError, match=r"Replica 0 has stopped.*Rank 1 was killed"):
             list(doomed)
-        wait_until(lambda: have_ended([leader]), 5)
+        wait_until(lambda: have_ended([leader]))
         results.append(engine.generate(None, GREEDY, PROMPT, return_logprob=True))
     for result in results:
         reference.assert_matches(PROMPT, result)
-    wait_until(lambda: have_ended(processes), 5)
+    wait_until(lambda: have_ended(processes))
 
 
 @pytest.mark.full

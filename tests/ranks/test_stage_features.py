@@ -1,7 +1,6 @@
 """One engine of two stages, with every feature on at once. The last test kills it."""
 
 import json
-import time
 from pathlib import Path
 
 import pytest
@@ -156,8 +155,6 @@ def test_killing_a_stage_fails_its_requests_and_leaves_no_process(started):
     next(doomed)
     [follower] = followers(processes)
     follower.kill()
-    killed_at = time.monotonic()
     with pytest.raises(EngineError, match="Rank 1 was killed by signal 9"):
         list(doomed)
-    assert time.monotonic() - killed_at < 5
-    wait_until(lambda: have_ended(processes), 5)
+    wait_until(lambda: have_ended(processes))

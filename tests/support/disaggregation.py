@@ -7,13 +7,15 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
-from tests.support.engines import wait_until
+from graftwork.api import EngineError
+from tests.support.engines import GREEDY, wait_until
 from tests.support.parity import open_engine
 from tests.support.servers import read_events
 
 PREFILL = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
 DECODE = {"disaggregation_mode": "decode"}
 
+_ROOMS = itertools.count(1000)
 _TEXT = "Grafts take best in early spring, when the sap has begun to rise. " * 2
 _GREEDY = {"temperature": 0, "max_new_tokens": 8}
 _SAMPLED = {"temperature": 0.8, "seed": 3, "max_tokens": 8, "frequency_penalty": 1.0}
@@ -39,10 +41,9 @@ class Pair:
     def __init__(self, prefill, decode, threads):
         self.prefill, self.decode, self.threads = prefill, decode, threads
         self.port = prefill.get_server_info()["disaggregation_bootstrap_port"]
-        self._rooms = itertools.count(1000)
 
     def meeting(self):
-        room = next(self._rooms)
+        room = next(_ROOMS)
         return {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.port, "bootstrap_room": room}
 
     def start(self, *arguments, **keywords):
@@ -55,6 +56,22 @@ class Pair:
         prefill, decode = self.start(*arguments, **keywords)
         self.last_prefill = prefill.result()
         return decode.result()
+
+    def catch_up(self):
+        """Each has now heard all that the other has said, as a refusal has come the same way."""
+        meeting, engines = self.meeting(), enumerate((self.prefill, self.decode))
+        for half in [self.threads.submit(e.generate, None, {}, [i], **meeting) for i, e in engines]:
+            with pytest.raises(EngineError, match="disagree on the prompt"):
+                half.result(60)
+
+    def deliver(self, prompts, params, **keywords):
+        """The futures of the decode halves, which have their KV and wait in a paused engine."""
+        self.decode.pause_generation("in_place")
+        started = [self.start(None, params, prompt, **keywords) for prompt in prompts]
+        for prefill, _ in started:
+            prefill.result(60)
+        self.catch_up()
+        return [decode for _, decode in started]
 
     def assert_at_rest(self):
         for engine in (self.prefill, self.decode):
@@ -75,6 +92,16 @@ def wait_for_rest(engine):
     wait_until(lambda: not any(state[name] for state in states(engine) for name in names))
     for state in states(engine):
         assert state["num_free_pages"] + state["num_cached_pages"] == state["num_pages"]
+
+
+def check_retraction(pair, reference, prompts, new_tokens, **keywords):
+    """The prompts start in one step, so a decode pool that can't hold their outputs retracts."""
+    params = GREEDY | {"max_new_tokens": new_tokens}
+    halves = pair.deliver(prompts, params, return_logprob=True, **keywords)
+    pair.decode.continue_generation()
+    for prompt, half in zip(prompts, halves, strict=True):
+        reference.assert_matches(prompt, half.result(60))
+    assert total(pair.decode, "num_retractions")
 
 
 @contextmanager
