@@ -46,7 +46,7 @@ def _take_role(setup: Setup, link: Switchboard, directory: Path, dp_rank: int | 
     if locate(setup).rank:
         from graftwork.ranks.keeper import keep
 
-        keep(setup, link, directory)
+        keep(setup, link, directory, dp_rank or 0)
         return
     if dp_rank is None and setup.get(ReplicaOptions).num_replicas > 1:
         from graftwork.replicas.dispatcher import dispatch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +52,7 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
-    """One of the separately started programs that run a replica's ranks. Node 0 serves."""
+    """One of the separately started programs that run an engine's ranks. Node 0 serves."""
 
     rank: int = 0
     count: int = 1
@@ -79,8 +79,9 @@ class LauncherContext(Context):
     rank: int | None
     """None in a process that looks after ranks and is not one."""
     size: int
+    """The ranks of all replicas, through which `rank` counts."""
     directory: Path
-    """Private to this replica's processes on this node, and removed when they end."""
+    """Private to the engine's processes on this node, and removed when they end."""
     node: Node = Node()
     timeout: float = 300.0
     """Seconds to wait for the other nodes to come."""
@@ -109,13 +110,16 @@ class NodeLink(ABC):
 @dataclass(frozen=True, kw_only=True)
 class Rendezvous:
     store: Store
-    """Shared by the ranks of this replica alone, and empty at first."""
+    """Shared by the ranks of this engine alone."""
     address: str
     """The one address on which this rank may listen for the others."""
+    key: bytes = field(default=b"", repr=False)
+    """Known to this engine's ranks alone. Those on different nodes prove themselves and sign
+    their messages with it, unless it is empty."""
 
 
 class Launcher(ABC):
-    """Brings a replica's ranks together. Each builds one, and so does each node."""
+    """Brings an engine's ranks together. Each builds one, and so does each node."""
 
     def __init__(self, context: LauncherContext) -> None:
         self.context = context
@@ -128,11 +132,10 @@ class Launcher(ABC):
         raise NotImplementedError(f"{type(self).__name__} keeps to one node.")
 
     @abstractmethod
-    def start(self, command: Sequence[str]) -> None:
-        """Run `command`, with the rank as a last argument, for this node's ranks other than 0.
+    def start(self, command: Sequence[str], ranks: Sequence[int]) -> None:
+        """Run `command` on this node for each of a replica's `ranks`, with it as a last argument.
 
-        One process on each node calls it, and it returns at once. A rank exits when its standard
-        input closes, so keep a pipe to it open.
+        It returns at once. A rank exits when its standard input closes, so keep a pipe to it open.
         """
 
     @abstractmethod

@@ -1,5 +1,7 @@
 """Orders and verdicts, as MessagePack over the ranks' own group, so that no socket is added."""
 
+import hmac
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork.ranks.collectives import Outbox
+from graftwork.api import Rendezvous
+from graftwork.ranks.collectives import SIGNATURE_BYTES, Outbox, host_group, section, signature
 from graftwork.ranks.messages import Order
 
 _HEADER = 8
@@ -23,6 +26,10 @@ class RankFailure(BaseException):
     """The ranks are out of step for good. Nothing that survives a failed step may catch it."""
 
 
+class AlteredMessage(RankFailure):
+    pass
+
+
 @contextmanager
 def _reaching() -> Iterator[None]:
     try:
@@ -31,14 +38,37 @@ def _reaching() -> Iterator[None]:
         raise RankFailure(f"A rank can't be reached: {error}") from error
 
 
+class _Signer:
+    """A signature covers a message's way and its number, so none can be repeated or redirected."""
+
+    def __init__(self, key: bytes, rank: int) -> None:
+        self._key = key
+        self._rank = rank
+        self._sent, self._received = Counter[int | None](), Counter[tuple[int, int | None]]()
+
+    def sign(self, payload: bytes | bytearray, receiver: int | None) -> bytearray:
+        """A receiver of None is everyone."""
+        self._sent[receiver] += 1
+        mark = signature(self._key, self._rank, receiver, self._sent[receiver], payload)
+        return bytearray(mark + payload)
+
+    def check(self, signed: bytearray, sender: int, receiver: int | None) -> bytearray:
+        self._received[way := (sender, receiver)] += 1
+        mark, payload = signed[:SIGNATURE_BYTES], signed[SIGNATURE_BYTES:]
+        if not hmac.compare_digest(mark, signature(self._key, *way, self._received[way], payload)):
+            raise AlteredMessage("A message between two nodes' ranks was altered on its way.")
+        return payload
+
+
 class Channel:
     """Sending doesn't wait for a rank that is busy, as an earlier stage mostly is."""
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        self.rank: int = group.rank()
-        self.size: int = group.size()
-        self._outboxes = [Outbox(group, rank, _UNREAD_PIECES) for rank in range(self.size)]
+    def __init__(self, rendezvous: Rendezvous, rank: int, size: int, name: str) -> None:
+        """Waits for the others."""
+        self._group = group = host_group(rendezvous, rank, size, name)
+        self.rank, self.size = rank, size
+        self._signer = _Signer(section(rendezvous, name).key, rank) if rendezvous.key else None
+        self._outboxes = [Outbox(group, peer, _UNREAD_PIECES) for peer in range(size)]
         self._decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
 
     def send(self, order: Order, ranks: Iterable[int] | None = None) -> None:
@@ -73,17 +103,20 @@ class Channel:
         return least
 
     def _gather(self, own: bytearray) -> list[bytearray]:
+        if signer := self._signer:
+            own = signer.sign(own, None)
         rows = [bytearray(len(own)) for _ in range(self.size)]
         with _reaching():
             self._group.allgather([list(map(_view, rows))], [_view(own)]).wait()
-        return rows
+        return [signer.check(row, rank, None) for rank, row in enumerate(rows)] if signer else rows
 
     def _send(self, message: object, ranks: Iterable[int]) -> None:
         payload = msgspec.msgpack.encode(message)
-        framed = bytearray(len(payload).to_bytes(_HEADER) + payload).ljust(_FIRST_BYTES)
-        pieces = [_view(piece) for piece in (framed[:_FIRST_BYTES], framed[_FIRST_BYTES:]) if piece]
+        pieces = [] if self._signer else _pieces(payload)
         with _reaching():
             for rank in ranks:
+                if self._signer:
+                    pieces = _pieces(self._signer.sign(payload, rank))
                 for piece in pieces:
                     self._outboxes[rank].send(piece)
 
@@ -94,7 +127,13 @@ class Channel:
             end = _HEADER + int.from_bytes(first[:_HEADER])
             if rest := bytearray(max(end - _FIRST_BYTES, 0)):
                 self._group.recv([_view(rest)], rank, 0).wait()
-        return (first + rest)[_HEADER:end]
+        message = (first + rest)[_HEADER:end]
+        return self._signer.check(message, rank, self.rank) if self._signer else message
+
+
+def _pieces(payload: bytes | bytearray) -> list[Tensor]:
+    framed = bytearray(len(payload).to_bytes(_HEADER) + payload).ljust(_FIRST_BYTES)
+    return [_view(piece) for piece in (framed[:_FIRST_BYTES], framed[_FIRST_BYTES:]) if piece]
 
 
 def _view(data: bytearray) -> Tensor:

@@ -1,19 +1,35 @@
 """The ranks' process groups. They leave torch's default group alone."""
 
+import hmac
 from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
-from graftwork.api import Platform, Ranks, Rendezvous
+from graftwork.api import EngineError, Platform, Ranks, Rendezvous
 
 _distributed: Any = torch.distributed  # What it has depends on how torch was built.
 
 _NO_TIMEOUT = timedelta(days=3650)
 """Ranks idle in a collective. The launcher notices one that ends, the watchdog one that hangs."""
+SIGNATURE_BYTES = 32
+
+
+def signature(key: bytes, *about: object) -> bytes:
+    return hmac.digest(key, msgspec.msgpack.encode(about), "sha256")
+
+
+def section(rendezvous: Rendezvous, name: str) -> Rendezvous:
+    """One with a store and a key of its own. Keep the whole, as torch doesn't keep its store."""
+    return Rendezvous(
+        store=_distributed.PrefixStore(name, rendezvous.store),
+        address=rendezvous.address,
+        key=rendezvous.key and signature(rendezvous.key, name),
+    )
 
 
 def host_group(rendezvous: Rendezvous, rank: int, size: int, name: str = "host") -> Any:
@@ -22,13 +38,31 @@ def host_group(rendezvous: Rendezvous, rank: int, size: int, name: str = "host")
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=rendezvous.address)]
     options._timeout = _NO_TIMEOUT
-    return gloo(_distributed.PrefixStore(name, rendezvous.store), rank, size, options)
+    own = section(rendezvous, name)
+    group = gloo(own.store, rank, size, options)
+    if own.key:
+        _check_peers(group, own.key)
+    return group
+
+
+def _check_peers(group: Any, key: bytes) -> None:
+    """Gloo takes the first caller that claims a rank's place. So each connection gets a proof."""
+    rank, peers = group.rank(), range(group.size())
+    ours = torch.tensor([list(signature(key, rank, peer)) for peer in peers], dtype=torch.uint8)
+    theirs = torch.empty_like(ours)
+    group.alltoall_base(theirs, ours, [], []).wait()
+    for peer in peers:
+        if not hmac.compare_digest(bytes(theirs[peer].tolist()), signature(key, peer, rank)):
+            raise EngineError(
+                "Something that lacks this engine's key has connected in a rank's place. "
+                "Close the nodes' network to everything else, and start them again."
+            )
 
 
 def device_group(
     platform: Platform, rendezvous: Rendezvous, rank: int, size: int, name: str
 ) -> Any:
-    return platform.process_group(_distributed.PrefixStore(name, rendezvous.store), rank, size)
+    return platform.process_group(section(rendezvous, name).store, rank, size)
 
 
 class Collectives(Ranks):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from graftwork.api import ConfigurationError, name_failure
 from graftwork.ranks.adapters import FollowingAdapters
-from graftwork.ranks.channel import Channel, RankFailure
+from graftwork.ranks.channel import AlteredMessage, Channel, RankFailure
 from graftwork.ranks.member import Member
 from graftwork.ranks.mesh import Mesh
 from graftwork.ranks.messages import (
@@ -47,7 +47,7 @@ def follow(
     setup: Setup, directory: Path, dp_rank: int, rank: int, once_ready: Callable[[], None]
 ) -> None:
     """Returns only on a failure, which the leader then reports."""
-    member = Member(setup, directory, rank)
+    member = Member(setup, directory, dp_rank, rank)
     try:
         platform = build_platform(setup, dp_rank, rank)
         with platform.activate(), torch.inference_mode(), ExitStack() as cleanup:
@@ -65,6 +65,8 @@ def follow(
             mesh.everyone.verdicts(None)
             while True:
                 follower.obey(member.channel.receive())
+    except AlteredMessage as error:
+        member.leave_word(Failed(str(error), misconfigured=False))
     except RankFailure:
         return  # Another rank has gone, and that is the news.
     except ConfigurationError as error:

@@ -1,7 +1,6 @@
 """The step loop of a replica with several ranks. If any of them ends, so does the replica."""
 
 import logging
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -12,6 +11,7 @@ from graftwork.api import Platform, name_failure
 from graftwork.ranks.adapters import LeadingAdapters
 from graftwork.ranks.calls import SharedCalls
 from graftwork.ranks.channel import RankFailure
+from graftwork.ranks.keeper import start_followers
 from graftwork.ranks.member import Member
 from graftwork.ranks.mesh import Mesh
 from graftwork.ranks.messages import Parcel
@@ -44,10 +44,9 @@ def lead(
     dp_rank: int,
     once_ready: Callable[[], None],
 ) -> None:
-    member = Member(setup, directory, rank=0)
-    command = [sys.executable, "-P", "-m", "graftwork.ranks", str(directory), str(dp_rank)]
+    member = Member(setup, directory, dp_rank, rank=0)
     with closing(member.launcher):
-        member.launcher.start(command)
+        start_followers(setup, member.launcher, directory, dp_rank)
         with closing(_Lookout(member, link)) as lookout:
             try:
                 serve(setup, link, dp_rank, once_ready, partial(_start, member, dp_rank))

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from graftwork.api import Rendezvous
 from graftwork.ranks.channel import Channel
-from graftwork.ranks.collectives import host_group
+from graftwork.ranks.collectives import section
 from graftwork.ranks.last_words import last_words, leave_word
 from graftwork.registry import Setup
 from graftwork.registry.nodes import build_launcher
+from graftwork.registry.settings import ReplicaOptions
 from graftwork.transport.messages import Failed
 
 _DOUBT_SECONDS = 0.5
@@ -21,33 +23,43 @@ _DOUBT_SECONDS = 0.5
 class Member:
     channel: Channel
 
-    def __init__(self, setup: Setup, directory: Path, rank: int) -> None:
-        self._rank = rank
-        self.launcher = build_launcher(setup, directory, rank)
+    def __init__(self, setup: Setup, directory: Path, dp_rank: int, rank: int) -> None:
+        self._directory = directory
+        self._dp_rank, self._rank = dp_rank, rank
+        self._size = setup.get(ReplicaOptions).num_ranks
+        self.launcher = build_launcher(setup, directory, dp_rank, rank)
         self._context = self.launcher.context
-        self.directory = directory
-        self.rendezvous = self.launcher.rendezvous()
+        self._of_engine = self.launcher.rendezvous()
+        self.rendezvous = self.among(1)
+
+    def among(self, count: int) -> Rendezvous:
+        """For the ranks of this replica's group, when replicas are taken `count` at a time."""
+        first, size = self._dp_rank // count * count * self._size, count * self._size
+        rendezvous = section(self._of_engine, f"{size} from {first}")
+        here = self._context.node.share(self._context.size)
+        if first in here and first + size - 1 in here:
+            return Rendezvous(store=rendezvous.store, address="127.0.0.1")
+        return rendezvous
 
     def join(self) -> None:
         """Waits for all the others."""
-        with self._deadline():
-            host = host_group(self.rendezvous, self._rank, self._context.size)
-        self.channel = Channel(host)
+        with self.deadline():
+            self.channel = Channel(self.rendezvous, self._rank, self._size, "replica")
 
     def leave_word(self, failure: Failed) -> None:
         if not failure.misconfigured:
             time.sleep(_DOUBT_SECONDS)
-        leave_word(self._context.directory, failure)
+        leave_word(self._directory, failure)
 
     def last_words(self) -> Failed | None:
-        return last_words(self._context.directory)
+        return last_words(self._directory)
 
     @contextmanager
-    def _deadline(self) -> Iterator[None]:
+    def deadline(self) -> Iterator[None]:
         """A firewall may let the nodes meet and not their ranks, whose group has no timeout."""
         timer = threading.Timer(self._context.timeout, self._give_up)
         timer.daemon = True
-        if self._rank and self._context.node.count > 1:
+        if self._context.rank and self._context.node.count > 1:
             timer.start()
         try:
             yield
@@ -56,7 +68,7 @@ class Member:
 
     def _give_up(self) -> None:
         message = (
-            f"Rank {self._rank}, at {self.rendezvous.address}, did not reach the others within "
+            f"Rank {self._rank}, at {self._of_engine.address}, did not reach the others within "
             f"dist_timeout ({self._context.timeout:g} s). Open every TCP port between the nodes."
         )
         self.leave_word(Failed(message, misconfigured=False))

@@ -5,7 +5,6 @@ logits come to be where the scheduler, the grammars and the sampler are. The oth
 """
 
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ import torch
 from graftwork.api import (
     ExchangeContext,
     ExpertGroup,
-    LauncherContext,
     Platform,
     Rendezvous,
     Stage,
@@ -46,7 +44,7 @@ class Mesh:
         """The ranks of one stage."""
         block, self._offset = divmod(self.channel.rank, self.width)
         self.stage = Stage((block - 1) % layout.pp_size, layout.pp_size)
-        wide = self._meet_partners(member.directory, dp_rank) if layout.num_partners > 1 else None
+        wide = self._meet_partners(member, dp_rank) if layout.num_partners > 1 else None
         self._choose_route()
         self.ranks = holders = None
         if self.width > 1:
@@ -68,19 +66,15 @@ class Mesh:
             gather=self.everyone.gather,
         )
 
-    def _meet_partners(self, own: Path, dp_rank: int) -> Rendezvous:
-        """Their ranks are started already, so a launcher is asked only for the meeting place."""
-        count, size = self._layout.num_partners, self._layout.tp_size
-        group, index = divmod(dp_rank, count)
-        rank, directory = index * self.width + self._offset, own.parent / f"partners-{group}"
-        directory.mkdir(exist_ok=True)
-        context = LauncherContext(rank=rank, size=size, directory=directory)
-        rendezvous: Rendezvous = self._setup.build(
-            self._setup.choose("launcher"), context
-        ).rendezvous()
-        self.everyone = Channel(host_group(rendezvous, rank, size))
-        if not self._offset:
-            self.partners = Channel(host_group(rendezvous, index, count, "leaders"))
+    def _meet_partners(self, member: Member, dp_rank: int) -> Rendezvous:
+        count, size = self._layout.num_partners, self.channel.size
+        index, rendezvous = dp_rank % count, member.among(count)
+        with member.deadline():
+            self.everyone = Channel(
+                rendezvous, index * size + self.channel.rank, count * size, "everyone"
+            )
+        if not self.channel.rank:
+            self.partners = Channel(rendezvous, index, count, "leaders")
         return rendezvous
 
     def _choose_route(self) -> None:

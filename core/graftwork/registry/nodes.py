@@ -45,11 +45,22 @@ def local_devices(setup: Setup, dp_rank: int, rank: int) -> tuple[int, tuple[int
     return local[node.local_rank * len(here) + place], local
 
 
-def build_launcher(setup: Setup, directory: Path, rank: int | None) -> Launcher:
+def local_ranks(setup: Setup, dp_rank: int) -> list[int]:
+    """Those of a replica that run on this node."""
+    layout = setup.get(ReplicaOptions)
+    here, first = locate(setup).share(len(layout.device_indices)), dp_rank * layout.num_ranks
+    return [rank for rank in range(layout.num_ranks) if first + rank in here]
+
+
+def build_launcher(
+    setup: Setup, directory: Path, dp_rank: int | None = None, rank: int | None = None
+) -> Launcher:
+    """The directory is that of the replica, or without one, of the node."""
+    layout = setup.get(ReplicaOptions)
     context = LauncherContext(
-        rank=rank,
-        size=setup.get(ReplicaOptions).num_ranks,
-        directory=directory,
+        rank=None if rank is None else (dp_rank or 0) * layout.num_ranks + rank,
+        size=len(layout.device_indices),
+        directory=directory if dp_rank is None or layout.num_replicas == 1 else directory.parent,
         node=locate(setup),
         timeout=setup.get(RolloutOptions).dist_timeout,
     )

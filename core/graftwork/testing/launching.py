@@ -43,7 +43,7 @@ class LauncherContract(Contract):
 
     def test_a_rank_that_ends_is_named(self, tmp_path: Path) -> None:
         with closing(self.launcher(tmp_path)) as launcher:
-            launcher.start([sys.executable, "-c", _RANK, str(tmp_path)])
+            launcher.start([sys.executable, "-c", _RANK, str(tmp_path)], range(1, _SIZE))
             wait_until(lambda: all((tmp_path / str(rank)).exists() for rank in range(1, _SIZE)))
             assert launcher.lost() is None
             (tmp_path / "2").unlink()
@@ -53,7 +53,7 @@ class LauncherContract(Contract):
     def test_no_rank_outlives_close(self, tmp_path: Path) -> None:
         files = [tmp_path / str(rank) for rank in range(1, _SIZE)]
         with closing(self.launcher(tmp_path)) as launcher:
-            launcher.start([sys.executable, "-c", _RANK, str(tmp_path)])
+            launcher.start([sys.executable, "-c", _RANK, str(tmp_path)], range(1, _SIZE))
             wait_until(lambda: all(file.exists() and file.read_text() for file in files))
         for file in files:
             with suppress(psutil.NoSuchProcess):
@@ -121,10 +121,11 @@ class NodeLauncherContract(Contract):
         assert [one.store.add("count", 2) for one in (first, *others)] == [2, 4, 6]
         for one in (first, *others):
             assert one.address not in ("", "0.0.0.0", "::")
+            assert one.key == first.key
 
     def test_a_node_starts_its_own_ranks(self, tmp_path: Path) -> None:
         (signed_in := tmp_path / "ranks").mkdir()
         with closing(self.node(tmp_path, 1)) as launcher:
-            launcher.start([sys.executable, "-c", _RANK, str(signed_in)])
+            launcher.start([sys.executable, "-c", _RANK, str(signed_in)], [2, 3])
             wait_until(lambda: {path.name for path in signed_in.iterdir()} == {"2", "3"})
             assert launcher.lost() is None

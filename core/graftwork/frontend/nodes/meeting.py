@@ -54,7 +54,7 @@ class Meeting:
         self.directory = private_directory()
         """For this node's ranks."""
         try:
-            self._link = build_launcher(setup, self.directory, rank=None).link_nodes()
+            self._link = build_launcher(setup, self.directory).link_nodes()
         except BaseException:
             shutil.rmtree(self.directory, ignore_errors=True)
             raise

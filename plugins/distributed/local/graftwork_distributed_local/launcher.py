@@ -12,8 +12,8 @@ class LocalLauncher(Launcher):
         super().__init__(context)
         self._children: dict[int, subprocess.Popen[bytes]] = {}
 
-    def start(self, command: Sequence[str]) -> None:
-        for rank in filter(None, self.context.node.share(self.context.size)):
+    def start(self, command: Sequence[str], ranks: Sequence[int]) -> None:
+        for rank in ranks:
             self._children[rank] = subprocess.Popen([*command, str(rank)], stdin=subprocess.PIPE)
 
     def rendezvous(self) -> Rendezvous:

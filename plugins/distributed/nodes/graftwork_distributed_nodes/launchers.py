@@ -1,5 +1,6 @@
 """Each node starts its own ranks, and all meet at node 0. They differ in how that is found."""
 
+import hmac
 import logging
 import os
 import socket
@@ -12,7 +13,7 @@ import psutil
 
 from graftwork.api import EngineError, Launcher, LauncherContext, NodeLink, Rendezvous
 from graftwork_distributed_local.launcher import LocalLauncher
-from graftwork_distributed_nodes.addresses import Address, join_address, split_address
+from graftwork_distributed_nodes.addresses import Address, join_address, secret, split_address
 from graftwork_distributed_nodes.calling import call, join
 from graftwork_distributed_nodes.hub import Hub
 from graftwork_distributed_nodes.link import WireLink
@@ -71,7 +72,11 @@ class _NodesLauncher(LocalLauncher):
         wire.send(UseStore())
         wire.set_timeout(None)
         _keep_nccl_to(wire)
-        return Rendezvous(store=WireStore(wire, self.context.timeout), address=wire.local_address)
+        store = WireStore(wire, self.context.timeout)
+        # The first rank's salt holds, so nothing that is signed now is good for a later engine.
+        salt = store.compare_set("salt", b"", os.urandom(32))
+        key = secret() and hmac.digest(secret(), b"graftwork ranks" + salt, "sha256")
+        return Rendezvous(store=store, address=wire.local_address, key=key)
 
     def _tell_ranks(self, address: Address) -> None:
         (self.context.directory / _ADDRESS_FILE).write_text(join_address(address))
