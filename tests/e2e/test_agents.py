@@ -1,6 +1,8 @@
 """Tools, thinking and structured answers, through OpenAI's and Anthropic's own clients."""
 
 import json
+from functools import partial
+from itertools import product
 from typing import Literal
 
 import anthropic
@@ -248,6 +250,48 @@ def test_a_grammar_leaves_room_for_parallel_calls_and_for_none(agent):
     assert chat(agent, tools=strict).choices[0].message.content == "No need."
 
 
+@streamed_or_not
+@pytest.mark.parametrize("thought", ["", THOUGHT])
+def test_with_tools_and_a_format_the_model_calls_or_answers_in_it(agent, stream, thought):
+    formatted = {"type": "json_schema", "json_schema": {"name": "w", "schema": SCHEMA}}
+
+    def reply(said, **fields):
+        agent.says(thought + said)
+        return chat(agent, stream, tools=TOOLS, response_format=formatted, **fields).choices[0]
+
+    called = reply(WRITTEN)
+    assert (calls_in(called.message), called.finish_reason) == (CALLS, "tool_calls")
+    assert calls_in(reply(WRITTEN, parallel_tool_calls=False).message) == CALLS[:1]
+    answer = '{"city": "Oslo", "days": 1}'
+    answered = reply(answer + WRITTEN)
+    assert (answered.message.content, answered.finish_reason) == (answer, "stop")
+    jsonschema.validate(json.loads(reply("{No.").message.content), SCHEMA)
+
+
+def test_an_agent_calls_and_then_answers_in_a_pydantic_model(agent, claude):
+    strict = [{"type": "function", "name": "weather", "parameters": SCHEMA, "strict": True}]
+    trip = Trip(city="Oslo", is_far=True)
+    responses = partial(agent.openai.responses.parse, input="?", tools=strict, text_format=Trip)
+    fields = {"messages": [QUESTION], "max_tokens": 300, "tools": ANTHROPIC_TOOLS}
+    messages = partial(claude.messages.parse, **fields, output_format=Trip)
+    agent.says(FORMS["qwen"](CALLS[:1]))
+    assert responses(model="m").output[0].parsed_arguments == CALLS[0][1]
+    assert messages(model="m").content[0].input == CALLS[0][1]
+    agent.says(trip.model_dump_json())
+    assert responses(model="m").output_parsed == messages(model="m").parsed_output == trip
+
+
+def test_a_call_and_an_answer_may_begin_alike_and_hold_each_other(model):
+    call = '{"name": "now", "parameters": {}}'
+    replies = {call: CALLS[1:], f'{{"name": "nowhere",  "next": {call}}}': []}
+    with serve_agent(model, tool_call_parser="llama3") as agent:
+        for (said, calls), stream in product(replies.items(), (False, True)):
+            agent.says(said)
+            reply = chat(agent, stream, tools=TOOLS, response_format={"type": "json_object"})
+            message = reply.choices[0].message
+            assert (calls_in(message), message.content or "") == (calls, "" if calls else said)
+
+
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_each_format_reads_the_call_that_its_grammar_forces(agent, name):
     parser, tools = agent.engine.parsers.tool_named(name), [Tool(name="weather", parameters=SCHEMA)]
@@ -465,6 +509,9 @@ def test_harmonys_channels_pass_through_both_parsers(model):
             message = chat(agent, tools=TOOLS, tool_choice=choice).choices[0].message
             assert (calls_in(message), message.content) == (CALLS[:1], None)
         agent.says(thought + "<|channel|>final<|message|>{}")
-        for fields in ({"tools": TOOLS}, {"response_format": {"type": "json_object"}}):
+        tools, form = {"tools": TOOLS}, {"response_format": {"type": "json_object"}}
+        for fields in (tools, form, tools | form):
             message = chat(agent, True, **fields).choices[0].message
             assert (message.reasoning_content, message.content) == ("Hmm.", "{}")
+        agent.says(thought + call)
+        assert calls_in(chat(agent, **tools, **form).choices[0].message) == CALLS[:1]

@@ -17,6 +17,7 @@ from tests.support.schemas import BOOLEAN, INTEGER, array, record
 
 BACKENDS = ("llguidance", "xgrammar", "outlines")
 SCHEMA = record(ok=BOOLEAN, city={"enum": ["東京", "Zürich"]})
+TAG = {"structures": [{"begin": "<a>", "schema": {"const": 1}}], "triggers": ["<a"]}
 SPACES = dict.fromkeys(b" \t\r\n", 100)
 
 
@@ -163,6 +164,8 @@ def test_unusable_whitespace_patterns_are_refused_at_start_up(tiny_llama, option
         ({"regex": "\ud83d"}, "valid Unicode"),
         ({"regex": 5}, "regex is invalid"),
         ({"regex": "a", "ebnf": "b"}, "regex and ebnf exclude each other"),
+        ({"regex": "a", "structural_tag": TAG}, "regex would have no effect"),
+        ({"regex": "(", "structural_tag": TAG | {"at_least_one": True}}, "regex can't be used"),
         ({"ebnf": 'start ::= "a'}, "ebnf can't be used"),
         ({"structural_tag": {"structures": []}}, "structural_tag is invalid"),
         ({"structural_tag": {"structures": [{"begin": "a"}], "triggers": ["b"]}}, "exactly one"),
@@ -187,6 +190,14 @@ def test_a_bad_grammar_is_refused_with_its_cause(engine, parameters, cause):
 def test_what_the_engine_lacks_is_named(tiny_llama, options, parameters, cause):
     with small_engine(tiny_llama, **options) as engine, pytest.raises(RequestError, match=cause):
         engine.generate(input_ids=[5], sampling_params=parameters)
+
+
+def test_beside_a_tag_that_must_open_the_answer_either_grammar_is_followed(engine):
+    either = {"regex": "<[b-c]>", "structural_tag": TAG | {"at_least_one": True}}
+    either["structural_tag"] |= {"stop_after_first": True}
+    batch = [either | {"logit_bias": {ord(letter): 100}} for letter in "abc"]
+    results = engine.generate(["<think></think>"] * 3, batch)
+    assert [result["text"] for result in results] == ["<a>1", "<b>", "<c>"]
 
 
 def test_eos_waits_for_the_minimum_unless_the_grammar_is_over(engine):

@@ -24,7 +24,7 @@ def new_guide(regex=r"\{a+\}", start=b"", **more):
     grammar = Grammar("regex", regex)
     compiled = Compiled(backend.load(backend.compile(grammar)), VOCABULARY.usable_in(regex), 0)
     thinking = ThinkingSpec(start_ids=tuple(start), end_marker=b"</t>", end_ids=(CLOSE,), **more)
-    spec = GuideSpec(grammar=grammar, thinking=thinking)
+    spec = GuideSpec(grammars=(grammar,), thinking=thinking)
     return Guide(spec, frozenset([END]), compiled, VOCABULARY)
 
 
@@ -41,7 +41,7 @@ def feed(guide, token_ids):
     for token_id in token_ids:
         masks.append(allowed(guide))
         assert token_id in masks[-1]
-        assert guide.advance(token_id)
+        assert guide.after(token_id) is guide
     return masks
 
 

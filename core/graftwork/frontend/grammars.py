@@ -1,5 +1,6 @@
 """Checks a request's grammar and thinking budget. Nothing is compiled here."""
 
+import json
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import get_args
@@ -43,31 +44,37 @@ class GrammarMenu:
         tokens = list(self._tokenizer.vocabulary(vocab_size))
         return SetVocabulary(tokens, special, min(own or self._eos))
 
-    def grammar(self, params: SamplingParams) -> Grammar | None:
+    def named_in(self, params: SamplingParams) -> tuple[Grammar, ...]:
         given = {kind: getattr(params, kind) for kind in get_args(GrammarKind)}
         kinds = [kind for kind, value in given.items() if value not in (None, "")]
         if params.thinking_budget is not None and not self._parsers.reasoning:
             raise RequestError("thinking_budget needs an engine with a reasoning_parser.")
-        if len(kinds) > 1:
-            raise RequestError(f"{' and '.join(kinds)} exclude each other. Give only one.")
+        if len(forms := [kind for kind in kinds if kind != "structural_tag"]) > 1:
+            raise RequestError(f"{' and '.join(forms)} exclude each other. Give only one.")
         if kinds and self._tokenizer is None:
             raise RequestError(f"{kinds[0]} needs a tokenizer, but skip_tokenizer_init is set.")
         if (kinds or params.thinking_budget is not None) and not self._eos:
             raise RequestError("Grammars and thinking budgets need a model with an EOS token.")
-        return self._checked(kinds[0], as_text(kinds[0], given[kinds[0]])) if kinds else None
+        grammars = tuple(self._checked(kind, as_text(kind, given[kind])) for kind in kinds)
+        if len(grammars) > 1 and not json.loads(grammars[-1].text)["at_least_one"]:
+            raise RequestError(
+                f"{kinds[0]} would have no effect beside a structural_tag that allows any text. "
+                "Give only one, or set at_least_one in the tag to allow either."
+            )
+        return grammars
 
     def guided(
         self,
         spec: RequestSpec,
-        grammar: Grammar | None,
+        grammars: tuple[Grammar, ...],
         params: SamplingParams,
         prompt: Sequence[int],
     ) -> RequestSpec:
-        """`spec`, held to its grammar and thinking budget."""
-        if grammar is None and params.thinking_budget is None:
+        """`spec`, held to one of its grammars and to its thinking budget."""
+        if not grammars and params.thinking_budget is None:
             return spec
-        thinking = self._thinking(prompt, grammar, params.thinking_budget)
-        if grammar is None:
+        thinking = self._thinking(prompt, params.thinking_budget)
+        if not grammars:
             return replace(spec, guide=GuideSpec(thinking=thinking)) if thinking else spec
         # A grammar with nothing left to say must end, so it takes over these two rules.
         least = spec.max_new_tokens if params.ignore_eos else spec.sampling.min_new_tokens
@@ -75,21 +82,18 @@ class GrammarMenu:
         return replace(
             spec,
             sampling=replace(spec.sampling, min_new_tokens=0, stop_token_ids=stop_ids),
-            guide=GuideSpec(grammar=grammar, thinking=thinking, min_new_tokens=least),
+            guide=GuideSpec(grammars=grammars, thinking=thinking, min_new_tokens=least),
         )
 
-    def _thinking(
-        self, prompt: Sequence[int], grammar: Grammar | None, budget: int | None
-    ) -> ThinkingSpec | None:
+    def _thinking(self, prompt: Sequence[int], budget: int | None) -> ThinkingSpec | None:
         parser, state = self._parsers.reasoning, self._parsers.thinking_after(prompt)
         if parser is None or state == Thinking.CLOSED:
             return None
-        is_answer = grammar is not None and grammar.kind != "structural_tag"
         return ThinkingSpec(
             start_ids=self._markers(parser.start_marker) if state == Thinking.POSSIBLE else (),
             end_ids=self._markers(parser.end_marker),
             end_marker=parser.end_marker.encode(),
-            answer_ids=self._markers(parser.answer_marker) if is_answer else (),
+            answer_ids=self._markers(parser.answer_marker),
             budget=budget,
         )
 

@@ -55,7 +55,7 @@ class _Settings:
     sampling: SamplingSpec
     scored_ids: tuple[int, ...]
     processors: ProcessorSpec | None
-    grammar: Grammar | None
+    grammars: tuple[Grammar, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +111,7 @@ class Intake:
                 prompt = check_ids(what, ids, self.limits.vocab_size)
                 placed = images.place(prompt, arguments.images[place] if arguments.images else ())
                 template = self._template(prompt, placed, its, call)
-                template = self.grammars.guided(template, its.grammar, its.params, prompt)
+                template = self.grammars.guided(template, its.grammars, its.params, prompt)
                 n, group = its.params.n, its.options.rid
                 if self.pinning.num_replicas > 1:
                     family = uuid.uuid4().hex if n > 1 else ""
@@ -158,8 +158,8 @@ class Intake:
         scored_ids = check_ids("token_ids_logprob", options.token_ids_logprob, vocab_size)
         sampling = sampling_spec(params, vocab_size, self.eos_token_ids)
         processors = self.processors.spec(options, params.custom_params)
-        grammar = self.grammars.grammar(params)
-        return _Settings(options, params, sampling, tuple(scored_ids), processors, grammar)
+        grammars = self.grammars.named_in(params)
+        return _Settings(options, params, sampling, tuple(scored_ids), processors, grammars)
 
     def _need_tokenizer(self, name: str, used: object) -> None:
         if used and self.tokenizer is None:

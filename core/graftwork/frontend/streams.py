@@ -60,7 +60,7 @@ class AsyncStream(_Reader, AsyncIterator[Result]):
     async def vetted(self) -> "AsyncStream":
         """Only output shows that a grammar compiles or an adapter exists, so wait if need be."""
         specs = (sample.spec for sample in self._job.samples)
-        if any(spec.adapter or (spec.guide and spec.guide.grammar) for spec in specs):
+        if any(spec.adapter or (spec.guide and spec.guide.grammars) for spec in specs):
             try:
                 if self._job.watch(waiter := asyncio.get_running_loop().create_future()):
                     await waiter

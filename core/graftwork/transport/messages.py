@@ -60,7 +60,8 @@ class ThinkingSpec(Struct, frozen=True, kw_only=True):
 
 
 class GuideSpec(Struct, frozen=True, kw_only=True):
-    grammar: Grammar | None = None
+    grammars: tuple[Grammar, ...] = ()
+    """The answer follows one of these, which its first tokens decide."""
     thinking: ThinkingSpec | None = None
     min_new_tokens: int = 0
     """Until then, stop tokens are allowed only where the grammar leaves nothing else."""

@@ -1,7 +1,6 @@
 """A chat request: its fields, its prompt, and what the engine is asked for."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -18,8 +17,6 @@ from graftwork_server.openai.images import split_images
 from graftwork_server.openai.parsing import ChatUpdate, ParsingPlan, ReplyParser, special_ids_in
 from graftwork_server.openai.tools import plan_tool_use
 from graftwork_server.service import Service
-
-logger = logging.getLogger("graftwork.server")
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -116,19 +113,8 @@ def _prepare(engine: Engine, body: ChatBody) -> ChatRequest:
     body.refuse_unsupported()
     body.take_adapter_from_model(engine.model_info.served_model_name)
     parallel = body.parallel_tool_calls is not False
-    tool_use = plan_tool_use(parsers.tool, body.tools, body.tool_choice, parallel)
-    constraint = body.constraint()
-    # One grammar holds at a time. A forced call leaves no answer for a format to apply to, and
-    # an answer that is held to a format leaves no room for a call.
-    is_format = constraint.keys() == {"json_schema"}
-    if tool_use and (not constraint or (is_format and tool_use.required)):
-        constraint = tool_use.constraint
-    elif tool_use and tool_use.constraint and not is_format:
-        reason = "can't be combined with strict tools, a forced call or parallel_tool_calls=false."
-        raise FieldError(next(iter(constraint)), reason)
-    elif tool_use and "structural_tag" not in constraint:
-        logger.warning("A request's %s leaves no room to call its tools.", next(iter(constraint)))
-        tool_use = None
+    form = body.constraint()
+    tool_use = plan_tool_use(parsers.tool, body.tools, body.tool_choice, parallel, form)
     messages, images = split_images(body.messages)
     if images and not engine.model_info.takes_images:
         architecture = engine.model_info.architecture
@@ -146,7 +132,7 @@ def _prepare(engine: Engine, body: ChatBody) -> ChatRequest:
         marker_ids=() if keeps_all else special_ids_in(tokenizer, parsers.reasoning, tool_use),
         keeps_stop=bool(body.no_stop_trim),
     )
-    return ChatRequest(body, prompt_ids, constraint, plan, images)
+    return ChatRequest(body, prompt_ids, tool_use.constraint if tool_use else form, plan, images)
 
 
 class ChatAnswer:

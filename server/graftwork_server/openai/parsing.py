@@ -65,7 +65,7 @@ class ReplyParser:
     def __init__(self, plan: ParsingPlan) -> None:
         self._plan = plan
         self._thoughts = plan.reasoning.open(plan.thinking) if plan.reasoning else None
-        self._calls = plan.tool_use.parser.open(plan.tool_use.tools) if plan.tool_use else None
+        self._calls = plan.tool_use.open() if plan.tool_use else None
         self._strays: deque[str] = deque()
         self._ids: list[int] = []
         self._unshown = ""

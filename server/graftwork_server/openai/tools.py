@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from graftwork.api import CallRules, Tool, ToolParser
+from graftwork.api import CallRules, ParserStream, Piece, PieceKind, Tool, ToolParser
 from graftwork_server.errors import FieldError
 
 logger = logging.getLogger("graftwork.server")
@@ -61,8 +61,34 @@ class ToolUse:
     parser: ToolParser
     tools: Sequence[Tool]
     constraint: Mapping[str, Any]
-    """Sampling parameters."""
-    required: bool
+    """Sampling parameters, for the calls and the answer's form together."""
+    calls_lead: bool
+    """Whether a reply that opens with text holds no calls, whatever that text says."""
+
+    def open(self) -> ParserStream:
+        stream = self.parser.open(self.tools)
+        return _CallsOrText(stream) if self.calls_lead else stream
+
+
+class _CallsOrText(ParserStream):
+    """Passes an answer on as it was written: a string in its JSON may spell out a call."""
+
+    def __init__(self, calls: ParserStream) -> None:
+        self._calls: ParserStream | None = calls
+        self._undecided: str | None = ""
+
+    def push(self, text: str, *, final: bool = False) -> list[Piece]:
+        if self._calls is None:
+            return [Piece(PieceKind.TEXT, text)] if text else []
+        pieces = self._calls.push(text, final=final)
+        if self._undecided is not None:
+            self._undecided += text
+            if pieces and pieces[0].kind is PieceKind.TEXT:
+                self._calls = None
+                return [Piece(PieceKind.TEXT, self._undecided)]
+        if pieces:
+            self._undecided = None
+        return pieces
 
 
 def plan_tool_use(
@@ -70,7 +96,9 @@ def plan_tool_use(
     tools: Sequence[Mapping[str, Any]] | None,
     choice: str | Mapping[str, Any] | None,
     parallel: bool,
+    form: Mapping[str, Any],
 ) -> ToolUse | None:
+    """`form` has the sampling parameter that the request holds its answer to, if any."""
     functions = read_functions(tools)
     required = choice not in (None, "auto", "none")
     if required and choice != "required":
@@ -86,15 +114,21 @@ def plan_tool_use(
             raise FieldError(field, "can't be enforced. Start the server with --tool-call-parser.")
         _warn_of_no_parser()
         return None
-    constraint: Mapping[str, Any] | None = {}
-    if required or strict or not parallel:
-        enforced = [_enforced(function, required) for function in functions]
-        constraint = parser.constrain(
-            CallRules(tools=enforced, required=required, parallel=parallel)
-        )
-    if constraint is None:
+    offered = [function.tool() for function in functions]
+    is_either = bool(form) and not required and "structural_tag" not in form
+    if not (required or strict or not parallel or is_either):
+        return ToolUse(parser, offered, form, calls_lead=False)
+    # A forced call leaves no answer for a JSON format to apply to.
+    if form and not is_either and "json_schema" not in form:
+        raise FieldError(next(iter(form)), f"can't be combined with this request's {field}.")
+    enforced = [_enforced(function, required) for function in functions]
+    rules = CallRules(tools=enforced, required=required or is_either, parallel=parallel)
+    calls = parser.constrain(rules)
+    if is_either and "structural_tag" not in (calls or ()):
+        raise FieldError("tools", "can't be combined with a format in this tool-call parser.")
+    if calls is None:
         raise FieldError(field, "can't be enforced in this tool-call parser's format. Relax it.")
-    return ToolUse(parser, [function.tool() for function in functions], constraint, required)
+    return ToolUse(parser, offered, {**calls, **form} if is_either else calls, is_either)
 
 
 def _named(functions: Sequence[Function], choice: object) -> Function:

@@ -14,6 +14,8 @@ class Compiled:
     usable: Mask
     size: int
     """About the bytes that it takes."""
+    is_answer: bool = True
+    """If not, it is for calls, which no answer marker precedes."""
 
 
 class Guide:
@@ -25,7 +27,10 @@ class Guide:
         stop_ids: frozenset[int],
         compiled: Compiled | None,
         vocabulary: Vocabulary,
+        rival: "Guide | None" = None,
     ) -> None:
+        self.rival = rival
+        """The guide through another grammar, for as long as the tokens fit both."""
         self._spec = spec
         self._stop_ids = stop_ids
         self._compiled = compiled
@@ -71,8 +76,12 @@ class Guide:
         if self._opening:
             allow(mask, self._opening[:1])
 
-    def advance(self, token_id: int) -> bool:
-        """Take a token, and tell whether it was allowed."""
+    def after(self, token_id: int) -> "Guide | None":
+        """Take a token, and give the guide for the next. None if it wasn't allowed."""
+        self.rival = self.rival and self.rival.after(token_id)
+        return self if self._advance(token_id) else self.rival
+
+    def _advance(self, token_id: int) -> bool:
         self._num_tokens += 1
         if self._opening:
             if token_id == self._opening[0]:
@@ -87,8 +96,9 @@ class Guide:
     def _start_answer(self) -> None:
         self._thoughts: int | None = None
         """How many tokens it has thought for, while it is thinking."""
-        self._forced = self._spec.thinking.answer_ids if self._spec.thinking else ()
-        self._matcher = self._compiled.new_matcher() if self._compiled else None
+        thinking, compiled = self._spec.thinking, self._compiled
+        self._forced = thinking.answer_ids if thinking and compiled and compiled.is_answer else ()
+        self._matcher = compiled.new_matcher() if compiled else None
 
     def _start_thinking(self) -> None:
         assert self._spec.thinking

@@ -53,11 +53,11 @@ class Masks:
         if not admission.guided_id:
             return
         try:
-            self._guides[row] = guide = self._library.new_guide(admission.guided_id)
-            if not all(map(guide.advance, admission.output_ids)):
-                self._fail(row, None)
+            self._guides[row] = self._library.new_guide(admission.guided_id)
         except Exception as error:
             self._fail(row, error)
+        for token_id in admission.output_ids:
+            self._advance(row, token_id)
 
     def apply(self, logits: Tensor, rows: Sequence[int]) -> None:
         if not (guides := self._guides):
@@ -65,30 +65,39 @@ class Masks:
         masked = {i: row for i, row in enumerate(rows) if row in guides and not guides[row].is_free}
         if not masked:
             return
-        if len(self._buffer) < len(masked):
-            self._buffer = np.empty((len(rows), self._library.vocabulary.num_words), np.int32)
-        masks = self._buffer[: len(masked)]
-        self._fill(list(masked.values()), masks)
+        owners, own = list(masked.values()), [guides[row] for row in masked.values()]
+        rivals = {i: guide.rival for i, guide in enumerate(own) if guide.rival}
+        if len(self._buffer) < (count := len(own) + len(rivals)):
+            words = self._library.vocabulary.num_words
+            self._buffer = np.empty((len(rows) + len(rivals), words), np.int32)
+        masks = self._buffer[:count]
+        self._fill([*own, *rivals.values()], owners + [owners[i] for i in rivals], masks)
+        for place, index in enumerate(rivals, len(own)):
+            masks[index] |= masks[place]
         upload = self._platform.upload
-        self._sampler.mask(logits, upload(np.array(list(masked))), upload(masks))
+        self._sampler.mask(logits, upload(np.array(list(masked))), upload(masks[: len(own)]))
 
     def observe(self, rows: Sequence[int], token_ids: Sequence[int]) -> dict[int, Ending]:
         """Take the tokens drawn, and tell which requests have failed, by index in `rows`."""
         if not (self._guides or self._failures):
             return {}
         for row, token_id in zip(rows, token_ids, strict=True):
-            try:
-                if (guide := self._guides.get(row)) and not guide.advance(token_id):
-                    self._fail(row, None)
-                elif guide and guide.has_ended:
-                    del self._guides[row]
-            except Exception as error:
-                self._fail(row, error)
+            self._advance(row, token_id)
         failures = self._failures
         return {i: failures.pop(row) for i, row in enumerate(rows) if row in failures}
 
-    def _fill(self, rows: list[int], masks: Mask) -> None:
-        guides = [self._guides[row] for row in rows]
+    def _advance(self, row: int, token_id: int) -> None:
+        if not (earlier := self._guides.pop(row, None)):
+            return
+        try:
+            if not (guide := earlier.after(token_id)):
+                self._fail(row, None)
+            elif not guide.has_ended:
+                self._guides[row] = guide
+        except Exception as error:
+            self._fail(row, error)
+
+    def _fill(self, guides: list[Guide], rows: list[int], masks: Mask) -> None:
         matchers = {i: matcher for i, guide in enumerate(guides) if (matcher := guide.matcher)}
         if matchers and not self._fill_together(matchers, masks):
             self._fill_singly(matchers, rows, masks)
