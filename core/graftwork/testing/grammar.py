@@ -18,8 +18,8 @@ from graftwork.api.grammar import (
 from graftwork.testing.base import Contract
 
 TOKENS = [bytes([byte]) for byte in range(256)]
-TOKENS += [b"", b"", b"ab", b"abc", b"12", b'{"', b'":', "é".encode(), b"  ", b"ab"]
-END = 256
+TOKENS += [b"", b"", b"ab", b"abc", b"12", b'{"', b'":', "é".encode(), b"  ", b"ab", b"\xed\xa0"]
+END, SURROGATE = 256, 266
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 INTEGERS = {"type": "array", "items": INTEGER}
@@ -130,6 +130,18 @@ class GrammarContract(Contract):
 
     def test_tokens_without_text_are_never_allowed(self) -> None:
         assert 257 not in allowed(self.compiled("regex", ".*")())
+
+    @pytest.mark.parametrize("lead", [0xE0, 0xED, 0xF0, 0xF4])
+    @pytest.mark.parametrize("schema", [None, STRING, STRING | {"pattern": "^.$"}], ids=json.dumps)
+    def test_only_valid_utf8_is_allowed(self, lead: int, schema: Any) -> None:
+        matcher = (
+            self.compiled("json_schema", schema) if schema else self.compiled("regex", ".")
+        )()
+        assert not schema or matcher.advance(ord('"'))
+        assert SURROGATE not in allowed(matcher)
+        assert matcher.advance(lead)
+        characters = (chr(n).encode(errors="ignore") for n in range(0x800, 0x110000, 64))
+        assert allowed(matcher) == {each[1] for each in characters if each[:1] == bytes([lead])}
 
     @pytest.mark.parametrize("count", [0, 1, 2, 5, 90, 101])
     def test_a_rollback_restores_the_earlier_state(self, count: int) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from graftwork.api import Grammar, GrammarBackend, GrammarContext, Matcher
 from graftwork.api.schemas import subschemas
 from graftwork_grammar_xgrammar.schemas import adapted, patterns_in
+from graftwork_grammar_xgrammar.utf8 import sequels, without_forbidden
 
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 # In a string with a length limit the library allows control characters, which JSON forbids.
@@ -27,8 +28,9 @@ class XGrammarBackend(GrammarBackend):
     def __init__(self, context: GrammarContext) -> None:
         super().__init__(context)
         self._vocabulary = xgrammar.TokenizerInfo(
-            list(context.tokens), stop_token_ids=[context.end_token_id]
+            without_forbidden(context.tokens), stop_token_ids=[context.end_token_id]
         )
+        self._sequels = sequels(context.tokens)
         self._threads = min(os.cpu_count() or 1, _MAX_THREADS)
         self._serial = xgrammar.BatchGrammarMatcher(1)
         self._parallel = xgrammar.BatchGrammarMatcher(self._threads)
@@ -56,12 +58,15 @@ class XGrammarBackend(GrammarBackend):
 
     def load(self, compiled: bytes) -> Callable[[], Matcher]:
         grammar = xgrammar.CompiledGrammar.deserialize_json(compiled.decode(), self._vocabulary)
-        return lambda: _Matcher(xgrammar.GrammarMatcher(grammar))
+        return lambda: _Matcher(xgrammar.GrammarMatcher(grammar), self._sequels)
 
     def fill_masks(self, matchers: Mapping[int, Matcher], masks: NDArray[np.int32]) -> None:
         batch = self._serial if len(matchers) < _MIN_PARALLEL else self._parallel
-        inner = [cast(_Matcher, matcher).inner for matcher in matchers.values()]
-        batch.batch_fill_next_token_bitmask(inner, masks, list(matchers))
+        ours = cast(Mapping[int, _Matcher], matchers)
+        batch.batch_fill_next_token_bitmask([m.inner for m in ours.values()], masks, list(ours))
+        for index, matcher in ours.items():
+            if (sequel := matcher.sequel) is not None:
+                masks[index] &= sequel
 
     def _json(self, schema: dict[str, Any]) -> str:
         """The schema as EBNF."""
@@ -104,14 +109,26 @@ def _check_pattern(pattern: str) -> None:
 
 
 class _Matcher(Matcher):
-    def __init__(self, inner: xgrammar.GrammarMatcher) -> None:
+    def __init__(
+        self, inner: xgrammar.GrammarMatcher, sequels: Mapping[int, NDArray[np.int32]]
+    ) -> None:
         self.inner = inner
+        self._sequels = sequels
+        self._taken = [-1]
+
+    @property
+    def sequel(self) -> NDArray[np.int32] | None:
+        return self._sequels.get(self._taken[-1])
 
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
         self.inner.fill_next_token_bitmask(mask[None])
+        if (sequel := self.sequel) is not None:
+            mask &= sequel
 
     def advance(self, token_id: int) -> bool:
+        self._taken.append(token_id)
         return bool(self.inner.accept_token(token_id))
 
     def rollback(self, num_tokens: int) -> None:
+        del self._taken[len(self._taken) - num_tokens :]
         self.inner.rollback(num_tokens)
