@@ -10,8 +10,18 @@ from graftwork import Engine
 SHAPES = Path(__file__).parent / "shapes"
 
 
+def shape_argument(text: str) -> str:
+    """The name of one of `SHAPES`, or the absolute path of any other folder with a config."""
+    names = sorted(path.name for path in SHAPES.iterdir())
+    if text in names:
+        return text
+    if Path(text, "config.json").is_file():
+        return str(Path(text).absolute())
+    raise argparse.ArgumentTypeError(f"give {', '.join(names)} or a folder with a config.json")
+
+
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shape", choices=sorted(path.name for path in SHAPES.iterdir()))
+    parser.add_argument("shape", type=shape_argument, help="A name in shapes/, or a folder.")
     parser.add_argument(
         "--options", type=json.loads, default={}, help="More Engine keywords, as a JSON object."
     )

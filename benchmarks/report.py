@@ -1,4 +1,4 @@
-"""Puts `throughput`'s results into the first table of the docs, and draws that table's chart."""
+"""Puts the rates from `throughput` into the docs' first table, and draws that table's chart."""
 
 import argparse
 import json
@@ -30,8 +30,8 @@ def update_table(results: list[Path]) -> list[Row]:
     rows = {(row[0], row[1]): dict(zip(_COLUMNS, row, strict=True)) for row in cells}
     for line in (line for path in results for line in path.read_text("utf-8").splitlines()):
         run = json.loads(line)
-        row = rows.get((run["shape"], run["workload"]))
-        if row and set(run["options"]) <= {"disable_plugins"}:
+        row = rows.get((run.get("shape"), run.get("workload")))
+        if row and "prefill_attention" in run and set(run["options"]) <= {"disable_plugins"}:
             column = "Graftwork" if run["prefill_attention"] == "triton" else "With FlashInfer"
             row[column] = f"{run['rate']:,.0f}"
     lines[first:last] = [_line(tuple(row.values())) for row in rows.values()]
@@ -59,7 +59,7 @@ def draw(rows: list[Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", nargs="*", type=Path, help="Files of `throughput`'s lines.")
+    parser.add_argument("results", nargs="*", type=Path, help="Files of the benchmarks' lines.")
     draw(update_table(parser.parse_args().results))
 
 

@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.engines import SHAPES, open_engine
+from benchmarks.engines import open_engine, shape_argument
 from benchmarks.throughput import measure
 from benchmarks.workloads import WORKLOADS, Workload
 from graftwork import Engine
@@ -128,7 +128,7 @@ def copy_and_edit(model: str, options: dict[str, Any], repeats: int) -> dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "what", choices=[*sorted(p.name for p in SHAPES.iterdir()), "copy-and-edit"]
+        "what", type=lambda text: text if text == "copy-and-edit" else shape_argument(text)
     )
     parser.add_argument("--options", type=json.loads, default={}, help="More Engine keywords.")
     parser.add_argument("--scale", type=float, default=1, help="Multiplies the output lengths.")
