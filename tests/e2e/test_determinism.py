@@ -67,6 +67,16 @@ class TestSmolLM(DeterminismSuite):
         return CPU | {"model_path": smollm, "dtype": "float32"}
 
 
+@pytest.mark.full
+class TestThreeRanks(DeterminismSuite):
+    """Two terms give the same sum in either order."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def keywords(cls, variant):
+        return {"device": "cpu", "model_path": variant("mixtral"), "tp_size": 3}
+
+
 def test_tied_top_logprobs_go_by_id_whatever_a_neighbour_asks_for(tmp_path):
     path = write_checkpoint(tmp_path, tokenizer=False)
     head = "lm_head.weight"

@@ -47,7 +47,7 @@ def test_a_quantized_checkpoint(tmp_path, name, model):
     ("options", "complaint"),
     [
         ({"in_process": True}, "each rank needs a process"),
-        ({"enable_deterministic_inference": True}, "isn't deterministic"),
+        ({"enable_deterministic_inference": True, "ep_size": 2}, "isn't deterministic"),
         ({"rank_launcher": "absent"}, "no rank launcher named 'absent'"),
     ],
 )

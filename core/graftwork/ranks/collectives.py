@@ -96,6 +96,14 @@ class Collectives(Ranks):
             tensor.copy_(staged)
 
 
+class OrderedCollectives(Collectives):
+    """A backend's own sum takes the ranks in an order that depends on an element's place."""
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        first, *others = gather(self._group, tensor.to(self._where))
+        tensor.copy_(sum(others, first.float()))
+
+
 class Outbox:
     """Sends to one rank, and waits for it only once `limit` later tensors are on their way."""
 

@@ -18,10 +18,16 @@ from graftwork.api import (
     TokenExchange,
 )
 from graftwork.ranks.channel import Channel
-from graftwork.ranks.collectives import Collectives, Wire, device_group, host_group
+from graftwork.ranks.collectives import (
+    Collectives,
+    OrderedCollectives,
+    Wire,
+    device_group,
+    host_group,
+)
 from graftwork.ranks.member import Member
 from graftwork.registry import Setup
-from graftwork.registry.settings import ReplicaOptions
+from graftwork.registry.settings import DeterminismOptions, ReplicaOptions
 from graftwork.runner.part import Part, asks_for_exchange
 
 
@@ -94,7 +100,9 @@ class Mesh:
         return group
 
     def _ranks(self, rendezvous: Rendezvous, rank: int, size: int, name: str) -> Collectives:
-        return Collectives(self._group(rendezvous, rank, size, name), self._where)
+        is_ordered = self._setup.get(DeterminismOptions).enable_deterministic_inference
+        kind = OrderedCollectives if is_ordered else Collectives
+        return kind(self._group(rendezvous, rank, size, name), self._where)
 
     def _lay_wires(self, rendezvous: Rendezvous) -> None:
         """Each rank feeds its like in the next stage, and the leader sends tokens to the first."""

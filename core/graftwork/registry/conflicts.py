@@ -46,10 +46,11 @@ def _layout_conflicts(setup: Setup) -> Iterator[str]:
             yield "With tp_size or pp_size, each rank needs a process. Leave in_process out."
         elif layout.dp_size > 1:
             yield "With dp_size above 1, each replica needs a process. Leave in_process out."
-    if layout.tp_size > 1 and setup.get(DeterminismOptions).enable_deterministic_inference:
+    exchanges = layout.ep_size * layout.num_partners > 1 or setup.named("exchange")
+    if exchanges and setup.get(DeterminismOptions).enable_deterministic_inference:
         yield (
-            "Ranks add their results in an order that depends on the batch, so tp_size above 1 "
-            "isn't deterministic. Turn off enable_deterministic_inference."
+            "With ep_size, moe_a2a_backend or DP attention, the sum of a token's experts isn't "
+            "deterministic. Use tp_size alone, or turn off enable_deterministic_inference."
         )
     if layout.enable_dp_attention and layout.attn_dp_size > 1:
         yield "enable_dp_attention and attn_dp_size say the same. Give only one."
