@@ -14,7 +14,13 @@ from tests.support.checkpoints import edit_config, edit_weights
 from tests.support.loading import outputs
 from tests.support.packers import write_quantized
 from tests.support.parity import PLATFORMS, open_engine
-from tests.support.vision import FAMILIES, VisionReference, mixed_prompts, picture
+from tests.support.vision import (
+    FAMILIES,
+    VisionReference,
+    assert_images_repeat_to_the_bit,
+    mixed_prompts,
+    picture,
+)
 
 on_every_platform = pytest.mark.parametrize("platform", PLATFORMS)
 
@@ -104,6 +110,24 @@ def test_the_host_tier_tells_images_apart(start, reference):
     options = {"enable_hicache": True, "hicache_ratio": 8, "max_total_tokens": 121, "page_size": 1}
     with start("cpu", **options) as (engine, _):
         assert from_host(0) < from_host(1) <= 16 < from_host(0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", [{"tp_size": 3}, {"pp_size": 2}], ids=["tp", "pp"])
+def test_split_over_ranks(start, reference, family, vision_model, tmp_path, layout):
+    other = shutil.copytree(vision_model(family), tmp_path / "other")
+    edit_weights(other, lambda old: {name: -w if "patch" in name else w for name, w in old.items()})
+    with start(in_process=False, chunked_prefill_size=40, **layout) as (engine, _):
+        reference.check(engine, mixed_prompts(), logprob_start_len=0)
+        samples = engine.generate("<image>", {"n": 3, "temperature": 0}, image_data=picture(9))
+        assert len({sample["text"] for sample in samples}) == 1
+        assert engine.update_weights_from_disk(other)[0]
+        VisionReference(other).check(engine, mixed_prompts()[:1])
+
+
+def test_bits_are_the_same_alone_batched_and_cached(start):
+    with start(enable_deterministic_inference=True, chunked_prefill_size=11) as (engine, _):
+        assert_images_repeat_to_the_bit(engine)
 
 
 def test_new_weights_encode_images_anew(start, reference, family, vision_model, tmp_path):

@@ -14,6 +14,7 @@ lof        on    -        on      -          -    EAGLE       -              -  
 random     on    on       on      xgrammar   -    NGRAM       -              -          -           2  -  -
 -          -     -        on      -          -    EAGLE       int8           idefics3   -           -  -  -
 lof        -     -        on      llguidance -    -           modelopt-nvfp4 -          on          -  2  -
+-          on    on       on      -          -    -           -              qwen2_5_vl on          2  2  -
 """  # noqa: E501
 
 FEATURES, *_ROWS = (line.split() for line in _TABLE.strip().splitlines())
@@ -24,10 +25,6 @@ RUNS = [
 """Each maps the features that are on to their kinds. A policy is on if it isn't `fcfs`."""
 
 REFUSED = {
-    ("images", "determinism"): "idefics3.* isn't deterministic.*enable_deterministic_inference",
-    ("images", "tp"): "idefics3.* can't split .*tp_size",
-    ("images", "pp"): "idefics3.* can't split .*pp_size",
     ("lora", "determinism"): "LoRA.* isn't deterministic.*enable_deterministic_inference",
-    ("determinism", "tp"): "tp_size .* isn't deterministic.*enable_deterministic_inference",
 }
 """With what the refusal must say."""

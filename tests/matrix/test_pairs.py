@@ -149,8 +149,7 @@ def test_a_run_gives_the_references_answers(run, models, tmp_path, monkeypatch):
 @pytest.mark.full
 @pytest.mark.parametrize("pair", REFUSED, ids="+".join)
 def test_a_refusal_names_the_pair(pair, models, tmp_path):
-    kinds = {"images": "idefics3", "tp": "2", "pp": "2"}
-    run = {feature: kinds.get(feature, "on") for feature in pair}
+    run = dict.fromkeys(pair, "on")
     with pytest.raises(ConfigurationError, match=REFUSED[pair]), open_run(run, models, tmp_path):
         pass
 
@@ -173,7 +172,7 @@ def test_only_pairs_with_images_or_determinism_are_refused():
 
 
 def test_the_docs_list_the_refused_pairs():
-    names = {"lora": "LoRA", "tp": "Tensor parallelism", "pp": "Pipeline parallelism"}
+    names = {"lora": "LoRA"}
     section = (DOCS / "combining.md").read_text().split("## Refused pairs")[1].split("\n## ")[0]
     listed = re.findall(r"^\| \[(.+?)\]\S+ \| \[(.+?)\]", section, re.MULTILINE)
     expected = ({names.get(name, name.capitalize()) for name in pair} for pair in REFUSED)

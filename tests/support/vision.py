@@ -153,3 +153,18 @@ def mixed_prompts():
         ("Last of all: <image>", [picture(3, 300, 260)]),
         ("Tiny <image>.", [picture(4, 3, 1)]),
     ]
+
+
+def assert_images_repeat_to_the_bit(engine):
+    def logprobs(prompts):
+        texts, images = zip(*prompts, strict=True)
+        parameters = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
+        results = engine.generate(texts, parameters, image_data=images, return_logprob=True)
+        return [result["meta_info"]["output_token_logprobs"] for result in results]
+
+    alone = []
+    for prompt in mixed_prompts():
+        alone += logprobs([prompt])
+        assert engine.flush_cache().success
+    assert logprobs(mixed_prompts()) == alone
+    assert logprobs(mixed_prompts()[::-1]) == alone[::-1]

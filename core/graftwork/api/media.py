@@ -53,7 +53,10 @@ class MediaProcessor(ABC):
 
 
 class ImageEncoder(ABC):
-    """A model's vision tower. It runs outside recorded steps, but must not wait for the device."""
+    """A model's vision tower. It runs outside recorded steps, but must not wait for the device.
+
+    Every rank has one. Those of a pipeline's later stages never `encode`, and so need no weights.
+    """
 
     width: int
     """That of an embedding."""

@@ -2,13 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from graftwork.api import ImageEmbeddings, ImageEncoder, Platform
+from graftwork.api import ImageEmbeddings, ImageEncoder, ModelContext, Platform
 from graftwork.runner.sizing import Sizes
 from graftwork.scheduler.plan import StepPlan
 from graftwork.transport.messages import ImageSpec
@@ -18,6 +18,38 @@ KEPT_EMBEDDINGS = 32768
 
 
 class ImageStage:
+    """Only a pipeline's first stage embeds tokens, but all need the coordinates."""
+
+    def __init__(
+        self, platform: Platform, encoder: ImageEncoder, context: ModelContext, sizes: Sizes
+    ) -> None:
+        embeds = context.stage.is_first
+        self._embeddings = _Embeddings(platform, encoder, context.dtype, sizes) if embeds else None
+        self._coordinates = _Coordinates(platform, encoder, sizes) if encoder.num_axes else None
+
+    def write(self, plan: StepPlan, size: int) -> None:
+        if self._coordinates:
+            self._coordinates.write(plan, size)
+        if self._embeddings:
+            self._embeddings.write(plan)
+
+    def read(self, size: int) -> tuple[ImageEmbeddings | None, Tensor | None]:
+        """A `Batch`'s `images` and `coordinates`, for a step written with this `size`."""
+        return (
+            self._embeddings.read(size) if self._embeddings else None,
+            self._coordinates.buffer[:size] if self._coordinates else None,
+        )
+
+    def forget(self) -> None:
+        """Drop every embedding, as the weights change or the memory is wanted."""
+        if self._embeddings:
+            self._embeddings.kept.clear()
+
+    def at_most_memory(self) -> AbstractContextManager[None]:
+        return self._embeddings.at_most_memory() if self._embeddings else nullcontext()
+
+
+class _Embeddings:
     def __init__(
         self, platform: Platform, encoder: ImageEncoder, dtype: torch.dtype, sizes: Sizes
     ) -> None:
@@ -31,14 +63,11 @@ class ImageStage:
         self._has_chunks = False
         self._unread: dict[int, tuple[ImageSpec, ...]] = {}
         """By row, until its chunks have passed them."""
-        self._kept: OrderedDict[bytes, Tensor] = OrderedDict()
-        self._coordinates = _Coordinates(platform, encoder, sizes) if encoder.num_axes else None
+        self.kept: OrderedDict[bytes, Tensor] = OrderedDict()
 
-    def write(self, plan: StepPlan, size: int) -> None:
+    def write(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
             self._unread[admission.row] = admission.images
-        if self._coordinates:
-            self._coordinates.write(plan, size)
         self._has_chunks = bool(plan.chunks)
         if self._has_chunks and self._is_masked:
             self._mask.zero_()
@@ -52,15 +81,8 @@ class ImageStage:
             self._unread[chunk.row] = tuple(i for i in images if _positions(i)[-1] >= end)
             offset += chunk.num_tokens
 
-    def read(self, size: int) -> tuple[ImageEmbeddings | None, Tensor | None]:
-        """A `Batch`'s `images` and `coordinates`, for a step written with this `size`."""
-        images = ImageEmbeddings(self._values[:size], self._mask[:size])
-        coordinates = self._coordinates.buffer[:size] if self._coordinates else None
-        return images if self._has_chunks else None, coordinates
-
-    def forget(self) -> None:
-        """Drop every embedding, as the weights change or the memory is wanted."""
-        self._kept.clear()
+    def read(self, size: int) -> ImageEmbeddings | None:
+        return ImageEmbeddings(self._values[:size], self._mask[:size]) if self._has_chunks else None
 
     @contextmanager
     def at_most_memory(self) -> Iterator[None]:
@@ -77,11 +99,11 @@ class ImageStage:
         if first < last:
             tokens = self._platform.upload(positions[first:last].astype(np.int64) + offset - start)
             self._is_masked = True
-            self._values.index_copy_(0, tokens, self._embeddings(image)[first:last])
+            self._values.index_copy_(0, tokens, self._of(image)[first:last])
             self._mask.index_fill_(0, tokens, True)
 
-    def _embeddings(self, image: ImageSpec) -> Tensor:
-        kept = self._kept
+    def _of(self, image: ImageSpec) -> Tensor:
+        kept = self.kept
         if image.digest not in kept:
             excess = len(_positions(image)) + sum(map(len, kept.values())) - KEPT_EMBEDDINGS
             while kept and excess > 0:

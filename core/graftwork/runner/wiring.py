@@ -86,7 +86,7 @@ def build_runner(
         Pooler(platform, model, sizes.max_requests) if isinstance(model, PoolingModel) else None
     )
     encoder = model.image_encoder
-    images = ImageStage(platform, encoder, model.context.dtype, sizes) if encoder else None
+    images = ImageStage(platform, encoder, model.context, sizes) if encoder else None
     states = RecurrentStates(platform, model.context, replayer, sizes) if model.recurrent else None
     stage = model.context.stage
     build = Runner if stage.is_last else partial(EarlyRunner, result=_stream(model, sizes))

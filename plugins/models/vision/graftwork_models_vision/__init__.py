@@ -5,6 +5,14 @@ from collections.abc import Iterator
 from graftwork.api import Capability, Provider, hookimpl
 from graftwork_models_vision.options import ImageOptions
 
+_CAPABILITIES = {
+    Capability.ADAPTERS,
+    Capability.DETERMINISTIC,  # A tower reads one image at a time, whatever the batch.
+    Capability.QUANTIZATION,
+    Capability.SHARDING,
+    Capability.STAGES,
+}
+
 
 def _is_idefics3(architecture: str) -> bool:
     return architecture in ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
@@ -20,14 +28,14 @@ def graftwork_models() -> Iterator[Provider]:
         "idefics3",
         "graftwork_models_vision.idefics3:Idefics3",
         summary="SmolVLM and Idefics3, with images",
-        capabilities={Capability.QUANTIZATION, Capability.ADAPTERS},
+        capabilities=_CAPABILITIES,
         handles=_is_idefics3,
     )
     yield Provider(
         "qwen2_5_vl",
         "graftwork_models_vision.qwen:Qwen25VL",
         summary="Qwen2.5-VL, with images",
-        capabilities={Capability.QUANTIZATION, Capability.ADAPTERS},
+        capabilities=_CAPABILITIES,
         handles=_is_qwen,
     )
 

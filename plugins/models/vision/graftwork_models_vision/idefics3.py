@@ -11,7 +11,7 @@ from graftwork_models_standard.config import parse, text_values
 from graftwork_models_standard.decoder import Decoder
 from graftwork_models_vision.configs import Idefics3Config, SiglipConfig
 from graftwork_models_vision.settings import TileSettings, read_settings
-from graftwork_models_vision.towers import PixelScaling, attend_within, projection
+from graftwork_models_vision.towers import PixelScaling, attend_within, projection, tower_context
 
 _TOWER, _CONNECTOR = "model.vision_model", "model.connector"
 
@@ -28,7 +28,8 @@ class Idefics3(Decoder[LlamaConfig]):
         config = parse({**text_values(values), **tied}, LlamaConfig, "text_config")
         super().__init__(context, config, config.extras)
         if context.takes_images:
-            self.image_encoder = _Tower(context, whole, config.hidden_size)
+            own = tower_context(context, _TOWER, _CONNECTOR)
+            self.image_encoder = _Tower(own, whole, config.hidden_size)
 
     def weight_name(self, stored_name: str) -> str | None:
         if not self.image_encoder and stored_name.startswith((_TOWER, _CONNECTOR)):

@@ -12,6 +12,7 @@ from graftwork_models_standard.config import Count, Positive, parse, text_values
 from graftwork_models_standard.decoder import Decoder, Extras
 from graftwork_models_vision.configs import QwenVLConfig
 from graftwork_models_vision.qwen_tower import PREFIX, QwenTower
+from graftwork_models_vision.towers import tower_context
 
 
 class TextConfig(Qwen2Config, kw_only=True, frozen=True):
@@ -50,7 +51,7 @@ class Qwen25VL(Decoder[TextConfig]):
             raise ConfigurationError("The model's mrope_section must add up to half of a head.")
         if whole.vision_config.out_hidden_size != config.hidden_size:
             raise ConfigurationError("The model's out_hidden_size must be its text's hidden_size.")
-        self.image_encoder = QwenTower(context, whole.vision_config)
+        self.image_encoder = QwenTower(tower_context(context, PREFIX), whole.vision_config)
         axes = [axis for axis, count in enumerate(pairs) for _ in range(count)]
         self._column_axes = torch.tensor(axes * 2, device=context.device)
 

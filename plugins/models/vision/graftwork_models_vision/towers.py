@@ -25,6 +25,20 @@ class PixelScaling:
         return pixels.float().mul_(self._factor).sub_(self._mean).div_(self._std).to(self._dtype)
 
 
+def tower_context(context: ModelContext, *prefixes: str) -> ModelContext:
+    """Each rank of the first stage holds the whole tower. Other ranks build a hollow one."""
+    if context.stage.is_first:
+        return context
+    context.elsewhere.update(prefixes)
+    return ModelContext(
+        config=context.config,
+        context_length=context.context_length,
+        device=torch.device("meta"),
+        dtype=context.dtype,
+        kernels=context.kernels,
+    )
+
+
 def projection(
     context: ModelContext, inputs: int, outputs: Mapping[str, int], *, bias: bool = True
 ) -> Linear:
