@@ -107,6 +107,35 @@ def test_the_watchdog_ends_a_stuck_step_but_not_a_pause(tiny_llama):
         assert not engine.is_alive
 
 
+@pytest.mark.parametrize("after_a_request", [False, True])
+def test_the_watchdog_ends_a_stuck_weight_update(tiny_llama, monkeypatch, after_a_request):
+    unstuck = threading.Event()
+    monkeypatch.setattr("graftwork.runner.memory.Memory.write", lambda *_: unstuck.wait(60))
+    with small_engine(tiny_llama, watchdog_timeout=1, dist_timeout=0.1, **BARE, **ROOMY) as engine:
+        if after_a_request:
+            long = ENDLESS | {"max_new_tokens": 20000}
+            stream = engine.generate(None, long, PROMPT, stream=True)
+            next(stream)
+            threading.Timer(0.2, stream.close).start()
+        try:
+            with pytest.raises(EngineError, match=r"weight update.*watchdog_timeout.*\(1.2 s\)"):
+                engine.update_weights_from_disk(tiny_llama)
+        finally:
+            unstuck.set()
+        assert not engine.is_alive
+
+
+def test_the_operator_bounds_n_and_stops(tiny_llama):
+    at_limits = GREEDY | {"n": 2, "stop": ["xyz"] * 40, "stop_regex": ["x+yz"] * 40}
+    with small_engine(tiny_llama, max_n=2, max_stops=40) as engine:
+        assert len(engine.generate("Hi", at_limits)) == 2
+        for name, value in (("n", 3), ("stop", ["x"] * 41), ("stop_regex", ["x"] * 41)):
+            with pytest.raises(RequestError, match=rf"{name} can .* at most (2|40) \(see max_"):
+                engine.generate("Hi", at_limits | {name: value})
+    with pytest.raises(ConfigurationError, match=r"preferred_sampling_params.*max_n"):
+        small_engine(tiny_llama, max_n=2, preferred_sampling_params={"n": 3})
+
+
 def test_the_platform_gets_cache_dir(tiny_llama, tmp_path):
     seen = []
 

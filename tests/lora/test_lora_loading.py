@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from graftwork.api import ConfigurationError, RequestError
+from graftwork_lora_torch.reading import Reader
 from tests.support.adapters import Tuned, altered, check_mixed
 from tests.support.engines import GREEDY, PROMPT, assert_at_rest, small_engine
 
@@ -191,3 +193,15 @@ def test_a_weight_that_is_read_raw_takes_no_adapter(variant, tmp_path):
 def test_an_engine_without_lora_says_so(tiny_llama, mixed):
     with small_engine(tiny_llama, skip_tokenizer_init=True) as engine:
         assert "enable_lora" in refusal(engine, mixed["all"].path)
+
+
+def test_a_load_that_hangs_is_given_up_and_frees_its_name(tiny_llama, mixed, monkeypatch):
+    unstuck, path = threading.Event(), next(tuned.path for name, tuned in mixed.items() if name)
+    with small_engine(tiny_llama, enable_lora=True, lora_load_timeout=0.05) as engine:
+        monkeypatch.setattr(Reader, "read", lambda *_: unstuck.wait(60))
+        try:
+            for _ in range(2):
+                assert "lora_load_timeout (0.05 s)" in refusal(engine, path)
+        finally:
+            unstuck.set()
+        assert engine.generate(None, GREEDY, PROMPT)["output_ids"]

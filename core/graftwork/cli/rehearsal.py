@@ -64,7 +64,7 @@ def check_engine(registry: Registry, options: Mapping[str, Any], reading: Readin
         with reading.noting_problems():
             _check_pool_type(setup)
         with reading.noting_problems():
-            parse_preferred(frontend.preferred_sampling_params)
+            parse_preferred(frontend)
         with reading.noting_problems():
             Assembly(setup).policy_entry(setup.get(SchedulingOptions).enable_priority_scheduling)
         if not model.model_path:

@@ -24,7 +24,13 @@ from graftwork.frontend.pairing import Pairing
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.pinning import Pinning
 from graftwork.frontend.processors import ProcessorMenu
-from graftwork.frontend.sampling import SamplingParams, parse_params, sample_seed, sampling_spec
+from graftwork.frontend.sampling import (
+    SamplingParams,
+    check_bounds,
+    parse_params,
+    sample_seed,
+    sampling_spec,
+)
 from graftwork.registry.building import naming_failures
 from graftwork.registry.settings import FrontendOptions
 from graftwork.transport.messages import (
@@ -142,6 +148,7 @@ class Intake:
     def _settings(self, options: PromptOptions) -> _Settings:
         vocab_size = self.limits.vocab_size
         params = parse_params(options.sampling_params, self.preferred_params)
+        check_bounds(params, self.options)
         self._need_tokenizer("stop", params.stop)
         self._need_tokenizer("stop_regex", params.stop_regex)
         self.check_priority(options)

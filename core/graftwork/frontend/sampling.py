@@ -12,12 +12,11 @@ from msgspec import Meta, Struct
 
 from graftwork.api import ConfigurationError, RequestError
 from graftwork.frontend.checks import check_ids, convert, plain
+from graftwork.registry.settings import FrontendOptions
 from graftwork.transport.messages import SamplingSpec
 
 logger = logging.getLogger("graftwork")
 
-MAX_SAMPLES = 1024
-MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
 
 _FLOATS = (
@@ -34,7 +33,6 @@ _TINY, _HUGE = 1e-6, 1e9
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
-_Stops = Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOPS)]
 
 
 class SamplingParams(Struct, kw_only=True):
@@ -48,14 +46,14 @@ class SamplingParams(Struct, kw_only=True):
     presence_penalty: _Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(gt=0, le=2)] = 1.0
     logit_bias: dict[Any, float] = {}
-    stop: _Stops = ()
-    stop_regex: _Stops = ()
+    stop: tuple[_Stop, ...] = ()
+    stop_regex: tuple[_Stop, ...] = ()
     stop_token_ids: tuple[Any, ...] = ()
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
-    n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1
+    n: Annotated[int, Meta(ge=1)] = 1
     stream_interval: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     sampling_seed: int | None = None
     custom_params: dict[str, Any] | None = None
@@ -99,10 +97,19 @@ def parse_params(given: Any, preferred: Mapping[str, Any]) -> SamplingParams:
     return params
 
 
-def parse_preferred(option: str | Mapping[str, Any] | None) -> Mapping[str, Any]:
+def check_bounds(params: SamplingParams, options: FrontendOptions) -> None:
+    if params.n > options.max_n:
+        raise RequestError(f"n can be at most {options.max_n} (see max_n).")
+    for name in ("stop", "stop_regex"):
+        if len(getattr(params, name)) > options.max_stops:
+            raise RequestError(f"{name} can hold at most {options.max_stops} (see max_stops).")
+
+
+def parse_preferred(options: FrontendOptions) -> Mapping[str, Any]:
+    option = options.preferred_sampling_params
     try:
         preferred = msgspec.json.decode(option) if isinstance(option, str) else option or {}
-        parse_params(preferred, {})
+        check_bounds(parse_params(preferred, {}), options)
     except (RequestError, msgspec.DecodeError) as error:
         raise ConfigurationError(f"preferred_sampling_params can't be used: {error}") from None
     return dict(preferred)

@@ -65,7 +65,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
     if conflicts := list(find_conflicts(setup)):
         raise ConfigurationError("\n".join(conflicts))
     processors, pinning, pairing = ProcessorMenu(setup), Pinning(setup), Pairing(setup)
-    preferred_params = parse_preferred(options.preferred_sampling_params)
+    preferred_params = parse_preferred(options)
     in_process = setup.get(ProcessOptions).in_process
     middleware_entries = setup.enabled("middleware", setup.get(HookOptions).middleware)
     observer_entries = setup.enabled("observer", setup.get(HookOptions).observers)

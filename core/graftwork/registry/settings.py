@@ -64,6 +64,8 @@ class FrontendOptions:
         False, "Stream what is new instead of all so far.", aliases=("stream_output",)
     )
     allow_auto_truncate: bool = option(False, "Cut a request that is too long to fit.")
+    max_n: int = option(1024, "The largest `n` of a request.", minimum=1, maximum=2**18)
+    max_stops: int = option(32, "The most in a request's `stop`, or its `stop_regex`.", minimum=0)
     max_image_memory_mb: int = option(
         4096, "MiB of resized pixels that live requests may hold. Others are refused.", minimum=1
     )
@@ -390,7 +392,10 @@ class ProcessOptions:
         None, "Draw bars while loading and during long batches. Default: on a terminal."
     )
     watchdog_timeout: float = option(
-        300.0, "Seconds that one step may take before the engine is stopped.", minimum=0.001
+        300.0,
+        "Seconds that one step may take before the engine is stopped. A call such as a weight "
+        "update gets twice dist_timeout more.",
+        minimum=0.001,
     )
     enable_profiler: bool = option(False, "Measure the time that each stage of a step takes.")
     cache_dir: str | None = option(

@@ -85,7 +85,9 @@ class StepLoop:
                     return
                 self._handle(message)
             busy = self._advance(plan_next=True)
-            if replies := self._control.settle():
+            with self._watchdog.call:
+                replies = self._control.settle()
+            if replies:
                 self._report(replies)
             if self._monitor:
                 self._monitor.report()
@@ -111,7 +113,8 @@ class StepLoop:
             self._advance(plan_next=False)
             while self._ahead or self._in_flight:
                 self._advance(plan_next=False)
-            self._report(self._control.call(message))
+            with self._watchdog.call:
+                self._report(self._control.call(message))
 
     def _observe(self, _: Observe) -> None:
         if self._monitor is None:
@@ -126,7 +129,7 @@ class StepLoop:
 
     def _advance(self, plan_next: bool) -> bool:
         """Take one step, and tell whether there was work."""
-        with self._watchdog:
+        with self._watchdog.step:
             plan = self._stages.plan() if plan_next else None
             busy = plan is not None or self._in_flight is not None or bool(self._ahead)
             try:

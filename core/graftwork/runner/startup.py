@@ -19,6 +19,7 @@ from graftwork.registry.nodes import local_devices
 from graftwork.registry.settings import (
     MemoryOptions,
     ProcessOptions,
+    RolloutOptions,
 )
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.device import DeviceHalf
@@ -70,10 +71,10 @@ def serve(
     """Send `Ready` and run until `Stop`. Whatever goes wrong is sent as `Failed`."""
     start = start or partial(_start_alone, dp_rank)
     timeout = setup.get(ProcessOptions).watchdog_timeout
-    stuck = Failed(f"A step took longer than watchdog_timeout ({timeout:g} s).", False)
+    dist_timeout = setup.get(RolloutOptions).dist_timeout
     try:
         platform = build_platform(setup, dp_rank)
-        watchdog = Watchdog(timeout, lambda: link.send(stuck))
+        watchdog = Watchdog(timeout, dist_timeout, lambda why: link.send(Failed(why, False)))
         with closing(watchdog), platform.activate(), torch.inference_mode(), ExitStack() as cleanup:
             loop = start(setup, platform, link, watchdog, cleanup)
             once_ready()

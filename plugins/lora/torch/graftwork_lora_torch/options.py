@@ -42,6 +42,9 @@ class LoraOptions:
     lora_eviction_policy: Literal["lru", "fifo"] = option(
         "lru", "Which idle adapter gives up its slot.", aliases=("device_lora_eviction_policy",)
     )
+    lora_load_timeout: float = option(
+        600.0, "Seconds after which the reading of a new adapter is given up.", minimum=0.001
+    )
 
 
 class Listed(msgspec.Struct, forbid_unknown_fields=True):

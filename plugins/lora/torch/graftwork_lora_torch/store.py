@@ -1,5 +1,6 @@
 """All of a backend but the arithmetic: names, loading, unloading and the host's cache."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -128,7 +129,7 @@ class AdapterStore(AdapterBackend):
             name = listed.lora_name
             try:
                 for reading in self._load(name, listed.lora_path, bool(listed.pinned)):
-                    wait([reading] if reading else [])
+                    wait([reading] if reading else [], timeout=1)
             except RequestError as error:
                 raise ConfigurationError(f"lora_paths: {error}") from None
             contents = self._named[name].contents
@@ -143,8 +144,15 @@ class AdapterStore(AdapterBackend):
         self._loading[name] = pinned
         try:
             reading = self._loaders.submit(self._reader.read, path)
+            timeout, started = self._options.lora_load_timeout, time.monotonic()
             yield None
             while not reading.done():
+                if time.monotonic() - started > timeout:
+                    reading.cancel()
+                    raise RequestError(
+                        f"Reading the adapter {name!r} took longer than lora_load_timeout "
+                        f"({timeout:g} s). Check its storage, or raise that."
+                    )
                 yield reading
             folder, contents, copies = reading.result()
             for copy in copies:
