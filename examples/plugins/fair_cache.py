@@ -17,7 +17,7 @@ Link = tuple[int | None, bytes]
 
 
 @hookimpl
-def graftwork_caches() -> Iterator[Provider]:
+def graftwork_prefix_caches() -> Iterator[Provider]:
     yield Provider("fair_cache", FairCache, summary="Evicts from the salt with the most pages")
 
 

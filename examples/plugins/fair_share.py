@@ -37,7 +37,7 @@ class FairShareOptions:
 
 
 @hookimpl
-def graftwork_policies() -> Iterator[Provider]:
+def graftwork_scheduling_policies() -> Iterator[Provider]:
     yield Provider(
         "fair_share",
         FairShare,

@@ -288,8 +288,8 @@ class Media(testing.MediaContract):
 
 
 @fault(Media, "qwen2_5_vl", "prepare", "test_reads_no_file_for_a_remote_caller")
-def media_trusts_every_caller(prepare, images, is_remote):
-    return prepare(images, is_remote=False)
+def media_trusts_every_caller(prepare, request):
+    return prepare(replace(request, is_remote=False))
 
 
 class Tokenizers(testing.TokenizerContract):

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from graftwork.api import ConfigurationError, Grant, Meeting, TransferContext
+from graftwork.api import ConfigurationError, Grant, Half, Meeting, TransferContext
 from graftwork.testing import TransferContract
 from graftwork_distributed_zmq import _messages
 from graftwork_distributed_zmq.transfer import LinkedTransfer
@@ -54,7 +54,8 @@ def build(monkeypatch):
 
 
 def ask(transfer, port, host="127.0.0.1"):
-    transfer.open("a", Meeting(host=host, port=port, room=1), 4096, {"the prompt": "private"})
+    meeting = Meeting(host=host, port=port, room=1)
+    transfer.open(Half(request_id="a", meeting=meeting, size=4096, terms={"the prompt": "private"}))
 
 
 def event_of(transfer):
@@ -120,7 +121,8 @@ def test_a_port_without_a_server_fails_at_once_and_a_later_server_is_found(build
     assert "There is no prefill server at localhost" in event_of(decode).setback.message
     prefill = build("prefill", port=gone.port)
     for transfer in (prefill, decode):
-        transfer.open("b", Meeting(host="localhost", port=gone.port, room=2), 8, {})
+        meeting = Meeting(host="localhost", port=gone.port, room=2)
+        transfer.open(Half(request_id="b", meeting=meeting, size=8))
     assert event_of(prefill) == Grant("b", 0)
 
 

@@ -108,7 +108,7 @@ def test_a_mean_starts_afresh_after_a_retraction(tmp_path):
 
     class Plugin:
         @hookimpl
-        def graftwork_policies(self):
+        def graftwork_scheduling_policies(self):
             yield Provider("retracting", Retracting)
 
     options = {"is_embedding": True, "chunked_prefill_size": 8, "schedule_policy": "retracting"}

@@ -190,12 +190,12 @@ class Latecomers(FirstComeFirstServed):
         self.num_steps += 1
 
     def candidates(self):
-        return (r for r in super().candidates() if r.rank == 0 or self.num_steps > 4)
+        return (r for r in super().candidates() if r.urgency == 0 or self.num_steps > 4)
 
 
 class LatecomersPlugin:
     @hookimpl
-    def graftwork_policies(self):
+    def graftwork_scheduling_policies(self):
         yield Provider("latecomers", Latecomers, capabilities={Capability.PRIORITIES})
 
 

@@ -125,7 +125,7 @@ def test_the_transfer_passes_the_contract(tmp_path, transfer):
 def test_without_a_secret_nothing_leaves_loopback(tmp_path):
     script = """
 import time, numpy
-from graftwork.api import ConfigurationError, Meeting, TransferContext
+from graftwork.api import ConfigurationError, Half, Meeting, TransferContext
 from graftwork_distributed_zmq.transfer import LinkedTransfer
 given = dict(buffer=numpy.zeros(8, "B"), host="0.0.0.0", port=0, timeout=5)
 try:
@@ -133,7 +133,7 @@ try:
 except ConfigurationError as error:
     print(error)
 decode = LinkedTransfer(TransferContext(role="decode", **given))
-decode.open("a", Meeting(host="192.0.2.1", port=8998, room=1), 8, {})
+decode.open(Half(request_id="a", meeting=Meeting(host="192.0.2.1", port=8998, room=1), size=8))
 while not (events := decode.poll()):
     time.sleep(0.01)
 print(events[0].setback)

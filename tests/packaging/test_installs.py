@@ -100,7 +100,7 @@ class Trickle(SchedulingPolicy):
 
 
 @hookimpl
-def graftwork_policies():
+def graftwork_scheduling_policies():
     yield Provider("trickle", Trickle, options=Options)
 '''
 

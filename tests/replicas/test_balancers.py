@@ -80,7 +80,7 @@ def test_other_salts_short_matches_and_evicted_prefixes_attract_nothing():
     balancer, prompt, busy = build("prefix_aware"), [5] * 128, loads((1, 0, 0))
     balancer.choose(Arrival(token_ids=prompt), busy[:1])
     assert balancer.choose(Arrival(token_ids=prompt), busy) == 0
-    assert balancer.choose(Arrival(token_ids=prompt, cache_key="salt"), busy) != 0
+    assert balancer.choose(Arrival(token_ids=prompt, namespace="salt"), busy) != 0
     assert balancer.choose(Arrival(token_ids=prompt[:32] + [6] * 900), busy) != 0
     balancer.choose(Arrival(token_ids=[7] * CONTEXT.pool_tokens), busy[:1])
     assert balancer.choose(Arrival(token_ids=prompt), busy) != 0

@@ -32,7 +32,7 @@ MIXED = {
 }
 
 
-class PeftContract(testing.AdapterContract):
+class PeftContract(testing.LoraContract):
     def write(self, folder, matrices):
         tensors = {}
         for name, (a, b) in matrices.items():

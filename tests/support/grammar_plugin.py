@@ -54,6 +54,3 @@ class _BadMatcher(Matcher):
 
     def advance(self, token_id):
         return True
-
-    def rollback(self, num_tokens):
-        pass

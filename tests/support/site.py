@@ -36,7 +36,7 @@ class Site:
             package,
             f"""
             @hookimpl
-            def graftwork_policies():
+            def graftwork_scheduling_policies():
                 yield Provider({name!r}, dict)
             """,
         )

@@ -165,7 +165,7 @@ def run_lora(max_rank, hidden=HIDDEN, inner=INNER):
     setup = Setup({"max_lora_rank": max_rank})
     kernels = build("kernels", api.KernelContext(platform=PLATFORM, dtype=DTYPE))
     model = SampleModel(kernels, hidden, inner)
-    context = api.AdapterContext(platform=PLATFORM, model=model, max_tokens=4000)
+    context = api.LoraContext(platform=PLATFORM, model=model, max_tokens=4000)
     backend = setup.build(setup.lookup("lora", "triton"), context)
     for tokens in (1, 256, 4000):
         backend.select(np.zeros(tokens, np.int32))

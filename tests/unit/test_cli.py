@@ -48,7 +48,7 @@ def graftwork_commands():
     yield Provider("blocked", Show, check=lambda: "it is raining")
 
 @hookimpl
-def graftwork_policies():
+def graftwork_scheduling_policies():
     yield Provider("tiled", dict, summary="In tiles.", options=TiledOptions)
     yield Provider("rainy", dict, check=lambda: "it is dry")
 '''

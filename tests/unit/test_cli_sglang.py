@@ -35,7 +35,7 @@ def graftwork_commands():
     yield Provider("show", Show, options=ShowOptions)
 
 @hookimpl
-def graftwork_policies():
+def graftwork_scheduling_policies():
     yield Provider("ranked", dict, options=RankOptions)
 """
 

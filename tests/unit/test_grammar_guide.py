@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graftwork.api.grammar import Grammar, GrammarContext
-from graftwork.api.schemas import Subschema
+from graftwork.internal.schemas import Subschema
 from graftwork.registry import Setup
 from graftwork.runner.grammars.guide import Compiled, Guide
 from graftwork.runner.grammars.vocabulary import Vocabulary, allows

@@ -39,8 +39,9 @@ def random_requests(rng, count):
     for arrival in rng.sample(range(count), count):
         path = tuple(rng.choices("abc", weights=[8, 2, 1], k=rng.randrange(12)))
         pages = [page_ids.setdefault(path[: end + 1], len(page_ids)) for end in range(len(path))]
-        rank = rng.choice([-math.inf, -1, 0, 7])
-        requests.append(SampleRequest(arrival, rank, rng.randrange(5), pages))
+        urgency = rng.choice([-math.inf, -1, 0, 7])
+        limit = rng.randrange(5)
+        requests.append(SampleRequest(arrival, urgency=urgency, max_new_tokens=limit, pages=pages))
     return requests
 
 
@@ -55,8 +56,8 @@ def depth_first(requests, depth=0):
 
 
 RULES = {
-    "fcfs": lambda queue: sorted(queue, key=lambda r: -r.rank),
-    "lof": lambda queue: sorted(queue, key=lambda r: (-r.rank, -r.max_new_tokens)),
+    "fcfs": lambda queue: sorted(queue, key=lambda r: -r.urgency),
+    "lof": lambda queue: sorted(queue, key=lambda r: (-r.urgency, -r.max_new_tokens)),
     "lpm": lambda queue: sorted(queue[:WINDOW], key=lambda r: -len(r.pages)) + queue[WINDOW:],
     "dfs-weight": lambda queue: [*depth_first(queue[:WINDOW]), *queue[WINDOW:]],
 }
@@ -100,7 +101,7 @@ def test_random_follows_the_seed(holding):
 
 
 def test_the_least_urgent_and_newest_is_retracted_first(holding):
-    running = [SampleRequest(arrival, rank) for arrival, rank in enumerate([0, 5, 0, -math.inf])]
+    running = [SampleRequest(i, urgency=urgency) for i, urgency in enumerate([0, 5, 0, -math.inf])]
     assert [request.arrival for request in holding("fcfs", []).victims(running)] == [3, 2, 0, 1]
 
 

@@ -22,7 +22,7 @@ BROKEN_PLUGINS = {
     "hook raises midway": (
         """
         @hookimpl
-        def graftwork_policies():
+        def graftwork_scheduling_policies():
             yield Provider("broken", dict)
             raise OSError("no driver")
         """,
@@ -31,7 +31,7 @@ BROKEN_PLUGINS = {
     "not a record": (
         """
         @hookimpl
-        def graftwork_policies():
+        def graftwork_scheduling_policies():
             return ["broken"]
         """,
         "not a Provider",
@@ -51,7 +51,7 @@ BROKEN_PLUGINS = {
             depth: int = 1
 
         @hookimpl
-        def graftwork_policies():
+        def graftwork_scheduling_policies():
             yield Provider("broken", dict, options=Options)
         """,
         "Options.depth",
@@ -59,7 +59,7 @@ BROKEN_PLUGINS = {
     "selected by an option that it lacks": (
         """
         @hookimpl
-        def graftwork_policies():
+        def graftwork_scheduling_policies():
             yield Provider("broken", dict, selected_by="use_broken")
         """,
         "use_broken",

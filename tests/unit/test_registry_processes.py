@@ -18,7 +18,7 @@ def build(context):
 
 
 @hookimpl
-def graftwork_policies():
+def graftwork_scheduling_policies():
     yield Provider("lpm", build)
 """
 

@@ -236,7 +236,7 @@ class Gated(SchedulingPolicy):
 
 class GatedPlugin:
     @hookimpl
-    def graftwork_policies(self):
+    def graftwork_scheduling_policies(self):
         yield Provider("gated", Gated)
 
 

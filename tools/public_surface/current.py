@@ -30,7 +30,6 @@ from tools.public_surface.values import value_parts
 MODULES = (
     "graftwork",
     "graftwork.api",
-    "graftwork.api.schemas",
     "graftwork.layers",
     "graftwork.testing",
     "graftwork_server.api",

@@ -62,7 +62,7 @@ def signature_facts(function: Callable[..., Any], *, is_overridden: bool = False
             facts.add(f"{name} is argument {index}")
         if default is parameter.empty:
             facts.add(f"needs {name}")
-        elif isinstance(default, bool | int | float | str | None) and name != "api_version":
+        elif isinstance(default, bool | int | float | str | None):
             facts.add(f"{name} = {default!r}")
         if is_overridden:  # Even with a default, core would pass it to a method that lacks it.
             facts.add(f"needs overrides to take {name}")

@@ -1,6 +1,13 @@
 """The whole plugin API. Importing it loads nothing heavy."""
 
-from graftwork.api.adapters import AdapterBackend, AdapterContext, Delta, QueueView, SlotChange
+from graftwork.api.adapters import (
+    AdapterSource,
+    Delta,
+    LoraBackend,
+    LoraContext,
+    QueueView,
+    SlotChange,
+)
 from graftwork.api.attention import (
     AttentionBackend,
     AttentionBatch,
@@ -55,7 +62,13 @@ from graftwork.api.loading import (
     StoredTensor,
     WeightRequest,
 )
-from graftwork.api.media import ImageEncoder, MediaContext, MediaProcessor, PreparedImage
+from graftwork.api.media import (
+    ImageEncoder,
+    MediaContext,
+    MediaProcessor,
+    MediaRequest,
+    PreparedImage,
+)
 from graftwork.api.middleware import Caller, IncomingRequest, Middleware, MiddlewareContext
 from graftwork.api.models import (
     Attend,
@@ -120,13 +133,19 @@ from graftwork.api.tiers import (
     TierIndex,
     TierMover,
 )
-from graftwork.api.transfer import Grant, KVTransfer, Meeting, Outcome, Setback, TransferContext
-from graftwork.api.urls import without_credentials
+from graftwork.api.transfer import (
+    Grant,
+    Half,
+    KVTransfer,
+    Meeting,
+    Outcome,
+    Setback,
+    TransferContext,
+)
 
 __all__ = [
     "API_VERSION",
-    "AdapterBackend",
-    "AdapterContext",
+    "AdapterSource",
     "Arrival",
     "Attend",
     "AttentionBackend",
@@ -171,6 +190,7 @@ __all__ = [
     "GrammarKind",
     "GrammarProvider",
     "Grant",
+    "Half",
     "ImageEmbeddings",
     "ImageEncoder",
     "IncomingRequest",
@@ -190,10 +210,13 @@ __all__ = [
     "LogitProcessorContext",
     "LogitRequest",
     "LoopFigures",
+    "LoraBackend",
+    "LoraContext",
     "Matcher",
     "Matrix",
     "MediaContext",
     "MediaProcessor",
+    "MediaRequest",
     "Meeting",
     "Middleware",
     "MiddlewareContext",
@@ -277,5 +300,4 @@ __all__ = [
     "hookimpl",
     "name_failure",
     "option",
-    "without_credentials",
 ]

@@ -22,7 +22,7 @@ Delta = Callable[["Tensor", "Tensor"], None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdapterContext(Context):
+class LoraContext(Context):
     platform: Platform
     model: Model
     """Its weights are loaded. A backend sets the `delta` of those layers that it adapts."""
@@ -31,6 +31,15 @@ class AdapterContext(Context):
     initial: Sequence[Any] | Mapping[str, Any] = ()
     """`lora_paths`, as the user gave it."""
     download_dir: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSource:
+    name: str
+    """What requests will call it."""
+    path: str
+    pinned: bool = False
+    """It keeps its slot for as long as it is loaded."""
 
 
 @dataclass(frozen=True)
@@ -52,13 +61,13 @@ class QueueView:
     """Whether a request with a slot still waits, and not merely for its turn to come."""
 
 
-class AdapterBackend(ABC):
+class LoraBackend(ABC):
     """Keeps adapters, moves them through fixed slots on the device, and applies them.
 
     It is called between steps. Apart from the constructor and `restore`, nothing may block.
     """
 
-    def __init__(self, context: AdapterContext) -> None:
+    def __init__(self, context: LoraContext) -> None:
         self.context = context
 
     @property
@@ -67,7 +76,7 @@ class AdapterBackend(ABC):
         """The path of each adapter that requests can name."""
 
     @abstractmethod
-    def load(self, name: str, path: str, pinned: bool) -> Callable[[], bool]:
+    def load(self, source: AdapterSource) -> Callable[[], bool]:
         """Start loading. The result is polled until it is true. Both may raise `RequestError`."""
 
     @abstractmethod

@@ -21,7 +21,7 @@ class Arrival:
     """One prompt. All its samples go where it does."""
 
     token_ids: Sequence[int]
-    cache_key: Hashable = ()
+    namespace: Hashable = ()
     """Prompts share KV only if this is equal. It covers the salt, the adapter and any images."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     bootstrap_room: int | None = None

@@ -45,8 +45,6 @@ class GrammarProvider(Provider):
 
     objection: Callable[[Grammar], str | None] = lambda _: None
     """What it can't enforce in a grammar, as a phrase such as `the keyword not at #/items`."""
-    whitespace_patterns: bool = False
-    """Whether it honours `GrammarContext.whitespace_pattern`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +56,7 @@ class GrammarContext(Context):
     max_whitespace: int
     """The longest run of whitespace between two tokens of JSON."""
     whitespace_pattern: str | None = None
-    """A regular expression for such a run, which replaces `max_whitespace`."""
+    """A regular expression for such a run, in the place of that. Needs `WHITESPACE_PATTERNS`."""
 
 
 class Matcher(ABC):
@@ -72,12 +70,12 @@ class Matcher(ABC):
     def advance(self, token_id: int) -> bool:
         """Take a token. After False, for one that isn't allowed, the matcher is discarded."""
 
-    @abstractmethod
     def rollback(self, num_tokens: int) -> None:
         """Undo the last calls of `advance`: any number, the end token's included.
 
-        Core's own verification of drafts never needs to.
+        Only for a backend with `ROLLBACK`. Core verifies drafts without it.
         """
+        raise NotImplementedError(f"{type(self).__name__} can't roll back.")
 
 
 class GrammarBackend(ABC):

@@ -42,7 +42,7 @@ class Hooks:
         return ()
 
     @hookspec
-    def graftwork_policies(self) -> Iterable[Provider]:
+    def graftwork_scheduling_policies(self) -> Iterable[Provider]:
         """`SchedulingPolicy` classes, named by `schedule_policy`."""
         return ()
 
@@ -52,7 +52,7 @@ class Hooks:
         return ()
 
     @hookspec
-    def graftwork_caches(self) -> Iterable[Provider]:
+    def graftwork_prefix_caches(self) -> Iterable[Provider]:
         """`PrefixCache` classes, named by `cache_backend`."""
         return ()
 
@@ -67,7 +67,7 @@ class Hooks:
         return ()
 
     @hookspec
-    def graftwork_transfers(self) -> Iterable[Provider]:
+    def graftwork_kv_transfers(self) -> Iterable[Provider]:
         """`KVTransfer` classes, named by `disaggregation_transfer_backend`."""
         return ()
 
@@ -88,7 +88,7 @@ class Hooks:
 
     @hookspec
     def graftwork_lora_backends(self) -> Iterable[Provider]:
-        """`AdapterBackend` classes, named by `lora_backend`."""
+        """`LoraBackend` classes, named by `lora_backend`."""
         return ()
 
     @hookspec

@@ -25,6 +25,14 @@ class MediaContext(Context):
     """None under `skip_tokenizer_init`."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class MediaRequest:
+    images: Sequence[Any]
+    """Those of one prompt, as given in `image_data`."""
+    is_remote: bool
+    """It has come over the network, so this machine's files are not its own."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PreparedImage:
     """All that the model sees of an image. Core hashes both fields for the prefix cache."""
@@ -45,11 +53,8 @@ class MediaProcessor(ABC):
         self.context = context
 
     @abstractmethod
-    def prepare(self, images: Sequence[Any], *, is_remote: bool) -> Iterator[PreparedImage]:
-        """Yield each of one prompt's images, given as in `image_data`, or raise `RequestError`.
-
-        Core stops asking once the prompt is too long. `is_remote` is the `Caller`'s.
-        """
+    def prepare(self, request: MediaRequest) -> Iterator[PreparedImage]:
+        """Yield each image, or raise `RequestError`. Core stops once the prompt is too long."""
 
 
 class ImageEncoder(ABC):

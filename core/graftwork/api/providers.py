@@ -48,8 +48,12 @@ class Capability(StrEnum):
     """Models: builds only the layers from `split_layers`, and sets `hidden_size`."""
     DRAFT_HEAD = "draft_head"
     """Proposer: loads a `DraftHead`, for which the leader of several ranks has to prepare."""
+    WHITESPACE_PATTERNS = "whitespace_patterns"
+    """Grammar: honours `GrammarContext.whitespace_pattern`."""
+    ROLLBACK = "rollback"
+    """Grammar: its matchers have `rollback`."""
     PRIORITIES = "priorities"
-    """Policy: offers requests of a higher `rank` first."""
+    """Policy: offers requests of a higher `urgency` first."""
     BOOTSTRAP_ROOMS = "bootstrap_rooms"
     """Balancer: goes by `Arrival.bootstrap_room`."""
     ALONE = "alone"
@@ -75,7 +79,8 @@ class Provider:
     handles: Callable[[str], bool] | None = None
     """Whether it is made for an architecture, a path (loaders, tokenizers) or a `quant_method`."""
     capabilities: Collection[str] = ()
-    api_version: int = API_VERSION
+    api_version: int = 1
+    """The least `API_VERSION` that it needs. An older release lists it as unusable."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,14 +12,15 @@ class RequestView(Protocol):
     """A live, read-only view of a request. It is hashable, and the same object for its life."""
 
     @property
-    def id(self) -> str: ...
+    def id(self) -> str:
+        """The `request_id` of other contracts. It is unique, unlike a caller's `rid`."""
 
     @property
     def arrival(self) -> int:
         """Counts up in order of submission. A retracted request keeps its number."""
 
     @property
-    def rank(self) -> float:
+    def urgency(self) -> float:
         """Larger is more urgent. Zero without priority scheduling; with it, -inf if unset."""
 
     @property
@@ -73,7 +74,7 @@ class SchedulingPolicy(ABC):
 
     def victims(self, running: Sequence[RequestView]) -> Iterable[RequestView]:
         """All of `running`, in the order in which to retract them when KV runs out."""
-        return sorted(running, key=lambda request: (request.rank, -request.arrival))
+        return sorted(running, key=lambda request: (request.urgency, -request.arrival))
 
     def limit_grant(self, request: RequestView, num_tokens: int) -> int:
         """How many of the `num_tokens` prompt tokens on offer the request gets: at least one."""

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from graftwork.api.errors import ConfigurationError, RequestError
 from graftwork.api.loading import Source
@@ -28,9 +28,10 @@ class Chat:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Encoded(NamedTuple):
-    ids: Sequence[int]
-    token_types: Sequence[int]
+@dataclass(frozen=True, kw_only=True)
+class Encoded:
+    token_ids: Sequence[int]
+    token_types: Sequence[int] = ()
     """One for each id, or none if the model takes none."""
 
 
@@ -60,7 +61,7 @@ class Tokenizer(ABC):
         texts = [text for text in inputs if isinstance(text, str)]
         if max_length is not None or len(texts) < len(inputs):
             raise RequestError("This tokenizer can neither join nor cut texts. Use another one.")
-        return [Encoded(ids, ()) for ids in self.encode(texts)]
+        return [Encoded(token_ids=ids) for ids in self.encode(texts)]
 
     @abstractmethod
     def encode_chat(self, chat: Chat) -> list[int]:

@@ -60,7 +60,7 @@ class TierIndex(ABC):
 
     @property
     @abstractmethod
-    def busy(self) -> bool:
+    def is_busy(self) -> bool:
         """Whether it has orders to give, or awaits a report. If so, `take_orders` is called."""
 
     @abstractmethod

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from graftwork.api.providers import Context
@@ -42,6 +42,18 @@ class Meeting:
     port: int
     room: int
     sample: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Half:
+    """This server's part of one request."""
+
+    request_id: str
+    meeting: Meeting
+    size: int
+    """Its bytes, which fit the buffer. There may be none."""
+    terms: Mapping[str, str] = field(default_factory=dict)
+    """Halves whose terms differ both fail, with a message that names the term."""
 
 
 @dataclass(frozen=True)
@@ -85,11 +97,8 @@ class KVTransfer(ABC):
         self.context = context
 
     @abstractmethod
-    def open(self, request_id: str, meeting: Meeting, size: int, terms: Mapping[str, str]) -> None:
-        """Start on a half of `size` bytes, which fit the buffer. There may be none.
-
-        Halves whose `terms` differ both fail, with a message that names the term.
-        """
+    def open(self, half: Half) -> None:
+        """Start on it. `poll` tells what becomes of it."""
 
     @abstractmethod
     def decline(self, meeting: Meeting, setback: Setback) -> None:

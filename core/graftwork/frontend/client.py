@@ -14,11 +14,11 @@ from graftwork.api import (
     OverloadedError,
     RequestError,
     name_failure,
-    without_credentials,
 )
 from graftwork.frontend.hosts import Host
 from graftwork.frontend.jobs import Job, Sample, Waiter, wake
 from graftwork.frontend.observers import Observers
+from graftwork.internal.urls import without_credentials
 from graftwork.transport.commands import Command, Update, UpdateFromDisk
 from graftwork.transport.messages import (
     Abort,

@@ -86,13 +86,13 @@ class Encoding:
     def _samples(self) -> Iterator[Sample]:
         arguments, limits = self.arguments, self._intake.limits
         each = arguments.per_prompt()
-        for place, (ids, types) in enumerate(self._tokenize()):
+        for place, encoded in enumerate(self._tokenize()):
             with blame(place, arguments):
                 options = next(each)
                 self._intake.check_priority(options)
-                if len(ids) > limits.max_request_tokens:
-                    ids, types = self._cut(place, ids)
-                spec = self._spec(ids, types, options)
+                if len(encoded.token_ids) > limits.max_request_tokens:
+                    encoded = self._cut(place, encoded.token_ids)
+                spec = self._spec(encoded.token_ids, encoded.token_types, options)
             rid = options.rid
             if rid and arguments.is_batch and arguments.shares_rid:
                 rid += f"_{place}"
@@ -107,7 +107,7 @@ class Encoding:
         for place, ids in enumerate(self.arguments.prompts):
             with blame(place, self.arguments):
                 checked = check_ids("The prompt", ids, self._intake.limits.vocab_size)
-            yield Encoded(checked.tolist(), ())
+            yield Encoded(token_ids=checked.tolist())
 
     def _encode(self, places: Sequence[int], max_length: int | None = None) -> list[Encoded]:
         if (tokenizer := self._intake.tokenizer) is None:
@@ -130,10 +130,10 @@ class Encoding:
         option = "context_length" if limit == limits.context_length else "max_total_tokens"
         problem = f"The input has {len(ids)} tokens, over the limit of {limit} (see {option})."
         if self._intake.options.allow_auto_truncate:
-            cut = Encoded(ids[:limit], ())
+            cut = Encoded(token_ids=ids[:limit])
             if self.arguments.is_text:
                 [cut] = self._encode([place], limit)
-            if len(cut.ids) <= limit:  # The special tokens alone may be more.
+            if len(cut.token_ids) <= limit:  # The special tokens alone may be more.
                 logger.warning("%s It is cut to fit.", problem)
                 return cut
         raise RequestError(f"{problem} Shorten it, or start the engine with allow_auto_truncate.")

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from graftwork.api import RequestError
 from graftwork.api.grammar import Grammar, GrammarKind
-from graftwork.api.schemas import subschemas
+from graftwork.internal.schemas import subschemas
 
 MAX_GRAMMAR_LENGTH = 2**18
 MAX_JSON_DEPTH = 64

@@ -16,6 +16,7 @@ from graftwork.api import (
     Caller,
     MediaContext,
     MediaProcessor,
+    MediaRequest,
     PreparedImage,
     RequestError,
     Tokenizer,
@@ -98,7 +99,7 @@ class Images:
     def _prepare(self, processor: MediaProcessor, given: Sequence[Any]) -> Iterable[PreparedImage]:
         if all(isinstance(source, PreparedImage) for source in given):
             return given
-        return processor.prepare(given, is_remote=Caller.current().is_remote)
+        return processor.prepare(MediaRequest(images=given, is_remote=Caller.current().is_remote))
 
     def _mismatch(self, placeholder: int, num_places: int, num_images: int) -> RequestError:
         name = f"id {placeholder}"

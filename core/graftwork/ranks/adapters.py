@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graftwork.api import AdapterBackend, QueueView, RequestError, SlotChange
+from graftwork.api import AdapterSource, LoraBackend, QueueView, RequestError, SlotChange
 from graftwork.ranks.calls import explain
 from graftwork.ranks.channel import Channel
 from graftwork.ranks.messages import Load, Seat, Unload
@@ -18,8 +18,8 @@ _POLL_SECONDS = 0.001
 _IDLE = QueueView(is_busy=False, is_passed_over=lambda _: False)
 
 
-class LeadingAdapters(AdapterBackend):
-    def __init__(self, backend: AdapterBackend, channel: Channel) -> None:
+class LeadingAdapters(LoraBackend):
+    def __init__(self, backend: LoraBackend, channel: Channel) -> None:
         super().__init__(backend.context)
         self._backend = backend
         self._channel = channel
@@ -32,19 +32,19 @@ class LeadingAdapters(AdapterBackend):
     def loaded(self) -> Mapping[str, str]:
         return self._backend.loaded
 
-    def load(self, name: str, path: str, pinned: bool) -> Callable[[], bool]:
-        is_loaded = self._backend.load(name, path, pinned)
+    def load(self, source: AdapterSource) -> Callable[[], bool]:
+        is_loaded = self._backend.load(source)
 
         def is_done() -> bool:
             if not is_loaded():
                 return False
             key = uuid.uuid4().hex
-            self._channel.send(Load(key, path))
+            self._channel.send(Load(key, source.path))
             if refusals := self._channel.verdicts(None):
                 self._channel.send(Unload(key))
-                _wait(self._backend.unload(name))
+                _wait(self._backend.unload(source.name))
                 raise RequestError(explain(refusals))
-            self._keys[name] = key
+            self._keys[source.name] = key
             return True
 
         return is_done
@@ -97,14 +97,14 @@ class LeadingAdapters(AdapterBackend):
 class FollowingAdapters:
     """Each of the leader's slots is a standing request here, so there is always room for it."""
 
-    def __init__(self, backend: AdapterBackend) -> None:
+    def __init__(self, backend: LoraBackend) -> None:
         self._backend = backend
         self._keys: dict[int, str] = {}
         """By the leader's slot, as are this rank's own slots."""
         self._slots = {-1: -1}
 
     def load(self, order: Load) -> None:
-        _wait(self._backend.load(order.key, order.path, pinned=False))
+        _wait(self._backend.load(AdapterSource(name=order.key, path=order.path)))
 
     def seat(self, order: Seat) -> None:
         backend, holder = self._backend, str(order.slot)

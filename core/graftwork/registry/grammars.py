@@ -1,6 +1,6 @@
 """Chooses the grammar backend, alike in the front end and in the step loop."""
 
-from graftwork.api import ConfigurationError
+from graftwork.api import Capability, ConfigurationError
 from graftwork.registry.discovery import Entry
 from graftwork.registry.settings import GrammarOptions, ProviderOptions
 from graftwork.registry.setup import Setup
@@ -20,7 +20,7 @@ def grammar_backend(setup: Setup) -> Entry | None:
     candidates = setup.candidates("grammar")
     if not has_pattern:
         return candidates[0]
-    able = [entry for entry in usable if getattr(entry.provider, "whitespace_patterns", False)]
+    able = [one for one in usable if Capability.WHITESPACE_PATTERNS in one.provider.capabilities]
     if chosen := next((entry for entry in candidates if entry in able), None):
         return chosen
     raise ConfigurationError(

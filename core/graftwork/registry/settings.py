@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from graftwork.api import Source, option, without_credentials
+from graftwork.api import Source, option
+from graftwork.internal.urls import without_credentials
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Placement:
         ]
         arrival = Arrival(
             token_ids=memoryview(spec.token_ids).cast("i"),
-            cache_key=(spec.cache_namespace, spec.adapter, *(one.digest for one in spec.images)),
+            namespace=(spec.cache_namespace, spec.adapter, *(one.digest for one in spec.images)),
             metadata=spec.metadata,
             bootstrap_room=spec.bootstrap_room,
         )

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from graftwork.api import AdapterBackend
+from graftwork.api import AdapterSource, LoraBackend
 from graftwork.runner.control import Handlers, Pending
 from graftwork.scheduler.plan import StepPlan
 from graftwork.transport.commands import ListAdapters, LoadAdapter, UnloadAdapter
 
 
 class AdapterStage:
-    def __init__(self, backend: AdapterBackend, num_rows: int) -> None:
+    def __init__(self, backend: LoraBackend, num_rows: int) -> None:
         self.backend = backend
         self._slots = np.full(num_rows, -1, np.int32)
         """By row."""
@@ -26,7 +26,9 @@ class AdapterStage:
             return Pending(lambda: dict(backend.loaded) if is_done() else None)
 
         return {
-            LoadAdapter: lambda c: pending(backend.load(c.lora_name, c.lora_path, c.pinned)),
+            LoadAdapter: lambda c: pending(
+                backend.load(AdapterSource(name=c.lora_name, path=c.lora_path, pinned=c.pinned))
+            ),
             UnloadAdapter: lambda c: pending(backend.unload(c.lora_name)),
             ListAdapters: lambda _: dict(backend.loaded),
         }

@@ -9,8 +9,6 @@ from typing import Any, cast
 import torch
 
 from graftwork.api import (
-    AdapterBackend,
-    AdapterContext,
     AttentionBackend,
     AttentionContext,
     CacheContext,
@@ -22,6 +20,8 @@ from graftwork.api import (
     Loader,
     LogitProcessor,
     LogitProcessorContext,
+    LoraBackend,
+    LoraContext,
     Model,
     ModelConfig,
     ModelContext,
@@ -179,18 +179,18 @@ class Assembly:
         self._setup.require(["lora"])
         return self._suitable(self._setup.candidates("lora"))[0]
 
-    def adapters(self, platform: Platform, model: Model, max_tokens: int) -> AdapterBackend | None:
+    def adapters(self, platform: Platform, model: Model, max_tokens: int) -> LoraBackend | None:
         if not self._lora:
             return None
         self.resolved |= {"enable_lora": True, "lora_backend": self._lora.name}
-        context = AdapterContext(
+        context = LoraContext(
             platform=platform,
             model=model,
             max_tokens=max_tokens,
             initial=self._setup.get(AdapterOptions).lora_paths,
             download_dir=self._model.download_dir,
         )
-        return cast(AdapterBackend, self._setup.build(self._lora, context))
+        return cast(LoraBackend, self._setup.build(self._lora, context))
 
     def attention(self, context: AttentionContext) -> tuple[AttentionBackend, Collection[str]]:
         """The first candidate for the context's phase that accepts it."""

@@ -109,18 +109,18 @@ class Tiering:
         self._commit_step, stages.commit = stages.commit, self._commit
         scheduler.prerequisites.append(Prefetch(self._pool, scheduler.adapter_digests))
         control.handlers[ClearStorage] = lambda _: Pending(self._index.clear_storage())
-        control.chores.append(lambda: self._index.busy)
+        control.chores.append(lambda: self._index.is_busy)
 
     def drain(self) -> None:
         """Give the last pages a moment to reach storage."""
         deadline = time.monotonic() + _DRAIN_SECONDS
-        while self._index.busy and time.monotonic() < deadline:
+        while self._index.is_busy and time.monotonic() < deadline:
             self._exchange()
             time.sleep(0.001)
 
     def _plan(self) -> StepPlan | None:
         plan = self._plan_step()
-        if self._index.busy:
+        if self._index.is_busy:
             self._exchange()
         return plan
 

@@ -1,6 +1,6 @@
 """Holds a request out of the plan until its adapter is on the device."""
 
-from graftwork.api import AdapterBackend, QueueView, RequestError
+from graftwork.api import LoraBackend, QueueView, RequestError
 from graftwork.scheduler.admission import Admitter
 from graftwork.scheduler.gate import Gate
 from graftwork.scheduler.request import Request
@@ -10,7 +10,7 @@ from graftwork.transport.messages import Ending, RequestSpec
 class AdapterNames:
     """The first `Prerequisite`: a name means the adapter that had it when the request arrived."""
 
-    def __init__(self, backend: AdapterBackend, digests: dict[str, str]) -> None:
+    def __init__(self, backend: LoraBackend, digests: dict[str, str]) -> None:
         self._backend = backend
         self.digests = digests
         """By the id of each request that has acquired an adapter."""
@@ -42,7 +42,7 @@ class AdapterSlots:
     """The last `Prerequisite`, so that no slot is kept for a request that can't start."""
 
     def __init__(
-        self, backend: AdapterBackend, names: AdapterNames, admitter: Admitter, gate: Gate
+        self, backend: LoraBackend, names: AdapterNames, admitter: Admitter, gate: Gate
     ) -> None:
         self._backend = backend
         self._names = names

@@ -107,7 +107,7 @@ class Admitter:
         room = Room(self._pool, self.reserve, self.running)
         admitted = []
         for request in cast(Iterable[Request], self._policy.candidates()):
-            if outranking and request.rank <= outranking.rank:
+            if outranking and request.urgency <= outranking.urgency:
                 break
             prefix = self._pool.cached_prefix(request)
             if not (self.free_rows and room.fits(request, prefix)):
@@ -131,7 +131,7 @@ class Admitter:
         if not urgent or urgent.ended or not self._config.priority_sign:
             return []
         threshold = self._config.preemption_threshold
-        outranked = [r for r in self.running if urgent.rank > r.rank + threshold]
+        outranked = [r for r in self.running if urgent.urgency > r.urgency + threshold]
         if not outranked:
             return []
         outranked = list(cast(Iterable[Request], self._policy.victims(outranked)))

@@ -13,7 +13,7 @@ from typing import Protocol
 
 import msgspec
 
-from graftwork.api import Grant, KVTransfer, Meeting, Outcome, Setback, SideWork
+from graftwork.api import Grant, Half, KVTransfer, Meeting, Outcome, Setback, SideWork
 from graftwork.scheduler.request import Request
 from graftwork.scheduler.scheduler import Scheduler
 from graftwork.transport.messages import Ending, RequestSpec, TokenLogprobs
@@ -106,7 +106,8 @@ class Handover(ABC):
         else:
             self._opened.add(spec.id)
             self._halves[spec.id] = _Half(spec, num_pages, self._num_updates)
-            self._transfer.open(spec.id, _meeting(spec), size, self._terms_of(spec))
+            meeting, terms = _meeting(spec), self._terms_of(spec)
+            self._transfer.open(Half(request_id=spec.id, meeting=meeting, size=size, terms=terms))
         return False
 
     def take_prepared(self) -> list[tuple[str, Ending | None]]:

@@ -14,7 +14,7 @@ class Request:
         self.spec = spec
         self.id = spec.id
         self.arrival = arrival
-        self.rank = _rank(spec.priority, priority_sign)
+        self.urgency = _urgency(spec.priority, priority_sign)
         self.token_ids = array("i", spec.token_ids)
         self.num_prompt_tokens = len(self.token_ids)
         self.max_new_tokens = spec.max_new_tokens
@@ -112,7 +112,7 @@ class Request:
         return progress
 
 
-def _rank(priority: int | None, sign: int) -> float:
+def _urgency(priority: int | None, sign: int) -> float:
     if not sign:
         return 0
     return -math.inf if priority is None else sign * priority

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Protocol, cast
 
-from graftwork.api import AdapterBackend, SchedulingPolicy, name_failure
+from graftwork.api import LoraBackend, SchedulingPolicy, name_failure
 from graftwork.scheduler.adapters import AdapterNames, AdapterSlots
 from graftwork.scheduler.admission import Admitter
 from graftwork.scheduler.config import SchedulerConfig
@@ -108,7 +108,7 @@ class Scheduler:
         self._micro_batches = MicroBatches(1 if self._drafting else count, self._admitter.forget)
         return self._micro_batches
 
-    def serve_adapters(self, backend: AdapterBackend) -> None:
+    def serve_adapters(self, backend: LoraBackend) -> None:
         """Call this once all other prerequisites are in place."""
         names = AdapterNames(backend, self.adapter_digests)
         self.prerequisites.insert(0, names)
@@ -206,7 +206,7 @@ class Scheduler:
                 decoding.append(request)
         if self._micro_batches:
             decoding = self._micro_batches.choose(decoding)
-        for request in sorted(reading, key=lambda request: -request.rank):
+        for request in sorted(reading, key=lambda request: -request.urgency):
             if self._config.priority_sign:
                 self._admit(step, outranking=request)
             self._grant_chunk(step, request)

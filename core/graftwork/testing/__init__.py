@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from graftwork.testing.adapters import AdapterContract
+    from graftwork.testing.adapters import LoraContract
     from graftwork.testing.attention import AttentionContract
     from graftwork.testing.balancing import BalancerContract
     from graftwork.testing.base import Contract
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
     from graftwork.testing.transfer import TransferContract
 
 __all__ = [
-    "AdapterContract",
     "AttentionContract",
     "BalancerContract",
     "CacheContract",
@@ -55,6 +54,7 @@ __all__ = [
     "LauncherContract",
     "LoaderContract",
     "LogitProcessorContract",
+    "LoraContract",
     "MediaContract",
     "MiddlewareContract",
     "ModelContract",
@@ -76,7 +76,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "AdapterContract": "adapters",
+    "LoraContract": "adapters",
     "AttentionContract": "attention",
     "BalancerContract": "balancing",
     "CacheContract": "cache",

@@ -1,4 +1,4 @@
-"""The suite for `AdapterBackend` providers: a few layers of awkward sizes, against float64."""
+"""The suite for `LoraBackend` providers: a few layers of awkward sizes, against float64."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -50,7 +50,7 @@ class SampleModel(api.Model):
         self.head(hidden, out)
 
 
-class AdapterContract(Contract):
+class LoraContract(Contract):
     """Implement `write`. The backend must have a slot for each of `ranks`."""
 
     kind = "lora"
@@ -68,7 +68,7 @@ class AdapterContract(Contract):
         raise NotImplementedError
 
     @pytest.fixture
-    def backend(self, platform: api.Platform, tmp_path: Path) -> Iterator[api.AdapterBackend]:
+    def backend(self, platform: api.Platform, tmp_path: Path) -> Iterator[api.LoraBackend]:
         setup, dtype = self.engine_setup, getattr(torch, self.dtype)
         kernels = api.KernelContext(platform=platform, dtype=dtype)
         torch.manual_seed(0)
@@ -81,40 +81,40 @@ class AdapterContract(Contract):
             weight.normal_(0, weight.shape[1] ** -0.5)
         paths = {str(index): tmp_path / str(index) for index in range(len(self.ranks))}
         self._deltas = [self._make(path, index) for index, path in enumerate(paths.values())]
-        context = api.AdapterContext(
+        context = api.LoraContext(
             platform=platform, model=model, max_tokens=max(self.token_counts), initial=paths
         )
         with closing(self.build(context)) as backend:
             yield backend
 
-    def test_each_token_gets_its_own_adapter(self, backend: api.AdapterBackend) -> None:
+    def test_each_token_gets_its_own_adapter(self, backend: api.LoraBackend) -> None:
         slots = self._take_slots(backend)
         for count in self.token_counts:
             self._check_a_mixed_step(backend, slots, count, len(self.ranks) - 1)
 
     def test_a_name_that_is_loaded_again_gets_its_new_contents(
-        self, backend: api.AdapterBackend, tmp_path: Path
+        self, backend: api.LoraBackend, tmp_path: Path
     ) -> None:
         before = backend.acquire("before", "0")
         backend.release("before")
         wait_until(backend.unload("0"))
         self._deltas[0] = self._make(tmp_path / "new", 0)
-        wait_until(backend.load("0", str(tmp_path / "new"), False))
+        wait_until(backend.load(api.AdapterSource(name="0", path=str(tmp_path / "new"))))
         assert backend.acquire("after", "0") != before, "The old adapter's KV would be reused."
         self._check_a_mixed_step(backend, self._take_slots(backend), count=1, first=0)
 
-    def test_lost_buffers_are_restored(self, backend: api.AdapterBackend) -> None:
+    def test_lost_buffers_are_restored(self, backend: api.LoraBackend) -> None:
         slots = self._take_slots(backend)
         for buffer in backend.buffers:
             buffer.zero_()
         backend.restore()
         self._check_a_mixed_step(backend, slots, count=1, first=0)
 
-    def test_a_step_without_adapters_applies_none(self, backend: api.AdapterBackend) -> None:
+    def test_a_step_without_adapters_applies_none(self, backend: api.LoraBackend) -> None:
         assert not backend.select(np.full(2, -1, np.int32))
         self._check(torch.full((2,), -1, device=self._model.context.device))
 
-    def test_unloading_waits_for_each_release(self, backend: api.AdapterBackend) -> None:
+    def test_unloading_waits_for_each_release(self, backend: api.LoraBackend) -> None:
         first, same, other = (backend.acquire(id_, id_[0]) for id_ in ("0a", "0b", "1a"))
         assert first == same != other
         is_done = backend.unload("0")
@@ -126,7 +126,7 @@ class AdapterContract(Contract):
         assert is_done()
         assert "0" not in backend.loaded
 
-    def _take_slots(self, backend: api.AdapterBackend) -> list[int]:
+    def _take_slots(self, backend: api.LoraBackend) -> list[int]:
         """That of each adapter, and then -1."""
         names, slots = [str(index) for index in range(len(self.ranks))], {}
         for name in names:
@@ -143,7 +143,7 @@ class AdapterContract(Contract):
         return [*(slots[name] for name in names), -1]
 
     def _check_a_mixed_step(
-        self, backend: api.AdapterBackend, slots: list[int], count: int, first: int
+        self, backend: api.LoraBackend, slots: list[int], count: int, first: int
     ) -> None:
         adapters = np.random.default_rng(count).integers(-1, len(self.ranks), count)
         adapters[0] = first

@@ -59,7 +59,7 @@ class BalancerContract(Contract):
     ) -> None:
         request = Arrival(
             token_ids=memoryview(bytes(4 * length)).cast("i"),
-            cache_key=("salt", b"\xff"),
+            namespace=("salt", b"\xff"),
             metadata={"user": None, "": [{}]},
             bootstrap_room=room,
         )

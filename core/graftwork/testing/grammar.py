@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pytest
 
-from graftwork.api.grammar import (
+from graftwork.api import (
+    Capability,
     Grammar,
     GrammarBackend,
     GrammarContext,
@@ -145,6 +146,8 @@ class GrammarContract(Contract):
 
     @pytest.mark.parametrize("count", [0, 1, 2, 5, 90, 101])
     def test_a_rollback_restores_the_earlier_state(self, count: int) -> None:
+        if not self.declares(Capability.ROLLBACK):
+            pytest.skip("Its matchers don't roll back.")
         matcher, masks = self.compiled("regex", "(ab1){33}c")(), []
         token_ids = [*b"ab1" * 33, ord("c"), END]
         for token_id in token_ids:
@@ -183,7 +186,7 @@ class GrammarContract(Contract):
             assert not accepts(new_matcher(), text.replace("_", " " * (2 * longest + 1)))
 
     def test_a_whitespace_pattern_is_honoured_if_declared(self) -> None:
-        if not getattr(self.entry.provider, "whitespace_patterns", False):
+        if not self.declares(Capability.WHITESPACE_PATTERNS):
             pytest.skip("It takes no whitespace patterns.")
         new_matcher = self.compiled("json_schema", RECORD, whitespace_pattern=r"\n?")
         assert accepts(new_matcher(), '{\n"a":1\n}')

@@ -13,6 +13,7 @@ from graftwork.api import (
     LoaderContext,
     MediaContext,
     MediaProcessor,
+    MediaRequest,
     PreparedImage,
     RequestError,
     Source,
@@ -95,7 +96,7 @@ class MediaContract(Contract):
 
 
 def _prepare(processor: MediaProcessor, images: Sequence[Any]) -> list[PreparedImage]:
-    return list(processor.prepare(images, is_remote=True))
+    return list(processor.prepare(MediaRequest(images=images, is_remote=True)))
 
 
 def _contents(image: PreparedImage) -> object:

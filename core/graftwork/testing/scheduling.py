@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import islice
 from typing import Any, cast
 
@@ -18,9 +18,11 @@ class SampleRequest:
     """A `RequestView` that also says which pages the cache holds for it."""
 
     arrival: int
-    rank: float = 0.0
+    _: KW_ONLY
+    urgency: float = 0.0
     max_new_tokens: int = 16
     pages: Sequence[int] = ()
+    """Each holds one token of its prompt, which then has one more."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -52,12 +54,14 @@ class PolicyContract(Contract):
     def make_requests(self, count: int, seed: int = 0) -> list[SampleRequest]:
         """Requests of many lengths whose cached prefixes form a binary tree."""
         rng = random.Random(seed)
-        ranks = [-math.inf, -3, 0, 5, 40] if self.declares(Capability.PRIORITIES) else [0]
+        urgencies = [-math.inf, -3, 0, 5, 40] if self.declares(Capability.PRIORITIES) else [0]
         requests = []
         for arrival in range(count):
             leaf = rng.randrange(64, 128)
             pages = [leaf >> (5 - depth) for depth in range(rng.randrange(7))]
-            requests.append(SampleRequest(arrival, rng.choice(ranks), rng.randrange(9), pages))
+            urgency, limit = rng.choice(urgencies), rng.randrange(9)
+            request = SampleRequest(arrival, urgency=urgency, max_new_tokens=limit, pages=pages)
+            requests.append(request)
         return requests
 
     def test_it_is_a_policy_and_starts_empty(self) -> None:
@@ -105,11 +109,12 @@ class PolicyContract(Contract):
         first, second = (self._drain(self._holding(requests), 40) for _ in range(2))
         assert first == second
 
-    def test_higher_ranks_come_first_if_declared(self) -> None:
+    def test_the_more_urgent_come_first_if_declared(self) -> None:
         if not self.declares(Capability.PRIORITIES):
             pytest.skip("The policy doesn't declare priorities.")
-        ranks = [request.rank for request in self._holding(self.make_requests(300)).candidates()]
-        assert ranks == sorted(ranks, reverse=True)
+        policy = self._holding(self.make_requests(300))
+        urgencies = [request.urgency for request in policy.candidates()]
+        assert urgencies == sorted(urgencies, reverse=True)
 
     @pytest.mark.parametrize("count", [0, 1, 30])
     def test_every_running_request_can_be_a_victim(self, count: int) -> None:

@@ -113,7 +113,7 @@ class TierContract(Contract):
         self._use_and_evict(tier, [1, 2, 3, 4])
         tier.index.clear()
         deadline = time.monotonic() + 30
-        while tier.index.busy:
+        while tier.index.is_busy:
             assert time.monotonic() < deadline
             self._exchange(tier)
         assert not sum(tier.index.extend(_NAMES, [5, 6, 7, 8]).values())
@@ -130,7 +130,7 @@ class TierContract(Contract):
         self._read(tier, pages)  # As a step's result is awaited before its pages are free.
 
     def _exchange(self, tier: CacheTier) -> None:
-        if tier.index.busy:
+        if tier.index.is_busy:
             tier.index.absorb(tier.mover.run(tier.index.take_orders()))
 
     def _read(self, tier: CacheTier, pages: list[int]) -> list[Any]:

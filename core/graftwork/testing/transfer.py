@@ -7,7 +7,16 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from graftwork.api import Capability, Grant, KVTransfer, Meeting, Outcome, Setback, TransferContext
+from graftwork.api import (
+    Capability,
+    Grant,
+    Half,
+    KVTransfer,
+    Meeting,
+    Outcome,
+    Setback,
+    TransferContext,
+)
 from graftwork.testing.base import Contract
 
 _BUFFER_BYTES = 24 << 20
@@ -59,7 +68,8 @@ class _Pair:
         return Meeting(host="127.0.0.1", port=port, room=room, sample=sample)
 
     def open(self, end: _End, room: int, size: int, terms: Mapping[str, str] = _TERMS) -> None:
-        end.transfer.open(str(room), self.meeting(room), size, terms)
+        half = Half(request_id=str(room), meeting=self.meeting(room), size=size, terms=terms)
+        end.transfer.open(half)
 
     def open_both(self, room: int, size: int) -> None:
         self.open(self.prefill, room, size)
@@ -127,7 +137,8 @@ class TransferContract(Contract):
         sizes = {"none": 0, "odd": 1001, "large": 17 << 20, "small": 64}
         for end, order in ((pair.decode, 1), (pair.prefill, -1)):
             for sample, (name, size) in list(enumerate(sizes.items()))[::order]:
-                end.transfer.open(name, pair.meeting(2**63 - 1, sample), size, _TERMS)
+                meeting = pair.meeting(2**63 - 1, sample)
+                end.transfer.open(Half(request_id=name, meeting=meeting, size=size, terms=_TERMS))
         sent = {name: pair.fill(name, size) for name, size in sizes.items()}
         for name in reversed(sent):
             pair.take(name, sent[name])
@@ -203,7 +214,9 @@ class TransferContract(Contract):
             while not pair.prefill.has_news("1"):
                 time.sleep(0.002)
             for end in (pair.prefill, pair.decode):
-                end.transfer.open("again", pair.meeting(1), 64, _TERMS)
+                end.transfer.open(
+                    Half(request_id="again", meeting=pair.meeting(1), size=64, terms=_TERMS)
+                )
                 assert "in use" in end.setback("again").message
             pair.take("1", pair.fill("1", 64))
 

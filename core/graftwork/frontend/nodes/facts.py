@@ -7,7 +7,7 @@ from typing import Any
 import importlib_metadata
 import msgspec
 
-from graftwork.api import without_credentials
+from graftwork.internal.urls import without_credentials
 from graftwork.registry import Setup
 from graftwork.registry.options import declared_options
 from graftwork.registry.settings import CORE_OPTIONS, FrontendOptions, HookOptions, ProviderOptions

@@ -35,7 +35,7 @@ class HostIndex(TierIndex):
         self._num_stored = 0
 
     @property
-    def busy(self) -> bool:
+    def is_busy(self) -> bool:
         return bool(self._offers or self._loads or self._reused or self._ledger)
 
     def committed(self, names: Sequence[bytes], pages: Mapping[bytes, int]) -> None:

@@ -28,7 +28,7 @@ class NoCache(PrefixCache):
 
 
 @hookimpl
-def graftwork_caches() -> Iterator[Provider]:
+def graftwork_prefix_caches() -> Iterator[Provider]:
     yield Provider(
         "none",
         NoCache,

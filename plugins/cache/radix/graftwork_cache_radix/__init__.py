@@ -17,7 +17,7 @@ class RadixOptions:
 
 
 @hookimpl
-def graftwork_caches() -> Iterator[Provider]:
+def graftwork_prefix_caches() -> Iterator[Provider]:
     yield Provider(
         "radix",
         "graftwork_cache_radix._cache:RadixCache",

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from tqdm import tqdm
 
 from graftwork import Engine
-from graftwork.api import Command, ConfigurationError, without_credentials
+from graftwork.api import Command, ConfigurationError
+from graftwork.internal.urls import without_credentials
 from graftwork_commands_batch import BatchOptions
 from graftwork_commands_batch.inputs import BadLine, Request, read_input
 from graftwork_commands_batch.results import Results

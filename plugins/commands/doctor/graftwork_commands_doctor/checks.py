@@ -20,7 +20,7 @@ SUITES = {
     "kernels": ["KernelContract", "KVWriteContract", "PackedKernelContract"],
     "attention": ["AttentionContract"],
     "sampler": ["SamplerContract"],
-    "lora": ["AdapterContract"],
+    "lora": ["LoraContract"],
 }
 
 

@@ -17,7 +17,7 @@ class MooncakeOptions:
 
 
 @hookimpl
-def graftwork_transfers() -> Iterator[Provider]:
+def graftwork_kv_transfers() -> Iterator[Provider]:
     yield Provider(
         "mooncake",
         "graftwork_distributed_mooncake._transfer:MooncakeTransfer",

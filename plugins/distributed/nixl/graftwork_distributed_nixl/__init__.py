@@ -7,7 +7,7 @@ from graftwork.api import Provider, hookimpl
 
 
 @hookimpl
-def graftwork_transfers() -> Iterator[Provider]:
+def graftwork_kv_transfers() -> Iterator[Provider]:
     yield Provider(
         "nixl",
         "graftwork_distributed_nixl._transfer:NixlTransfer",

@@ -6,7 +6,7 @@ from graftwork.api import Capability, Provider, hookimpl
 
 
 @hookimpl
-def graftwork_transfers() -> Iterator[Provider]:
+def graftwork_kv_transfers() -> Iterator[Provider]:
     yield Provider(
         "zmq",
         "graftwork_distributed_zmq.transfer:LinkedTransfer",

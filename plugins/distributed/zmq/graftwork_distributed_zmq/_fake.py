@@ -1,9 +1,9 @@
 """A transfer without another server."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from graftwork.api import Grant, KVTransfer, Meeting, Outcome, Setback, TransferContext
+from graftwork.api import Grant, Half, KVTransfer, Meeting, Outcome, Setback, TransferContext
 
 logger = logging.getLogger("graftwork")
 
@@ -18,8 +18,8 @@ class FakeTransfer(KVTransfer):
             context.buffer.fill(0)
             logger.warning("The fake transfer gives prompts empty KV, so the output is nonsense.")
 
-    def open(self, request_id: str, meeting: Meeting, size: int, terms: Mapping[str, str]) -> None:
-        self._events.append(Grant(request_id, 0))
+    def open(self, half: Half) -> None:
+        self._events.append(Grant(half.request_id, 0))
 
     def decline(self, meeting: Meeting, setback: Setback) -> None:
         """Nobody waits."""

@@ -2,13 +2,13 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, cast
 
 import zmq.asyncio
 
-from graftwork.api import Grant, KVTransfer, Meeting, Outcome, Setback, TransferContext
+from graftwork.api import Grant, Half, KVTransfer, Meeting, Outcome, Setback, TransferContext
 from graftwork_distributed_zmq._decode import DecodeSide
 from graftwork_distributed_zmq._messages import abridged
 from graftwork_distributed_zmq._prefill import PrefillSide
@@ -43,9 +43,9 @@ class LinkedTransfer(KVTransfer):
         """Without one, the bytes go over the link itself."""
         return None
 
-    def open(self, request_id: str, meeting: Meeting, size: int, terms: Mapping[str, str]) -> None:
-        short = {name: abridged(term) for name, term in terms.items()}
-        self._post(self._side.open, request_id, meeting, size, short)
+    def open(self, half: Half) -> None:
+        short = {name: abridged(term) for name, term in half.terms.items()}
+        self._post(self._side.open, half.request_id, half.meeting, half.size, short)
 
     def decline(self, meeting: Meeting, setback: Setback) -> None:
         self._post(self._side.decline, meeting, setback)

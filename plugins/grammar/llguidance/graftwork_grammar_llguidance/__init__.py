@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from graftwork.api import Grammar, GrammarProvider, hookimpl
-from graftwork.api.schemas import Subschema, first_objection
+from graftwork.api import Capability, Grammar, GrammarProvider, hookimpl
+from graftwork.internal.schemas import Subschema, first_objection
 
 _UNENFORCED = {
     *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
@@ -26,7 +26,7 @@ def graftwork_grammar_backends() -> Iterator[GrammarProvider]:
         summary="Compiles in milliseconds, and enforces the most of JSON Schema",
         check=lambda: None if find_spec("llguidance") else "llguidance is not installed",
         objection=_objection,
-        whitespace_patterns=True,
+        capabilities={Capability.ROLLBACK, Capability.WHITESPACE_PATTERNS},
     )
 
 

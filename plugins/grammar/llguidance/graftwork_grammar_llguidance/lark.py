@@ -7,7 +7,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from graftwork.api import Grammar
-from graftwork.api.schemas import subschemas
+from graftwork.internal.schemas import subschemas
 
 # Otherwise the library would allow just one tokenization of text that the grammar dictates.
 _HEADER = '%llguidance {"no_forcing": true}\n'

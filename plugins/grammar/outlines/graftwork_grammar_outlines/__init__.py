@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from graftwork.api import GrammarProvider, Provider, hookimpl
+from graftwork.api import Capability, GrammarProvider, Provider, hookimpl
 from graftwork_grammar_outlines.schemas import objection
 
 
@@ -15,5 +15,5 @@ def graftwork_grammar_backends() -> Iterator[Provider]:
         summary="Finite automata: regular expressions, and schemas without recursion",
         check=lambda: None if find_spec("outlines_core") else "outlines-core is not installed",
         objection=objection,
-        whitespace_patterns=True,
+        capabilities={Capability.ROLLBACK, Capability.WHITESPACE_PATTERNS},
     )

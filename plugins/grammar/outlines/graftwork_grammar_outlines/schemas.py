@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from graftwork.api import Grammar
-from graftwork.api.schemas import Subschema, first_objection, resolve, subschemas
+from graftwork.internal.schemas import Subschema, first_objection, resolve, subschemas
 
 _ENFORCED = {
     *("type", "$ref", "const", "enum", "anyOf", "oneOf", "allOf"),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from graftwork.api import GrammarProvider, Provider, hookimpl
+from graftwork.api import Capability, GrammarProvider, Provider, hookimpl
 from graftwork_grammar_xgrammar.schemas import objection
 
 
@@ -15,4 +15,5 @@ def graftwork_grammar_backends() -> Iterator[Provider]:
         summary="Works out most of each mask while it compiles",
         check=lambda: None if find_spec("xgrammar") else "xgrammar is not installed",
         objection=objection,
+        capabilities={Capability.ROLLBACK},
     )

@@ -11,7 +11,7 @@ import xgrammar
 from numpy.typing import NDArray
 
 from graftwork.api import Grammar, GrammarBackend, GrammarContext, Matcher
-from graftwork.api.schemas import subschemas
+from graftwork.internal.schemas import subschemas
 from graftwork_grammar_xgrammar.schemas import adapted, patterns_in
 from graftwork_grammar_xgrammar.utf8 import sequels, without_forbidden
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from graftwork.api import Grammar
-from graftwork.api.schemas import KEYWORDS_BY_TYPE, Subschema, first_objection, subschemas
+from graftwork.internal.schemas import KEYWORDS_BY_TYPE, Subschema, first_objection, subschemas
 
 _UNENFORCED = {
     *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),

@@ -7,14 +7,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graftwork.api import AdapterContext
+from graftwork.api import LoraContext
 from graftwork.layers import Embedding
 from graftwork_lora_torch.layered import LayerBackend
 from graftwork_lora_torch.targets import Target
 
 
 class TorchLora(LayerBackend):
-    def __init__(self, context: AdapterContext) -> None:
+    def __init__(self, context: LoraContext) -> None:
         super().__init__(context)
         device, slots = context.platform.device, self.slots
         self._groups: list[tuple[int, Tensor]] = []

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graftwork.api import AdapterContext
+from graftwork.api import LoraContext
 from graftwork.layers import Block
 from graftwork_lora_torch.store import AdapterStore
 from graftwork_lora_torch.targets import Target
@@ -18,7 +18,7 @@ from graftwork_lora_torch.targets import Target
 class LayerBackend(AdapterStore):
     """A subclass supplies the arithmetic."""
 
-    def __init__(self, context: AdapterContext) -> None:
+    def __init__(self, context: LoraContext) -> None:
         super().__init__(context)
         self._selected: NDArray[np.int32] = np.empty(0, np.int32)
         self._is_on = False

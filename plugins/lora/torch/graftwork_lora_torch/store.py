@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from graftwork.api import (
-    AdapterBackend,
-    AdapterContext,
+    AdapterSource,
     ConfigurationError,
+    LoraBackend,
+    LoraContext,
     QueueView,
     RequestError,
     SlotChange,
@@ -25,10 +26,10 @@ _USUAL_MAX_RANK = 64
 _READERS = 4
 
 
-class AdapterStore(AdapterBackend):
+class AdapterStore(LoraBackend):
     """A subclass gives the layers of `targets` their deltas, which read `slots`."""
 
-    def __init__(self, context: AdapterContext) -> None:
+    def __init__(self, context: LoraContext) -> None:
         super().__init__(context)
         self._options: LoraOptions = context.options
         options, dtype = self._options, context.model.context.dtype
@@ -61,14 +62,14 @@ class AdapterStore(AdapterBackend):
     def loaded(self) -> Mapping[str, str]:
         return {name: adapter.path for name, adapter in self._named.items()}
 
-    def load(self, name: str, path: str, pinned: bool) -> Callable[[], bool]:
-        steps = self._load(name, path, pinned)
+    def load(self, source: AdapterSource) -> Callable[[], bool]:
+        steps = self._load(source.name, source.path, source.pinned)
         next(steps)  # The name is taken, or refused, at once.
 
         def is_done() -> bool:
             if next(steps, True) is not True:
                 return False
-            self._pager.touch(self._named[name])
+            self._pager.touch(self._named[source.name])
             self._trim_host()
             return True
 

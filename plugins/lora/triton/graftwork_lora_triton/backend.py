@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graftwork.api import AdapterContext, Batch
+from graftwork.api import Batch, LoraContext
 from graftwork.layers import AttentionInput, Block, Embedding, GatedProjection, ResidualProjection
 from graftwork_kernels_triton.device import describe
 from graftwork_kernels_triton.heads import finish_heads
@@ -20,7 +20,7 @@ from graftwork_lora_triton.tiles import Tiler
 
 
 class TritonLora(LayerBackend):
-    def __init__(self, context: AdapterContext) -> None:
+    def __init__(self, context: LoraContext) -> None:
         self._gpu = describe(context.platform.device)
         self._kernels = TritonKernels(context.model.context.kernels.context)
         super().__init__(context)

@@ -4,7 +4,7 @@ Pixels stay bytes, a quarter of the size of floats, until the device scales them
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from graftwork.api import MediaContext, MediaProcessor, PreparedImage, RequestError
+from graftwork.api import MediaContext, MediaProcessor, MediaRequest, PreparedImage, RequestError
 from graftwork_models_standard.config import parse
 from graftwork_models_vision.configs import Idefics3Config, QwenVLConfig
 from graftwork_models_vision.reading import ImageReader
@@ -27,8 +27,8 @@ class ImageProcessor(MediaProcessor):
         super().__init__(context)
         self._reader = ImageReader(context.options)
 
-    def prepare(self, images: Sequence[Any], *, is_remote: bool) -> Iterator[PreparedImage]:
-        return self._reader.read(images, is_remote, self.fit)
+    def prepare(self, request: MediaRequest) -> Iterator[PreparedImage]:
+        return self._reader.read(request.images, request.is_remote, self.fit)
 
     @abstractmethod
     def fit(self, image: Image.Image) -> PreparedImage:

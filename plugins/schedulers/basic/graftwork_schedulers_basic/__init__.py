@@ -6,7 +6,7 @@ from graftwork.api import Capability, Provider, hookimpl
 
 
 @hookimpl
-def graftwork_policies() -> Iterator[Provider]:
+def graftwork_scheduling_policies() -> Iterator[Provider]:
     yield Provider(
         "fcfs",
         "graftwork_schedulers_basic._policies:FirstComeFirstServed",

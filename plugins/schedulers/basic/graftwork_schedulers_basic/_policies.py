@@ -32,12 +32,12 @@ class ByScore(SchedulingPolicy):
 
 class FirstComeFirstServed(ByScore):
     def score(self, request: RequestView) -> tuple[float, ...]:
-        return request.rank, -request.arrival
+        return request.urgency, -request.arrival
 
 
 class LongestOutputFirst(ByScore):
     def score(self, request: RequestView) -> tuple[float, ...]:
-        return request.rank, request.max_new_tokens, -request.arrival
+        return request.urgency, request.max_new_tokens, -request.arrival
 
 
 class Shuffled(SchedulingPolicy):

@@ -6,7 +6,7 @@ from graftwork.api import Provider, hookimpl
 
 
 @hookimpl
-def graftwork_policies() -> Iterator[Provider]:
+def graftwork_scheduling_policies() -> Iterator[Provider]:
     yield Provider(
         "lpm",
         "graftwork_schedulers_prefix._policies:LongestPrefixFirst",

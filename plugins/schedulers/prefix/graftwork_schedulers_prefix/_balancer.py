@@ -42,7 +42,7 @@ class PrefixAware(Balancer):
     def _blocks(self, request: Arrival) -> list[int]:
         """A hash for each whole block, which covers all that precedes it too."""
         ids, size = request.token_ids, self._block_tokens
-        blocks, chained = [], hash(request.cache_key)
+        blocks, chained = [], hash(request.namespace)
         for end in range(size, len(ids) + 1, size):
             chained = hash((chained, *ids[end - size : end]))
             blocks.append(chained)

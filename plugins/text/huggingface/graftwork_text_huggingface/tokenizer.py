@@ -65,7 +65,10 @@ class HuggingFaceTokenizer(Tokenizer):
             _require_unicode(item if isinstance(item, str) else "".join(item))
         has_types = "token_type_ids" in self._tokenizer.model_input_names
         encodings = self._codec.encodings(inputs, max_length)
-        return [Encoded(each.ids, each.type_ids if has_types else ()) for each in encodings]
+        return [
+            Encoded(token_ids=each.ids, token_types=each.type_ids if has_types else ())
+            for each in encodings
+        ]
 
     def encode_chat(self, chat: Chat) -> list[int]:
         return self.encode([self._template.render(chat)], add_special_tokens=False)[0]
