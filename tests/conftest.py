@@ -1,7 +1,6 @@
 import functools
 import logging
 import signal
-import sys
 
 import pytest
 
@@ -10,8 +9,6 @@ from tests.support.variants import write_variant
 
 
 def pytest_configure():
-    # PEFT imports bitsandbytes, which would use this package to fetch code from the Hub.
-    sys.modules["kernels"] = None
     # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
