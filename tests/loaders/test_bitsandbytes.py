@@ -2,7 +2,6 @@
 
 import copy
 import shutil
-import sys
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from graftwork.testing import QuantizationContract
 from graftwork_quantization_bitsandbytes import four_bits
 from tests.support.checkpoints import edit_config, edit_weights, write_checkpoint
 from tests.support.engines import small_engine
+from tests.support.offline import import_bitsandbytes
 from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 
@@ -24,10 +24,7 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 @pytest.fixture(scope="module")
 def bnb():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "kernels", None)  # It would ask the Hub for one.
-        import bitsandbytes
-    return bitsandbytes
+    return import_bitsandbytes()
 
 
 @pytest.fixture

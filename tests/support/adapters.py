@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from graftwork import testing
+from tests.support.offline import import_bitsandbytes
 from tests.support.reference import LOGPROBS, TOLERANCE, Reference
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -48,6 +49,7 @@ class Tuned(Reference):
     def __init__(self, base, path, seed=0, **config):
         from peft import LoraConfig, get_peft_model
 
+        import_bitsandbytes()
         self.path = str(path)
         with warnings.catch_warnings(action="ignore"):  # PEFT remarks on embeddings and GPT-2.
             self.model = get_peft_model(copy.deepcopy(base.model), LoraConfig(**config)).eval()
