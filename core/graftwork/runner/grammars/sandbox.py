@@ -9,6 +9,7 @@ import resource
 import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -30,6 +31,8 @@ MAX_COMPILE_BYTES = 4 * 2**30
 MAX_COMPILED_BYTES = 2**28
 
 _COMPILED, _REFUSED = b"c", b"r"
+_GREETING = struct.Struct("id")
+"""The fork's pid and when it started, which a busy engine may read much later."""
 _POLL_MILLISECONDS = 50
 _MAX_MESSAGE_LENGTH = 600
 
@@ -85,9 +88,9 @@ class Sandbox:
                 socket.send_fds(self.start(), [b"."], [theirs.fileno()])
             ours.sendall(msgspec.msgpack.encode(grammar))
             ours.shutdown(socket.SHUT_WR)
-            if not (pid := int.from_bytes(replies.read(4))):
+            if not (greeting := replies.read(_GREETING.size)):
                 raise EngineError("The process that compiles grammars has ended.")
-            started = time.monotonic()
+            pid, started = _GREETING.unpack(greeting)
             _await_fork(ours, pid, abandoned)
             size = int.from_bytes(replies.read(8))
             verdict, reply = replies.read(1), replies.read(size)
@@ -95,7 +98,7 @@ class Sandbox:
             if verdict == _COMPILED:
                 return reply
             raise RequestError(reply.decode())
-        if time.monotonic() - started > 0.9 * self._timeout:
+        if time.monotonic() - started >= self._timeout:
             raise RequestError(
                 f"Compiling it takes over grammar_compile_timeout ({self._timeout:g} s). "
                 "Simplify it, or raise that."
@@ -170,7 +173,7 @@ def _serve(control: socket.socket) -> None:
 
 def _answer(client: socket.socket, backend: GrammarBackend, timeout: float) -> None:
     grammar = msgspec.msgpack.decode(client.makefile("rb").read(), type=Grammar)
-    client.sendall(os.getpid().to_bytes(4))
+    client.sendall(_GREETING.pack(os.getpid(), time.monotonic()))
     _limit(timeout)
     try:
         verdict, reply = _COMPILED, backend.compile(grammar)
