@@ -1,6 +1,7 @@
 import functools
 import logging
 import signal
+import sys
 
 import pytest
 
@@ -12,6 +13,12 @@ def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def _same_random_tensors_every_time():
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from graftwork.api import ConfigurationError
 from graftwork_commands_batch.inputs import read_input
 from graftwork_commands_batch.results import Results
 from tests.support.engines import wait_until
+from tests.support.pacing import gated
 
 GREEDY = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
 CHAT = {"messages": [{"role": "user", "content": "Grüß\u2028dich"}], **GREEDY}
@@ -224,14 +225,16 @@ def test_a_dead_engine_or_a_full_disk_leaves_its_lines_to_the_next_run(batch, ou
 
 def test_after_sigkill_no_row_is_lost_or_doubled(batch, model_flags, tmp_path, output):
     lines = [line(f"r{number}") for number in range(150)]
-    file = write(tmp_path / "in.jsonl", lines)
+    lines[-1] = line("r149", prompt="Last", **GREEDY, **gated(go := tmp_path / "go"))
+    file, plugin = write(tmp_path / "in.jsonl", lines), "--plugins=tests.support.pacing"
     command = [sys.executable, "-m", "graftwork", "batch", file, "-o", output, *model_flags]
-    with subprocess.Popen([*command, "--max-concurrency=2"]) as process:
+    with subprocess.Popen([*command, plugin, "--max-concurrency=2"]) as process:
         wait_until(lambda: output.exists() and output.stat().st_size > 2000, 120)
         process.kill()
     assert process.returncode == -signal.SIGKILL
     kept = output.read_bytes().rpartition(b"\n")[0]
-    assert batch(lines).status == 0
+    go.touch()
+    assert batch(lines, plugin).status == 0
     assert output.read_bytes().startswith(kept)
     assert [row["custom_id"] for row in rows_of(output)] == [f"r{n}" for n in range(150)]
 

@@ -78,7 +78,7 @@ def test_the_figures_are_those_worked_out_by_hand():
 
 
 def test_concurrency_is_reached_and_never_passed(graftwork):
-    trio = threading.Barrier(3, timeout=20)
+    trio = threading.Barrier(3, timeout=60)
 
     def answer(body):
         trio.wait()
@@ -91,24 +91,20 @@ def test_concurrency_is_reached_and_never_passed(graftwork):
 
 
 def test_a_rate_spreads_requests_and_a_bare_server_will_do(graftwork, tmp_path):
+    arrivals = []
     file = tmp_path / "runs.jsonl"
     flags = ["--num-prompts=30", "--request-rate=100", "--api-key=secret", "--output-file", file]
     extra = ["--extra-body", '{"stream_options": null, "top_p": 0.5}', "--disable-ignore-eos"]
-    with mock_server(lambda body: (200, STREAM)) as server:
+    with mock_server(lambda body: arrivals.append(time.monotonic()) or (200, STREAM)) as server:
         outcome = graftwork("bench", "--url", server.url, *flags, *extra)
     report = json.loads(file.read_text())
-    assert report["duration"] > 0.2
+    assert arrivals[-1] - arrivals[0] > 0.2  # The first is a warm-up, before the schedule starts.
     assert (report["total_output_tokens"], report["total_input_tokens"]) == (90, None)
     assert "each chunk counts as one token" in outcome.out
     assert "secret" not in file.read_text()
     _, key, body = server.seen[-1]
     assert (key, body["model"], body["top_p"]) == ("Bearer secret", "mock", 0.5)
     assert not body.keys() & {"ignore_eos", "stream_options"}
-
-
-def silence():
-    time.sleep(0.5)
-    yield b""
 
 
 @pytest.mark.parametrize(
@@ -118,16 +114,29 @@ def silence():
         (lambda: (200, STREAM[:3]), "without a finish reason"),
         (lambda: (200, [*STREAM[:3], event({"error": {"message": "Oops"}})]), "Oops"),
         (lambda: (200, [b"data: <html>\n\n"]), "malformed"),
-        (lambda: (200, silence()), "Timeout"),
     ],
 )
 def test_failures_are_counted_apart(graftwork, answer, message):
     with mock_server(lambda body: answer()) as server:
-        timeout = f"--request-timeout={0.1 if message == 'Timeout' else 20}"
-        outcome = graftwork("bench", "--url", server.url, *SMALL, "--warmup-requests=0", timeout)
+        outcome = graftwork("bench", "--url", server.url, *SMALL, "--warmup-requests=0")
     report = json.loads(outcome.out)
     assert (outcome.status, report["failed"], report["mean_ttft_ms"]) == (1, 6, None)
     assert message in outcome.err
+
+
+def test_a_silent_server_is_a_timeout(graftwork):
+    over = threading.Event()
+
+    def silence():
+        over.wait(120)
+        yield b""
+
+    with mock_server(lambda body: (200, silence())) as server:
+        flags = ["--warmup-requests=0", "--request-timeout=0.1", "--model=mock"]
+        outcome = graftwork("bench", "--url", server.url, *SMALL, *flags)
+        over.set()
+    assert (outcome.status, json.loads(outcome.out)["failed"]) == (1, 6)
+    assert "Timeout" in outcome.err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -19,7 +19,7 @@ from graftwork_server.api import Router, Routes
 from graftwork_server.testing import RoutesContract
 from tests.contract import test_loaders, test_models, test_telemetry
 from tests.support import adapters
-from tests.support.nodes import free_port
+from tests.support.processes import free_port
 from tests.support.site import offering
 from tests.support.vision import picture, saved, write_vision_model
 

@@ -9,7 +9,8 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 from tests.support.disaggregation import DECODE, PREFILL, REQUESTS, assert_same_answers
-from tests.support.servers import Caller, serve_here, wait_until
+from tests.support.engines import wait_until
+from tests.support.servers import Caller, serve_here
 
 SMALL = {"max_total_tokens": 1024}
 NATIVE = {"text": "Grafts take", "sampling_params": {"temperature": 0, "max_new_tokens": 4}}

@@ -8,8 +8,9 @@ import httpx
 import pytest
 
 from tests.support.disaggregation import REQUESTS, assert_same_answers
+from tests.support.engines import wait_until
 from tests.support.namespaces import joined_pair
-from tests.support.servers import serve_here, wait_until
+from tests.support.servers import serve_here
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
 

@@ -32,6 +32,7 @@ def served_model(tmp_path_factory):
 def shared_server(tmp_path_factory, served_model):
     flags = "--served-model-name acme/tiny --max-running-requests 4 --max-total-tokens 20000"
     flags += " --max-body-bytes 200000 --enable-cache-report --log-level-http WARNING"
+    flags += " --plugins tests.support.pacing"
     with Server(tmp_path_factory.mktemp("server"), served_model, *flags.split()) as server:
         yield server.ready()
 

@@ -407,7 +407,7 @@ def test_messages_fail_in_anthropics_words(agent, claude):
 
 
 def test_an_aborted_stream_does_not_pass_for_complete(agent, claude):
-    agent.says("a" * 1900)
+    agent.says("a" * 1900, slowly=True)
     events = claude.messages.create(model="m", messages=[QUESTION], max_tokens=1900, stream=True)
     next(events)
     agent.engine.abort_request(abort_all=True)

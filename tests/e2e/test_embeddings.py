@@ -22,11 +22,10 @@ from graftwork.api import (
     RequestError,
     hookimpl,
 )
-from graftwork.transport import commands
-from graftwork_schedulers_basic._policies import FirstComeFirstServed
 from tests.support.checkpoints import edit_config
 from tests.support.encoders import PAD_ID, POSITIONS, Checkpoint, unit
 from tests.support.engines import small_engine, state, wait_until
+from tests.support.pacing import pause_after
 from tests.support.parity import PLATFORMS, branching_prompts, open_engine
 from tests.support.servers import Server, serve_here
 
@@ -96,24 +95,13 @@ def test_a_mean_starts_afresh_after_a_retraction(tmp_path):
     model, prompt = Checkpoint(tmp_path, "llama"), branching_prompts()[4]
     model.add_modules(("Pooling", {"pooling_mode_mean_tokens": True}))
 
-    class Retracting(FirstComeFirstServed):
-        steps = 0
-
-        def served(self, *arguments):
-            Retracting.steps += 1
-            if Retracting.steps == 3:  # The loop takes this in before it plans again.
-                engine._client.call(commands.Pause(mode="retract"))
-                engine._client.call(commands.Continue())
-            super().served(*arguments)
-
-    class Plugin:
-        @hookimpl
-        def graftwork_scheduling_policies(self):
-            yield Provider("retracting", Retracting)
-
-    options = {"is_embedding": True, "chunked_prefill_size": 8, "schedule_policy": "retracting"}
-    with open_engine(model.path, "cpu", [Plugin()], **options) as (engine, _):
-        result = engine.encode(input_ids=prompt)
+    options = {"is_embedding": True, "chunked_prefill_size": 8}
+    with ThreadPoolExecutor() as pool, open_engine(model.path, "cpu", **options) as (engine, _):
+        engine.pause_generation()
+        encoding = pool.submit(engine.encode, input_ids=prompt)
+        pause_after(engine, 3, "retract")
+        engine.continue_generation()
+        result = encoding.result()
     assert result["meta_info"]["num_retractions"] == 1
     assert_close([result], [model.run(prompt).mean(0)])
 

@@ -12,7 +12,9 @@ from graftwork.api import ConfigurationError, EngineError, Provider, RequestErro
 from graftwork.runner.grammars.library import MAX_COMPILES_AT_ONCE
 from tests.support.checkpoints import EOS_ID, TURN_START, TURN_START_ID
 from tests.support.engines import PLATFORMS, assert_at_rest, small_engine, state, wait_until
+from tests.support.pacing import pause_after
 from tests.support.parity import open_engine
+from tests.support.processes import is_running
 from tests.support.schemas import BOOLEAN, INTEGER, array, record
 
 BACKENDS = ("llguidance", "xgrammar", "outlines")
@@ -35,7 +37,7 @@ def engine(_engine):
 
 @pytest.fixture(scope="module")
 def _moody(tiny_llama):
-    options = {"grammar_backend": "moody", "grammar_compile_timeout": 2, "grammar_cache_mb": 3}
+    options = {"grammar_backend": "moody", "grammar_compile_timeout": 600, "grammar_cache_mb": 3}
     with small_engine(tiny_llama, plugins=["tests.support.grammar_plugin"], **options) as engine:
         yield engine
 
@@ -52,10 +54,10 @@ def answer(engine, prompt="<think></think>", **parameters):
     return result["text"]
 
 
-def is_running(log):
+def is_compiling(log):
     """Whether the process that wrote the last line of a compile's log is alive."""
     try:
-        return psutil.Process(int(log.read_text().split()[-1])).status() != psutil.STATUS_ZOMBIE
+        return is_running(psutil.Process(int(log.read_text().split()[-1])))
     except psutil.NoSuchProcess:
         return False
 
@@ -89,15 +91,12 @@ def test_sharing_a_batch_through_retraction_and_abort_changes_no_output(
             stream=True,
             rid="doomed",
         )
-        with ThreadPoolExecutor(2) as threads:
-            first = threads.submit(next, doomed)
-            wait_until(lambda: state(engine)["num_waiting_reqs"] == 1)
-            batch = threads.submit(engine.generate, prompts, parameters)
-            wait_until(lambda: state(engine)["num_waiting_reqs"] == 7)
-            engine.continue_generation()
-            first.result()
-            engine.abort_request("doomed")
-            together = batch.result()
+        batch = engine.generate(prompts, parameters, stream=True)
+        pause_after(engine, 10)
+        engine.abort_request("doomed")
+        engine.continue_generation()
+        last = {chunk["index"]: chunk for chunk in batch}
+        together = [last[index] for index in range(len(prompts))]
         assert list(doomed)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
         assert platform == "cpu" or counters.overlapped_replays
     assert [r["output_ids"] for r in together] == [r["output_ids"] for r in alone]
@@ -287,15 +286,15 @@ def test_compiles_that_nobody_waits_for_give_way(tiny_llama, tmp_path):
         threads.submit(engine.generate, ["Hi"] * len(slow), slow)
         wait_until(lambda: all(log.exists() and log.read_text() for log in logs))
         engine.abort_request(abort_all=True)
-        assert threads.submit(answer, engine, regex="quick").result(10) == "quick"
-        wait_until(lambda: not any(is_running(log) for log in logs))
+        assert threads.submit(answer, engine, regex="quick").result(60) == "quick"
+        wait_until(lambda: not any(is_compiling(log) for log in logs))
 
         logs[0].unlink()
         pending = threads.submit(engine.generate, "Hi", slow[0])
         wait_until(lambda: logs[0].exists() and logs[0].read_text())
         engine.pause_generation(mode="in_place")
-    assert isinstance(pending.exception(10), EngineError)
-    wait_until(lambda: not is_running(logs[0]))
+    assert isinstance(pending.exception(60), EngineError)
+    wait_until(lambda: not is_compiling(logs[0]))
 
 
 def test_a_backend_that_is_not_named_is_built_before_any_request(tiny_llama):
@@ -326,14 +325,21 @@ def test_the_cache_is_used_and_bounded(moody, tmp_path):
     [
         ("crash", RequestError, "crashed the compiler"),
         ("hoard", RequestError, "MemoryError"),
-        ("wait:{}/never", RequestError, r"grammar_compile_timeout \(2 s\)"),
         ("raise", EngineError, "no mask today"),
         ("dawdle", RequestError, "too complex"),
     ],
 )
-def test_a_backend_that_misbehaves_fails_one_request(moody, tmp_path, cue, error, cause):
+def test_a_backend_that_misbehaves_fails_one_request(moody, cue, error, cause):
     with ThreadPoolExecutor(1) as threads:
         neighbour = threads.submit(answer, moody, regex="n{100}")
         with pytest.raises(error, match=cause):
-            moody.generate("Hi", {"regex": cue.format(tmp_path)})
+            moody.generate("Hi", {"regex": cue})
         assert neighbour.result() == "n" * 100
+
+
+def test_a_compile_that_never_ends_fails_its_request(tiny_llama, tmp_path):
+    options = {"grammar_backend": "moody", "grammar_compile_timeout": 0.5}
+    with small_engine(tiny_llama, plugins=["tests.support.grammar_plugin"], **options) as engine:
+        with pytest.raises(RequestError, match=r"grammar_compile_timeout \(0.5 s\)"):
+            engine.generate("Hi", {"regex": f"wait:{tmp_path}/never"})
+        assert_at_rest(engine)

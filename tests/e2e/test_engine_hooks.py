@@ -258,7 +258,8 @@ def test_bad_telemetry_options_are_named(options):
 
 
 @pytest.mark.parametrize("receiver", [grpc_collector, http_collector])
-def test_a_trace_has_sglang_s_spans_and_continues_the_caller_s(tiny_llama, receiver):
+def test_a_trace_has_sglang_s_spans_and_continues_the_caller_s(tiny_llama, receiver, monkeypatch):
+    monkeypatch.setattr("graftwork_telemetry_opentelemetry.observer.FLUSH_SECONDS", 60)
     trace, parent = "ab" * 16, "cd" * 8
     with receiver() as collector:
         options = {"oltp_traces_endpoint": collector.endpoint, "chunked_prefill_size": 16}

@@ -19,6 +19,7 @@ from tests.support.engines import (
     small_engine,
     state,
 )
+from tests.support.pacing import pause_after
 from tests.support.reference import Reference
 
 LONG_PROMPT = list(range(10, 50))
@@ -89,10 +90,10 @@ def test_hidden_states_despite_chunks_the_cache_and_a_retraction(engine, referen
         None, GREEDY, prompts, return_hidden_states=[True, False, True], stream=True
     )
     for _ in range(3):
-        engine.continue_generation()
-        engine.pause_generation("retract")
+        pause_after(engine, 2, "retract")
     engine.continue_generation()
     results = {chunk["index"]: chunk for chunk in stream}
+    assert results[0]["meta_info"]["num_retractions"]
     assert "hidden_states" not in results.pop(1)["meta_info"]
     for i, result in results.items():
         states = result["meta_info"]["hidden_states"]

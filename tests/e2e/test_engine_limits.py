@@ -14,6 +14,7 @@ from graftwork.api import (
     hookimpl,
 )
 from graftwork_hardware_cpu.platform import CpuPlatform
+from tests.support import pacing
 from tests.support.engines import (
     ENDLESS,
     GREEDY,
@@ -26,18 +27,19 @@ from tests.support.engines import (
     state,
     wait_until,
 )
+from tests.support.pacing import SLOW
 
 BARE = {"skip_tokenizer_init": True}
 
 
 def test_a_full_queue_refuses_at_once(tiny_llama):
     limits = {"max_running_requests": 2, "max_queued_requests": 1}
-    with small_engine(tiny_llama, **limits, **BARE, **ROOMY) as engine:
+    with small_engine(tiny_llama, plugins=[pacing], **limits, **BARE, **ROOMY) as engine:
         assert len(engine.generate(None, GREEDY, [PROMPT] * 3)) == 3
         with pytest.raises(OverloadedError, match="max_queued_requests=1"):
             engine.generate(None, GREEDY | {"n": 4}, PROMPT)
         long = ENDLESS | {"max_new_tokens": 20000}
-        streams = [engine.generate(None, long, PROMPT, stream=True) for _ in range(3)]
+        streams = [engine.generate(None, long, PROMPT, stream=True, **SLOW) for _ in range(3)]
         with pytest.raises(OverloadedError):
             engine.generate(None, GREEDY, PROMPT, stream=True)
         wait_until(lambda: state(engine)["num_running_reqs"] == 2)

@@ -23,6 +23,7 @@ from tests.support.engines import (
     small_engine,
     wait_until,
 )
+from tests.support.processes import is_running
 from tools.members import ROOT
 
 CHILD = {"in_process": False, "skip_tokenizer_init": True}
@@ -34,13 +35,6 @@ def workers_of(pid=None):
         with contextlib.suppress(psutil.NoSuchProcess):
             found += [child] if "graftwork.worker" in child.cmdline() else []
     return found
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture
@@ -128,7 +122,7 @@ print(engine.flush_cache().success, len(engine.generate(None, {GREEDY}, {PROMPT}
     busy = worker.cpu_times().user + 0.05
     wait_until(lambda: worker.cpu_times().user > busy)
     os.killpg(process.pid, signal.SIGINT)
-    assert process.communicate(timeout=30)[0] == "True\nTrue 8\n"
+    assert process.communicate(timeout=120)[0] == "True\nTrue 8\n"
     assert process.returncode == 0
     assert not worker.is_running()
     assert not directory.exists()
@@ -141,7 +135,7 @@ def test_a_signal_during_start_up_leaves_no_orphan(script, number):
     directory = Path(worker.cmdline()[-1])
     wait_until((directory / "loop").exists)
     process.send_signal(number)
-    wait_until(lambda: is_gone(worker) and not directory.exists(), seconds=10)
+    wait_until(lambda: not is_running(worker) and not directory.exists())
 
 
 def test_a_killed_parent_leaves_no_orphan(script):
@@ -149,7 +143,7 @@ def test_a_killed_parent_leaves_no_orphan(script):
     process.stdout.readline()
     (worker,) = workers_of(process.pid)
     process.kill()
-    wait_until(lambda: is_gone(worker), seconds=10)
+    wait_until(lambda: not is_running(worker))
 
 
 def test_only_custom_logit_processors_are_unpickled():

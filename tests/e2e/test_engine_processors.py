@@ -23,6 +23,7 @@ from tests.support.engines import (
     platform_keywords,
     small_engine,
 )
+from tests.support.pacing import pause_after
 
 FAULTS = {
     "raises": (lambda logits: 1 / 0, "ZeroDivisionError"),
@@ -97,8 +98,7 @@ def test_each_request_gets_its_own_processor_params_and_tokens(engine):
         return_logprob=True,
         stream=True,
     )
-    engine.continue_generation()
-    engine.pause_generation("retract")
+    pause_after(engine, 3, "retract")
     engine.continue_generation()
     results = {chunk["index"]: chunk for chunk in stream}
     assert results[0]["output_ids"] == list(range(9, 17))

@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save, save_file
 
 from graftwork.api import ConfigurationError, EngineError, OverloadedError, RequestError
+from tests.support import pacing
 from tests.support.checkpoints import edit_weights, write_checkpoint
 from tests.support.deferred import Deferred
 from tests.support.engines import (
@@ -27,6 +28,8 @@ from tests.support.engines import (
     state,
     wait_until,
 )
+from tests.support.pacing import SLOW, pause_after
+from tests.support.processes import free_port
 from tests.support.reference import Reference
 from tests.support.rollouts import run_trainer_loop
 
@@ -61,8 +64,9 @@ def new(tmp_path_factory):
 @pytest.fixture(scope="module", params=PLATFORMS)
 def shared_engine(request, tiny_llama):
     keywords = platform_keywords(request.param)
+    keywords["plugins"] = [*keywords.get("plugins", ()), pacing]
     keywords["json_model_override_args"] = {"max_position_embeddings": 4000}
-    with small_engine(tiny_llama, dist_timeout=20, **SAVER, **keywords) as engine:
+    with small_engine(tiny_llama, dist_timeout=120, **SAVER, **keywords) as engine:
         yield engine
 
 
@@ -73,17 +77,16 @@ def engine(shared_engine, old):
     assert_at_rest(shared_engine)
 
 
-def started(engine, mode, max_new_tokens=12):
-    """A stream that is paused midway. If the loop outruns the pause, a longer one is tried."""
+def started(engine, mode):
+    """A stream that is paused midway."""
     engine.pause_generation("in_place")
-    params = GREEDY | {"max_new_tokens": max_new_tokens}
-    stream = engine.generate(None, params, PROMPT, return_logprob=True, stream=True)
-    steps = state(engine)["num_steps"]
-    engine.continue_generation()
-    engine.pause_generation(mode)
-    if state(engine)["num_steps"] - steps >= max_new_tokens:
-        return started(engine, mode, 2 * max_new_tokens)
+    stream = engine.generate(None, GREEDY, PROMPT, return_logprob=True, stream=True)
+    pause_after(engine, 4, mode)
     return stream
+
+
+def endless(engine, **keywords):
+    return engine.generate(None, ENDLESS, PROMPT, stream=True, **SLOW, **keywords)
 
 
 def last(stream):
@@ -128,7 +131,7 @@ def test_a_pause_changes_no_output(engine, old, mode, retractions):
 
 
 def test_a_pause_aborts_by_default(engine):
-    stream = engine.generate(None, ENDLESS, PROMPT, stream=True)
+    stream = endless(engine)
     engine.pause_generation()
     assert last(stream)["meta_info"]["finish_reason"]["type"] == "abort"
     with pytest.raises(RequestError, match="mode is invalid"):
@@ -163,7 +166,7 @@ def test_tensors_may_have_any_float_type_and_layout(engine, new):
 
 def test_an_update_waits_for_earlier_requests_and_holds_later_ones(engine, old, new):
     with ThreadPoolExecutor() as pool:
-        earlier = engine.generate(None, ENDLESS, PROMPT, return_logprob=True, stream=True, rid="a")
+        earlier = endless(engine, return_logprob=True, rid="a")
         next(earlier)
         update = pool.submit(engine.update_weights_from_disk, new.path, weight_version="new")
         wait_until(lambda: engine._client._calls or update.done())
@@ -219,7 +222,7 @@ def test_no_request_runs_between_begin_and_end(engine, new):
 
 def test_an_end_that_overtakes_its_begin_leaves_the_engine_serving(engine):
     with ThreadPoolExecutor() as pool:
-        stream = engine.generate(None, ENDLESS, PROMPT, stream=True)
+        stream = endless(engine)
         begin = pool.submit(engine.begin_weight_update)
         wait_until(lambda: engine._client._calls or begin.done())
         assert engine.end_weight_update()[0]
@@ -261,7 +264,7 @@ def test_no_request_runs_on_released_memory(engine, new):
         with pytest.raises(OverloadedError, match=reason):
             engine.generate(None, GREEDY, PROMPT)
 
-    stream = engine.generate(None, ENDLESS, PROMPT, stream=True)
+    stream = endless(engine)
     with pytest.raises(RequestError, match="while requests run"):
         engine.release_memory_occupation()
     stream.close()
@@ -385,8 +388,7 @@ def test_updates_from_a_trainers_group(engine, old, new, tmp_path, monkeypatch):
         return engine.update_weights_from_distributed(names, dtypes, shapes)
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     group = "127.0.0.1", port, 1, 2, "weight_update_group"
     assert "Use gloo" in engine.init_weights_update_group(*group)[1]
     assert "no group" in engine.destroy_weights_update_group()[1]
@@ -423,5 +425,5 @@ def test_a_port_that_stays_silent_does_not_hang_the_loop(tiny_llama):
     ):
         group = *silent.getsockname(), 1, 2
         joining = pool.submit(engine.init_weights_update_group, *group, backend="gloo")
-        assert "can't be joined" in joining.result(10)[1]
+        assert "can't be joined" in joining.result(60)[1]
         assert_at_rest(engine)

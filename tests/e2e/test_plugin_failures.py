@@ -30,6 +30,7 @@ from tests.support.engines import (
     wait_until,
 )
 from tests.support.faulty import Faulty, gives, raises
+from tests.support.pacing import pause_after
 from tests.support.reference import Reference
 from tests.support.servers import serve_here
 from tests.support.vision import picture, write_vision_model
@@ -181,9 +182,9 @@ def test_a_policy_that_chokes_on_one_request_fails_only_that_one(tiny_llama, met
     faulty.fault = choke
     with start(tiny_llama, faulty) as engine:
         expected = plain_request(engine)
+        engine.pause_generation()
         running = engine.generate(None, GREEDY | {"max_new_tokens": 100}, PROMPT, stream=True)
-        next(running)
-        engine.pause_generation(mode="in_place")
+        pause_after(engine, 2)
         waiting, bad, later = (
             engine.generate(None, GREEDY, PROMPT, metadata={"tenant": tenant}, stream=True)
             for tenant in ("a", [], "b")

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from graftwork.api import ConfigurationError, RequestError
 from tests.support.checkpoints import TINY, edit_weights, randomize
+from tests.support.engines import state
 from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 from tests.support.variants import HYBRIDS
@@ -33,10 +34,6 @@ def everywhere(*quick):
         for platform in PLATFORMS
     ]
     return pytest.mark.parametrize(("name", "platform"), cases)
-
-
-def state_of(engine):
-    return engine.get_server_info()["internal_states"][0]
 
 
 @everywhere(*((name, "cpu") for name in HYBRIDS), (DENSE, "deferred"))
@@ -135,7 +132,7 @@ def test_states_are_counted_and_prefix_reuse_is_off(variant, reference, caplog):
         caplog.at_level(logging.INFO, "graftwork"),
         open_engine(variant(DENSE), "cpu", **options) as (engine, _),
     ):
-        info, usage = engine.get_server_info(), state_of(engine)["memory_usage"]
+        info, usage = engine.get_server_info(), state(engine)["memory_usage"]
         check_greedy(engine, reference(DENSE), PROMPTS[:4], 3, tolerance=0.05)
     assert (info["max_running_requests"], info["cache_backend"]) == (3, "none")
     assert usage["recurrent_state"] * 2**30 == 4 * (SLOT_BYTES - 2 * 4 * 16 * 12 * 2)
@@ -147,7 +144,7 @@ def test_memory_decides_how_many_requests_run(variant, reference, monkeypatch):
     monkeypatch.setattr(kv_budget, lambda *_: 20 * SLOT_BYTES)
     with open_engine(variant(DENSE), "cpu", mamba_full_memory_ratio=0.25) as (engine, _):
         assert engine.get_server_info()["max_running_requests"] == 3
-        usage = state_of(engine)["memory_usage"]
+        usage = state(engine)["memory_usage"]
         assert 19 < (usage["kvcache"] + usage["recurrent_state"]) * 2**30 / SLOT_BYTES <= 20
         check_greedy(engine, reference(DENSE), PROMPTS[:5], 3)
     with (

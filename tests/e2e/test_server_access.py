@@ -10,7 +10,8 @@ from graftwork_server.api import RoutesContext, ServerOptions, Service
 from graftwork_server.openai.routes import OpenAIRoutes
 from graftwork_server.routes.native import NativeRoutes
 from graftwork_server.routes.status import _is_secret
-from tests.support.servers import Server, wait_until
+from tests.support.engines import wait_until
+from tests.support.servers import Server
 
 PLUGIN = "tests.support.routes_plugin"
 USER, ADMIN = "user-sesame", "admin-sesame"
@@ -103,7 +104,7 @@ def test_a_list_of_keys_is_hidden_too():
 def test_the_access_log_leaves_out_the_probes(locked):
     locked.http.get("/health")
     locked.http.get("/after_health")
-    wait_until(lambda: "GET /after_health" in locked.log, 5)
+    wait_until(lambda: "GET /after_health" in locked.log)
     assert "GET /health" not in locked.log
 
 

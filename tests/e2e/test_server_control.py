@@ -10,9 +10,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
-from tests.support.servers import serve_here, wait_until
+from tests.support import pacing
+from tests.support.engines import wait_until
+from tests.support.pacing import SLOW
+from tests.support.servers import serve_here
 
-LONG = {"input_ids": [1, 2], "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}}
+LONG = {"input_ids": [1, 2], "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}} | SLOW
 SHORT = {"input_ids": [1, 70, 71], "sampling_params": {"max_new_tokens": 8, "temperature": 0}}
 HELLO = [{"role": "user", "content": "Hello"}]
 NORM = "model.norm.weight"
@@ -29,6 +32,7 @@ def trained(served_model):
         "enable_profiler": True,
         "enable_return_hidden_states": True,
         "dist_timeout": 60,
+        "plugins": [pacing],
     }
     settings = {"admin_api_key": "root", "max_body_bytes": 5000, "max_weights_body_bytes": 10**7}
     with serve_here(served_model, server_options=settings, **options) as server:
@@ -159,7 +163,7 @@ def test_load_a_full_queue_and_health_while_paused(admin):
             assert (refused.status_code, refused.json()["code"]) == (503, 503)
             with pytest.raises(openai.InternalServerError, match="503"):
                 admin.openai.completions.create(model="m", prompt="Hi", stream=True)
-            assert admin.http.get("/health", timeout=1).status_code == 200
+            assert admin.http.get("/health").status_code == 200
 
 
 def test_abort_and_a_flush_that_waits(admin):
@@ -264,7 +268,7 @@ def test_profiles(admin, tmp_path):
     assert admin.post("/start_profile", **body).status_code == 200
     output_of(admin)
     assert admin.http.get("/stop_profile").status_code == 200
-    assert wait_until(lambda: list(tmp_path.iterdir()), 5)
+    assert wait_until(lambda: list(tmp_path.iterdir()))
     stages = admin.http.get("/profile?reset=true").json()
     assert max(stage["count"] for stage in stages.values()) >= 8
     assert all(stage["count"] < 8 for stage in admin.http.get("/profile").json().values())

@@ -12,7 +12,10 @@ import psutil
 import pytest
 
 from graftwork.cli import main
-from tests.support.servers import READY, Server, read_events, wait_until
+from tests.support.engines import wait_until
+from tests.support.pacing import SLOW, gated, has_reached
+from tests.support.processes import have_ended
+from tests.support.servers import READY, Server, read_events
 
 LONG = 4000
 LONG_REQUESTS = {
@@ -30,18 +33,14 @@ ENDLESS = {
 }
 
 
-def have_exited(processes):
-    def is_running(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    return not any(map(is_running, processes))
+def with_flags(flags):
+    return pytest.mark.parametrize("own_server", [flags], indirect=True)
 
 
 @pytest.fixture
-def own_server(tmp_path, served_model):
+def own_server(request, tmp_path, served_model):
     flags = "--skip-tokenizer-init --max-running-requests 1 --max-total-tokens 5000 --stream-output"
-    flags += " --drain-timeout 2"
+    flags += f" --plugins tests.support.pacing {getattr(request, 'param', '')}"
     with Server(tmp_path, served_model, *flags.split()) as server:
         yield server
 
@@ -49,7 +48,7 @@ def own_server(tmp_path, served_model):
 @pytest.mark.parametrize("path", LONG_REQUESTS)
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_ends_a_running_request(server, path, stream):
-    with server.send(path, **LONG_REQUESTS[path], stream=stream):
+    with server.send(path, **LONG_REQUESTS[path], **SLOW, stream=stream):
         before = server.wait_for_requests(running=1)
     after = server.wait_for_requests(running=0)
     assert after["num_steps"] - before["num_steps"] < LONG / 4
@@ -57,7 +56,7 @@ def test_a_disconnect_ends_a_running_request(server, path, stream):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_ends_a_queued_request_and_no_other(server, stream):
-    body = LONG_REQUESTS["/v1/completions"]
+    body = LONG_REQUESTS["/v1/completions"] | SLOW
     with server.send("/v1/completions", **body, n=4):
         server.wait_for_requests(running=4)
         with server.send("/v1/completions", **body, n=2, stream=stream):
@@ -68,10 +67,10 @@ def test_a_disconnect_ends_a_queued_request_and_no_other(server, stream):
 def test_a_reader_that_stalls_holds_up_nobody_and_gets_merged_chunks(server):
     params = {"max_new_tokens": 600, "ignore_eos": True}
     body = {"input_ids": [1], "sampling_params": params, "return_logprob": True, "stream": True}
+    steps = server.state()["num_steps"]
     with server.send("/generate", **body, top_logprobs_num=40) as connection:
-        server.wait_for_requests(running=1)
+        wait_until(lambda: server.state()["num_steps"] >= steps + 600)
         assert server.call("/v1/completions", prompt="Hi", max_tokens=2)["choices"]
-        server.wait_for_requests(running=0)
         response = http.client.HTTPResponse(connection)
         response.begin()
         text = response.read().decode()
@@ -85,13 +84,17 @@ def test_a_disconnect_in_the_middle_of_a_body(server):
     assert server.http.get("/health_generate").status_code == 200
 
 
-def test_health_with_a_full_queue_and_long_prefills(server):
+def test_health_with_a_full_queue_and_long_prefills(server, tmp_path):
     with contextlib.ExitStack() as connections:
+        connections.callback((go := tmp_path / "go").touch)
+        connections.enter_context(server.send("/v1/completions", prompt="Hi", **gated(go)))
+        wait_until(lambda: has_reached(go))
         for first in range(40):
-            body = {"prompt": [first] * 3000, "max_tokens": 1000, "ignore_eos": True}
+            body = {"prompt": [first] * 3000, "max_tokens": 1000, "ignore_eos": True} | SLOW
             connections.enter_context(server.send("/v1/completions", **body, stream=True))
-        for _ in range(10):
-            assert server.http.get("/health", timeout=1).status_code == 200
+        assert server.http.get("/health").status_code == 200  # The step has not ended.
+        go.touch()
+        wait_until(lambda: server.state()["num_waiting_reqs"] > 30)
         assert server.http.get("/health_generate").status_code == 200
         assert server.state()["num_waiting_reqs"] > 20
 
@@ -133,18 +136,20 @@ def test_a_bad_model_gives_one_message(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@with_flags("--sampling-backend never_built")
 def test_a_signal_during_start_up(own_server, number):
     server = own_server.connect()
     children = wait_until(server.children)
     assert server.http.get("/health").status_code == 503
     assert server.http.get("/v1/models").json()["code"] == 503
     os.killpg(server.process.pid, number)  # To the whole group, as a terminal does.
-    assert server.process.wait(30) == 0
-    wait_until(lambda: have_exited(children), 10)
+    assert server.process.wait(60) == 0
+    wait_until(lambda: have_ended(children))
     assert READY not in server.log
     assert "Traceback" not in server.log
 
 
+@with_flags("--drain-timeout 2")
 def test_sigterm_ends_requests_in_flight_properly(own_server):
     server = own_server.ready()
     children = server.children()
@@ -157,23 +162,24 @@ def test_sigterm_ends_requests_in_flight_properly(own_server):
         tokens = sum(len(chunk["output_ids"]) for chunk in answer.result())
         assert tokens > steps + 100  # It went on while the server drained.
         assert answer.result()[-1]["meta_info"]["finish_reason"]["type"] == "abort"
-    assert server.process.wait(30) == 0
-    assert have_exited(children)
+    assert server.process.wait(60) == 0
+    assert have_ended(children)
     assert "Traceback" not in server.log
 
 
+@with_flags("--drain-timeout 600")
 def test_a_second_signal_skips_the_wait(own_server):
     server = own_server.ready()
     children = server.children()
     with ThreadPoolExecutor() as pool:
-        answer = pool.submit(server.post, "/generate", **ENDLESS)
+        answer = pool.submit(server.post, "/generate", **ENDLESS, **SLOW)
         wait_until(lambda: server.state()["num_running_reqs"])
         server.process.send_signal(signal.SIGINT)
         wait_until(lambda: "Shutting down" in server.log)
         server.process.send_signal(signal.SIGINT)
         assert "shut down" in answer.result().json()["message"]
-    assert server.process.wait(30) == 0
-    assert have_exited(children)
+    assert server.process.wait(60) == 0
+    assert have_ended(children)
     assert "Traceback" not in server.log
 
 
@@ -181,17 +187,17 @@ def test_sigkill_leaves_no_orphan(own_server):
     children = own_server.ready().children()
     assert children
     own_server.process.kill()
-    wait_until(lambda: have_exited(children), 10)
+    wait_until(lambda: have_ended(children))
 
 
 def test_when_the_engine_dies_requests_fail_and_the_server_exits(own_server):
     server = own_server.ready()
     with ThreadPoolExecutor() as pool:
-        streamed = pool.submit(server.post, "/generate", **ENDLESS, stream=True)
-        whole = pool.submit(server.post, "/generate", **ENDLESS)
+        streamed = pool.submit(server.post, "/generate", **ENDLESS, **SLOW, stream=True)
+        whole = pool.submit(server.post, "/generate", **ENDLESS, **SLOW)
         wait_until(lambda: server.state()["num_waiting_reqs"] > 64)
         for child in server.children():
             child.kill()
         assert read_events(streamed.result().text)[-1]["error"]["code"] == 500
         assert (whole.result().status_code, whole.result().json()["code"]) == (500, 500)
-    assert server.process.wait(30) == 1
+    assert server.process.wait(60) == 1

@@ -7,7 +7,9 @@ from pathlib import Path
 import openai
 import pytest
 
+from tests.support import pacing
 from tests.support.checkpoints import EOS_ID, write_checkpoint
+from tests.support.pacing import SLOW
 from tests.support.servers import serve_here
 from tests.support.tokenizers import write_sentencepiece
 
@@ -60,7 +62,8 @@ def test_a_disconnect_gets_through_middleware(served_model, stream):
         return await call_next(request)
 
     seen, body = [], {"prompt": "Hi", "max_tokens": LONG, "ignore_eos": True, "stream": stream}
-    with serve_here(served_model, count, max_running_requests=1) as server:
+    body |= SLOW
+    with serve_here(served_model, count, plugins=[pacing], max_running_requests=1) as server:
         with server.send("/v1/completions", **body):
             before = server.wait_for_requests(running=1)
             with server.send("/v1/completions", **body):

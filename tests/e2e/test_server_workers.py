@@ -14,12 +14,15 @@ from graftwork import CustomLogitProcessor, Engine
 from graftwork.api import ConfigurationError, EngineError
 from graftwork.cli import main
 from tests.support import engines
-from tests.support.servers import READY, Server, read_events, wait_until
+from tests.support.engines import wait_until
+from tests.support.pacing import SLOW
+from tests.support.processes import have_ended
+from tests.support.servers import READY, Server, read_events
 from tests.support.telemetry import Scrape
 
 SHORT = {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 5, "ignore_eos": True}}
-LONG = {"input_ids": [1], "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}}
-ENDLESS = {"input_ids": [1], "sampling_params": LONG["sampling_params"] | {"n": 64}}
+LONG = {"input_ids": [1], "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}} | SLOW
+ENDLESS = LONG | {"sampling_params": LONG["sampling_params"] | {"n": 64}}
 
 
 class Line:
@@ -71,25 +74,18 @@ def lines_to(server):
         yield [stack.enter_context(contextlib.closing(Line(server, p))) for p in processes]
 
 
-def have_exited(processes):
-    def is_running(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    return not any(map(is_running, processes))
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, served_model):
     flags = "--tokenizer-worker-num 3 --admin-api-key admin --served-model-name tiny --log-requests"
     flags += " --max-running-requests 4 --max-total-tokens 20000 --enable-custom-logit-processor"
     flags += " --enable-metrics --bucket-time-to-first-token 1e-9 100"
     flags += " --tokenizer-metrics-allowed-custom-labels team --skip-tokenizer-init"
+    flags += " --plugins tests.support.pacing"
     with Server(tmp_path_factory.mktemp("workers"), served_model, *flags.split()) as server:
         yield server.ready()
         children = server.children()
         server.process.kill()
-        wait_until(lambda: have_exited(children), 10)  # SIGKILL leaves no orphan.
+        wait_until(lambda: have_ended(children))  # SIGKILL leaves no orphan.
 
 
 @pytest.fixture
@@ -200,7 +196,7 @@ def test_a_disconnect_ends_queued_and_running_requests_with_metrics_on(server, l
 
     aborted = scrape()("num_aborted_requests_total")
     lines[1].send(
-        "/v1/completions", prompt=[1], max_tokens=4000, ignore_eos=True, n=4, stream=stream
+        "/v1/completions", prompt=[1], max_tokens=4000, ignore_eos=True, n=4, stream=stream, **SLOW
     )
     server.wait_for_requests(running=4)
     lines[2].send("/generate", **LONG, stream=stream)
@@ -257,14 +253,16 @@ def test_workers_need_a_child_process(tiny_llama, capsys):
 
 
 @pytest.fixture
-def own_server(tmp_path, served_model):
+def own_server(request, tmp_path, served_model):
     flags = "--skip-tokenizer-init --max-running-requests 1 --max-total-tokens 5000 --stream-output"
-    flags += " --drain-timeout 2 --tokenizer-worker-num 3"
+    flags += " --tokenizer-worker-num 3 --plugins tests.support.pacing"
+    flags += f" --drain-timeout {getattr(request, 'param', 2)}"
     with Server(tmp_path, served_model, *flags.split()) as server:
         yield server
     assert "Traceback" not in server.log
 
 
+@pytest.mark.parametrize("own_server", [600], indirect=True)
 def test_when_a_worker_dies_the_others_finish_and_the_server_exits(own_server):
     server = own_server.ready()
     children = server.children()
@@ -275,9 +273,9 @@ def test_when_a_worker_dies_the_others_finish_and_the_server_exits(own_server):
         server.wait_for_requests(running=1, waiting=64)
         http_processes(server)[1].kill()
         assert lines[2].read()["meta_info"]["finish_reason"]["type"] == "length"
-    assert server.process.wait(30) == 1
+    assert server.process.wait(60) == 1
     assert "HTTP worker" in server.log.splitlines()[-1]
-    assert have_exited(children)
+    assert have_ended(children)
 
 
 @pytest.mark.full
@@ -303,8 +301,8 @@ def test_every_worker_s_requests_end_properly(own_server, event):
                 assert last["meta_info"]["finish_reason"]["type"] == "abort"
             else:
                 assert last["error"]["code"] == 500
-    assert server.process.wait(30) == (event == "dead loop")
-    assert have_exited(children)
+    assert server.process.wait(60) == (event == "dead loop")
+    assert have_ended(children)
 
 
 @pytest.mark.full
@@ -315,7 +313,7 @@ def test_a_signal_during_start_up_leaves_no_worker(own_server, number):
     children = server.children()
     assert server.http.get("/health").status_code == 503
     server.process.send_signal(number)
-    wait_until(lambda: have_exited(children), 10)
+    wait_until(lambda: have_ended(children))
 
 
 @pytest.mark.full

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from graftwork.api import AttentionBackend, Provider, hookimpl
+from tests.support.engines import state
+from tests.support.pacing import pause_after
 from tests.support.parity import check_greedy, open_engine
 from tests.support.reference import Reference
 from tests.support.variants import WINDOW
@@ -14,10 +16,6 @@ PAGE = 4
 PROMPT = random.Random(0).choices(range(256), k=150)
 # A quarter of the prompt, and less than a chunk.
 SMALL_POOL = {"page_size": PAGE, "max_total_tokens": 512, "swa_full_tokens_ratio": 10 / 128}
-
-
-def state_of(engine):
-    return engine.get_server_info()["internal_states"][0]
 
 
 @pytest.mark.parametrize(
@@ -33,19 +31,19 @@ def state_of(engine):
 def test_a_long_request_holds_only_its_window(variant, name, platform):
     options = SMALL_POOL | {"max_running_requests": 2, "chunked_prefill_size": 64}
     with open_engine(variant(name), platform, **options) as (engine, _):
-        assert state_of(engine)["num_sliding_pages"] == 10
+        assert state(engine)["num_sliding_pages"] == 10
         reference = Reference(variant(name))
         check_greedy(engine, reference, [PROMPT[::-1], PROMPT], 8, logprob_start_len=0)
         [meta] = check_greedy(engine, reference, [PROMPT], 2)
         assert meta["cached_tokens"] == len(PROMPT) // PAGE * PAGE
 
         parameters = {"max_new_tokens": 350, "ignore_eos": True}
+        engine.pause_generation()
         stream = engine.generate(input_ids=PROMPT, sampling_params=parameters, stream=True)
-        next(stream)
-        engine.pause_generation(mode="in_place")
-        state = state_of(engine)
-        assert state["num_used_pages"] * PAGE >= len(PROMPT)
-        assert WINDOW - 1 <= state["num_used_sliding_pages"] * PAGE < WINDOW + 2 * PAGE
+        pause_after(engine, 30)
+        now = state(engine)
+        assert now["num_used_pages"] * PAGE >= len(PROMPT)
+        assert WINDOW - 1 <= now["num_used_sliding_pages"] * PAGE < WINDOW + 2 * PAGE
         engine.pause_generation(mode="abort")
         list(stream)
 

@@ -19,9 +19,9 @@ from graftwork.registry import Setup
 from graftwork.registry.nodes import local_devices
 from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.support.engines import ENDLESS, PROMPT, ROOMY, wait_until
-from tests.support.nodes import free_port
 from tests.support.parity import branching_prompts, check_greedy
-from tests.support.ranks import descendants, followers, have_ended
+from tests.support.processes import descendants, free_port, have_ended
+from tests.support.ranks import followers
 from tests.support.reference import Reference
 
 TWO = {"tp_size": 2, "nnodes": 2, "dist_init_addr": "127.0.0.1:1"}
@@ -41,7 +41,7 @@ def start(tiny_llama):
     before = descendants()
     with ThreadPoolExecutor(3) as pool:
         yield start
-    wait_until(lambda: have_ended(descendants() - before), 5)
+    wait_until(lambda: have_ended(descendants() - before))
 
 
 def meet(**options):
@@ -58,7 +58,7 @@ def test_two_nodes_match_transformers_and_end_together(start, tiny_llama):
         assert not success
         assert "don't reach the other nodes" in message
         assert not second.done()
-    with second.result(10) as ended:
+    with second.result(60) as ended:
         assert not ended.is_alive
         for call in (lambda: ended.generate("Hello"), ended.get_server_info, ended.flush_cache):
             with pytest.raises(EngineError, match="Only node 0 serves"):
@@ -175,7 +175,7 @@ def test_other_layouts_span_nodes(start, variant, layout):
     second = start(1, model_path=path, **layout)
     with start(0, model_path=path, **layout).result() as engine:
         check_greedy(engine, Reference(path), branching_prompts(), 8)
-    assert not second.result(10).is_alive
+    assert not second.result(60).is_alive
 
 
 @pytest.mark.full

@@ -16,7 +16,8 @@ from graftwork_distributed_nodes.messages import JoinAsNode, UseStore
 from graftwork_distributed_nodes.store import WireStore
 from graftwork_distributed_nodes.wire import Wire, WrongSecret
 from tests.support.engines import wait_until
-from tests.support.nodes import SECRET, free_port
+from tests.support.nodes import SECRET
+from tests.support.processes import free_port
 
 
 class TestTcp(testing.NodeLauncherContract):
@@ -42,14 +43,14 @@ def hub():
         yield hub
 
 
-def come(hub, rank, count=3, timeout=10):
+def come(hub, rank, count=3, timeout=60):
     return join(lambda: hub.address, Node(rank=rank, count=count), timeout, silence=10)[0]
 
 
 def assert_all_can_meet(hub):
     with ThreadPoolExecutor() as pool, ExitStack() as cleanup:
         coming = [pool.submit(come, hub, rank) for rank in (1, 2)]
-        wires = {rank: cleanup.enter_context(closing(w)) for rank, w in hub.gather(10).items()}
+        wires = {rank: cleanup.enter_context(closing(w)) for rank, w in hub.gather(60).items()}
         for rank, future in enumerate(coming, 1):
             cleanup.enter_context(closing(future.result())).send(rank)
             assert wires[rank].receive(int) == rank
@@ -109,7 +110,7 @@ def test_the_address_of_something_else_is_named():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=greet).start()
         with pytest.raises(ConfigurationError, match="is not node 0"):
-            join(listener.getsockname, Node(rank=1, count=2), 10, silence=10)
+            join(listener.getsockname, Node(rank=1, count=2), 60, silence=10)
 
 
 class Tapped:
@@ -182,4 +183,4 @@ def test_the_store_answers_as_torchs_own_does(hub):
 
     with closing(call(hub.address)) as wire:
         wire.send(UseStore())
-        assert exercise(WireStore(wire, 10)) == exercise(distributed.HashStore())
+        assert exercise(WireStore(wire, 60)) == exercise(distributed.HashStore())

@@ -4,9 +4,8 @@ import time
 
 import pytest
 
-from tests.support.engines import GREEDY
+from tests.support.engines import GREEDY, wait_until
 from tests.support.nodes import HTTP_PORT, MEETING_PORT, SECRET, two_nodes
-from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.full
 

@@ -18,6 +18,7 @@ from graftwork.internal.urls import without_credentials
 from tests.support.engines import small_engine, wait_until
 from tests.support.loading import behaviour, outputs, shard
 from tests.support.outside_tools import tool
+from tests.support.processes import free_port
 from tools.members import ROOT
 
 IDS_ONLY = {"skip_tokenizer_init": True}
@@ -152,8 +153,7 @@ except Exception as error:
 @pytest.mark.timeout(900)
 def test_from_an_s3_server(tiny_llama, expected):
     programs = tool("s3")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     environment = {k: v for k, v in os.environ.items() if not k.startswith("AWS_")} | {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
         "AWS_EC2_METADATA_DISABLED": "true",

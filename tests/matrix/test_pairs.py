@@ -19,7 +19,8 @@ from tests.support import deferred_ranks
 from tests.support.adapters import lora_paths
 from tests.support.engines import GREEDY, state
 from tests.support.parity import open_engine
-from tests.support.ranks import descendants, followers
+from tests.support.processes import descendants
+from tests.support.ranks import followers
 from tests.support.speculation import PINNED
 
 PAIRS = list(itertools.combinations(FEATURES, 2))

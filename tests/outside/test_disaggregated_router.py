@@ -14,9 +14,10 @@ import httpx
 import pytest
 
 from tests.support.disaggregation import REQUESTS, assert_same_answers
+from tests.support.engines import wait_until
 from tests.support.namespaces import loopback_only
 from tests.support.outside_tools import tool, tool_environment
-from tests.support.servers import serve_here, wait_until
+from tests.support.servers import serve_here
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -10,8 +9,10 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.engines import wait_until
 from tests.support.outside_tools import run_tool, tool, tool_environment
-from tests.support.servers import Caller, Server, wait_until
+from tests.support.processes import free_port
+from tests.support.servers import Caller, Server
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 
@@ -47,17 +48,9 @@ def test_sglang_s_bench_serving(pair, tmp_path, backend):
     assert report["median_ttft_ms"] > 0
 
 
-def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in sockets]
-
-
 @pytest.fixture
 def router(pair, tmp_path):
-    port, metrics_port = free_ports(2)
+    port, metrics_port = free_port(), free_port()
     flags = f"--host 127.0.0.1 --port {port} --policy round_robin --log-level warn"
     flags += f" --prometheus-host 127.0.0.1 --prometheus-port {metrics_port} --worker-urls"
     command = [tool("router") / "python", "-m", "sglang_router.launch_router", *flags.split()]

@@ -11,8 +11,9 @@ from contextlib import closing
 import pytest
 import yaml
 
+from tests.support.engines import wait_until
 from tests.support.outside_tools import run_tool, tool
-from tests.support.servers import READY, Caller, wait_until
+from tests.support.servers import READY, Caller
 from tools.members import ROOT
 
 DEPLOY = ROOT / "deploy"

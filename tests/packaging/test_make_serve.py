@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -12,15 +11,10 @@ import psutil
 import pytest
 
 from tests.support.environments import BUILD_TOOLS, Environment, snapshot, user_environment
+from tests.support.processes import free_port
 from tools.members import installed_with
 
 IDLE_BYTES = 2.5e9
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 @contextmanager

@@ -14,9 +14,8 @@ from tests.support.adapters import Tuned, check_mixed
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, wait_until
 from tests.support.parity import branching_prompts, check_greedy
-from tests.support.ranks import descendants, have_ended
+from tests.support.processes import descendants, free_port, have_ended
 from tests.support.reference import Reference
-from tests.support.tiers import free_port
 from tests.support.variants import FAMILIES
 
 

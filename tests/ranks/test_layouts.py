@@ -10,7 +10,8 @@ from tests.support import deferred_ranks, timed_stages
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, state, wait_until
 from tests.support.parity import branching_prompts, check_greedy
-from tests.support.ranks import descendants, followers, have_ended, open_ranks
+from tests.support.processes import descendants, have_ended
+from tests.support.ranks import followers, open_ranks
 from tests.support.reference import Reference
 from tests.support.speculation import PINNED
 

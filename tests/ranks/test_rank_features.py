@@ -14,7 +14,8 @@ from tests.support.adapters import MIXED, Tuned, altered, check_mixed, lora_path
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, wait_until
 from tests.support.parity import branching_prompts, check_greedy
-from tests.support.ranks import descendants, followers, have_ended, with_last_row
+from tests.support.processes import descendants, have_ended
+from tests.support.ranks import followers, with_last_row
 from tests.support.reference import Reference
 from tests.support.speculation import PINNED, count_drafts, write_near_copy
 

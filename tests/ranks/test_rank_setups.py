@@ -9,8 +9,9 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, state, wait_until
 from tests.support.packers import write_quantized
 from tests.support.parity import branching_prompts, check_greedy
+from tests.support.processes import descendants, have_ended
 from tests.support.quantized import MODELS, assert_serves_packed
-from tests.support.ranks import descendants, followers, have_ended, open_ranks, with_last_row
+from tests.support.ranks import followers, open_ranks, with_last_row
 from tests.support.reference import Reference
 from tests.support.small_budget import BUDGET
 from tests.support.speculation import PINNED

@@ -12,7 +12,8 @@ from tests.support.adapters import MIXED, altered, check_mixed, lora_paths, writ
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ENDLESS, GREEDY, PROMPT, assert_at_rest, small_engine, wait_until
 from tests.support.parity import branching_prompts, check_greedy
-from tests.support.ranks import descendants, followers, have_ended
+from tests.support.processes import descendants, have_ended
+from tests.support.ranks import followers
 from tests.support.reference import Reference
 from tests.support.tiers import ask, close_to, flush, prompt, stored_in
 

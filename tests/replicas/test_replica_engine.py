@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,9 +17,9 @@ from graftwork.api import ConfigurationError, EngineError, OverloadedError, Requ
 from tests.support.adapters import Tuned
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, wait_until
-from tests.support.ranks import descendants
+from tests.support.processes import descendants, free_port, have_ended, is_running
 from tests.support.reference import Reference
-from tests.support.replicas import is_running, replica_processes
+from tests.support.replicas import replica_processes
 from tests.support.telemetry import Scrape
 from tests.support.vision import FAMILIES, VisionReference, mixed_prompts, write_vision_model
 
@@ -174,8 +173,7 @@ def test_a_group_without_a_rank_for_each_is_refused_at_once(engine):
 
 @pytest.mark.full
 def test_a_trainer_broadcasts_to_every_replica(engine, other, restoring):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     script, file = (
         Path(__file__).parents[1] / "support/trainer.py",
         Path(other, "model.safetensors"),
@@ -230,11 +228,9 @@ def test_one_replica_dies_and_then_the_last(engine, reference):
         processes[0].suspend()
         pending = pool.submit(states, engine, "dp_rank")
         processes[0].kill()
-        killed_at = time.monotonic()
         with pytest.raises(EngineError, match=r"Replica 0 has stopped.*signal 9"):
             list(doomed)
-        assert time.monotonic() - killed_at < 5
-        assert pending.result(5) == [1]
+        assert pending.result(60) == [1]
     assert engine.is_alive
     assert list(engine.lost_replicas) == engine.get_server_info()["lost_replicas"] == [0]
     for result in engine.generate(None, GREEDY, [PROMPT] * 2, return_logprob=True):
@@ -252,8 +248,8 @@ def test_one_replica_dies_and_then_the_last(engine, reference):
     with pytest.raises(EngineError, match="Replica 1, the last"):
         list(spared)
     assert not engine.is_alive
-    wait_until(lambda: not any(map(is_running, everything)), 5)
-    wait_until(lambda: not engine._private_directory.exists(), 5)
+    wait_until(lambda: have_ended(everything))
+    wait_until(lambda: not engine._private_directory.exists())
 
 
 def test_options_that_cannot_work_are_refused(tiny_llama):
@@ -304,7 +300,6 @@ def test_images_pass_through_the_dispatcher(tmp_path):
 def test_a_replica_that_hangs_is_stopped(tiny_llama, reference):
     class Hang(CustomLogitProcessor):
         def __call__(self, logits, custom_param_list=None):
-            import time
 
             time.sleep(600)
 

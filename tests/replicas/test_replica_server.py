@@ -3,8 +3,10 @@
 import pytest
 
 from tests.e2e.test_server_workers import Line, http_processes
-from tests.support.replicas import is_running, replica_processes
-from tests.support.servers import Server, wait_until
+from tests.support.engines import wait_until
+from tests.support.processes import is_running
+from tests.support.replicas import replica_processes
+from tests.support.servers import Server
 from tests.support.telemetry import Scrape
 
 SHORT = {"sampling_params": {"max_new_tokens": 2, "ignore_eos": True}}

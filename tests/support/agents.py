@@ -11,6 +11,7 @@ from graftwork_server.api import RoutesContext, ServerOptions, Service, create_a
 from graftwork_server.listener import Listener
 from graftwork_server.openai.routes import OpenAIRoutes
 from graftwork_server.routes.native import NativeRoutes
+from tests.support import pacing
 from tests.support.checkpoints import EOS_ID, TURN_START_ID, write_checkpoint
 from tests.support.servers import Caller
 
@@ -53,19 +54,21 @@ class Agent(Caller):
     def __init__(self, engine):
         super().__init__()
         self.engine, self.prompts, self._script = engine, [], []
+        self._processors = ["prompter"]
         generate = engine.async_generate
 
         def scripted(**keywords):
             self.prompts.append(keywords.get("input_ids"))
             keywords["sampling_params"] |= {"custom_params": {"script": self._script}}
             keywords["sampling_params"].setdefault("temperature", 0)
-            return generate(**keywords, logit_processors=["prompter"])
+            return generate(**keywords, logit_processors=self._processors)
 
         engine.async_generate = scripted
 
-    def says(self, text):
+    def says(self, text, *, slowly=False):
         """Returns the number of its tokens, without the end."""
         self._script = self.engine.tokenizer.encode([text], add_special_tokens=False)[0]
+        self._processors = ["prompter", "slow"] if slowly else ["prompter"]
         return len(self._script)
 
     @property
@@ -86,7 +89,8 @@ def write_agent_model(folder):
 
 @contextlib.contextmanager
 def serve_agent(model, **options):
-    engine = Engine(model_path=model, device="cpu", in_process=True, plugins=[Plugin()], **options)
+    options["plugins"] = [Plugin(), pacing]
+    engine = Engine(model_path=model, device="cpu", in_process=True, **options)
     with engine, Listener("127.0.0.1", 0) as listener:
         service = Service(ServerOptions(api_key=KEY, enable_cache_report=True))
         service.attach(engine)

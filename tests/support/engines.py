@@ -31,7 +31,7 @@ def state(engine):
     return engine.get_server_info()["internal_states"][0]
 
 
-def wait_until(condition, seconds=30):
+def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"

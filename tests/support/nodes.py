@@ -3,25 +3,19 @@
 import json
 import os
 import signal
-import socket
 import sys
 from contextlib import contextmanager
 
 import httpx
 
-from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY
+from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, wait_until
 from tests.support.namespaces import joined_pair
 from tests.support.parity import branching_prompts
 from tests.support.reference import LOGPROBS, Reference
-from tests.support.servers import READY, wait_until
+from tests.support.servers import READY
 
 SECRET = "a-secret-for-tests-alone"
 HTTP_PORT, MEETING_PORT = 30000, 5000
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def serve_flags(model, *flags):

@@ -1,10 +1,9 @@
 """Engines whose model is split over several processes."""
 
-from contextlib import contextmanager, suppress
-
-import psutil
+from contextlib import contextmanager
 
 from tests.support.parity import open_engine
+from tests.support.processes import is_running
 
 
 @contextmanager
@@ -13,20 +12,8 @@ def open_ranks(path, tp_size=2, **options):
         yield engine
 
 
-def descendants():
-    return set(psutil.Process().children(recursive=True))
-
-
 def followers(among):
-    return [one for one in among if not have_ended([one]) and "graftwork.ranks" in one.cmdline()]
-
-
-def have_ended(processes):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                return False
-    return True
+    return [one for one in among if is_running(one) and "graftwork.ranks" in one.cmdline()]
 
 
 def with_last_row(change):

@@ -2,6 +2,8 @@
 
 import psutil
 
+from tests.support.processes import is_running
+
 
 def replica_processes(parent=None, besides=()):
     """By rank, which ends each one's command line."""
@@ -12,10 +14,3 @@ def replica_processes(parent=None, besides=()):
         if "graftwork.worker" in (words := child.cmdline()):
             found |= {int(words[-1]): child} if words[-1].isdigit() else {}
     return found
-
-
-def is_running(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -6,7 +6,6 @@ import re
 import socket
 import subprocess
 import sys
-import time
 
 import httpx
 import openai
@@ -18,16 +17,9 @@ from graftwork_server.app import create_app
 from graftwork_server.listener import Listener
 from graftwork_server.options import ServerOptions
 from graftwork_server.service import Service
+from tests.support.engines import wait_until
 
 READY = "The server is fired up and ready to roll!"
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.02)
-    return value
 
 
 def strict_json(text):
@@ -90,7 +82,7 @@ class Caller:
             counts = state["num_running_reqs"], state["num_waiting_reqs"]
             return state if counts == (running, waiting) else None
 
-        return wait_until(reached, 15)
+        return wait_until(reached)
 
 
 @contextlib.contextmanager
@@ -151,6 +143,6 @@ class Server(Caller):
         self.close()
         self.process.terminate()
         try:
-            self.process.wait(30)
+            self.process.wait(60)
         finally:
             self.process.kill()

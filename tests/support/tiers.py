@@ -1,8 +1,8 @@
 """What the tests of the hierarchical cache share."""
 
+import itertools
 import random
 import shutil
-import socket
 import subprocess
 from contextlib import contextmanager
 
@@ -22,6 +22,7 @@ SMALL = {
     "max_running_requests": 4,
 }
 """The device has room for one `prompt`, of which 48 tokens can be reused."""
+_unused_seeds = itertools.count(1000)
 
 
 def prompt(seed, length=50):
@@ -59,18 +60,13 @@ def close_to(logprobs):
 
 
 def evict_all(engine):
-    ask(engine, prompt(random.random(), 61))
+    ask(engine, prompt(next(_unused_seeds), 61))
 
 
 def flush(engine):
     """Leaves only what is in storage."""
     settle(engine)
     assert engine.flush_cache().success
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextmanager

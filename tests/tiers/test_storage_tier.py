@@ -13,13 +13,13 @@ from graftwork.cli import main
 from graftwork_cache_hierarchical._files import FileStorage
 from tests.support.adapters import Tuned
 from tests.support.engines import assert_at_rest, state, wait_until
+from tests.support.processes import free_port
 from tests.support.reference import Reference
 from tests.support.servers import Server, serve_here
 from tests.support.tiers import (
     ask,
     close_to,
     flush,
-    free_port,
     prompt,
     redis_server,
     settle,
@@ -28,6 +28,12 @@ from tests.support.tiers import (
 )
 
 MISS, STORED = (0, 0, 0), (0, 0, 48)
+
+
+@pytest.fixture(autouse=True)
+def _time_to_store_at_shutdown(monkeypatch):
+    monkeypatch.setattr("graftwork.runner.tiering._DRAIN_SECONDS", 60)
+    monkeypatch.setattr("graftwork.frontend.hosts.STOP_SECONDS", 60)
 
 
 @pytest.fixture
@@ -126,7 +132,7 @@ def test_a_full_disk_costs_one_warning(tiny_llama, files, tmp_path, monkeypatch,
 @pytest.mark.parametrize("policy", ["wait_complete", "timeout", "best_effort"])
 def test_slow_storage_holds_up_no_other_request(tiny_llama, tmp_path, monkeypatch, policy):
     answers, read = threading.Event(), FileStorage.read
-    monkeypatch.setattr(FileStorage, "read", lambda *args: answers.wait(30) and read(*args))
+    monkeypatch.setattr(FileStorage, "read", lambda *args: answers.wait(120) and read(*args))
     options = stored_in("file", path=str(tmp_path), prefetch_timeout_base=0.05)
     options["hicache_storage_prefetch_policy"] = policy
     with tiered_engine(tiny_llama, **options) as engine, ThreadPoolExecutor() as threads:
@@ -152,9 +158,9 @@ def test_servers_share_redis_and_outlive_it(tiny_llama, tmp_path, monkeypatch, c
     monkeypatch.setenv("GRAFTWORK_REDIS_PASSWORD", "sesame")
     server = tmp_path, free_port(), "--requirepass", "sesame"
     with redis_server(*server) as url:
-        with tiered_engine(tiny_llama, **stored_in("redis", url=url)) as first:
+        with tiered_engine(tiny_llama, **stored_in("redis", url=url, timeout_seconds=60)) as first:
             expected, _ = ask(first, prompt(0))
-        engine = tiered_engine(tiny_llama, **stored_in("redis", url=url))
+        engine = tiered_engine(tiny_llama, **stored_in("redis", url=url, timeout_seconds=60))
         assert ask(engine, prompt(0)) == (close_to(expected), STORED)
         flush(engine)
     with engine:

@@ -5,7 +5,8 @@ import pytest
 from graftwork import testing
 from graftwork.api import StorageContext
 from tests.support.deferred import Deferred
-from tests.support.tiers import free_port, redis_server
+from tests.support.processes import free_port
+from tests.support.tiers import redis_server
 
 
 class TestFiles(testing.StorageContract):
@@ -36,7 +37,7 @@ class TestRedis(testing.StorageContract):
     @pytest.fixture
     def settings(self, tmp_path):
         with redis_server(tmp_path, free_port()) as url:
-            yield {"url": url}
+            yield {"url": url, "timeout_seconds": 60}
 
 
 class TestHierarchical(testing.TierContract):

@@ -5,7 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from graftwork.api import ConfigurationError, RequestError
@@ -28,6 +28,8 @@ PROPERTIES = {
 }
 TOOLS = [Tool(name="f", parameters={"properties": PROPERTIES, "$defs": {"Unit": {"enum": ["1"]}}})]
 
+REPEATABLE = settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+
 texts = st.text("ab1 \n\"'\\<>{}[](),:/é東\u2028", max_size=12)
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | texts,
@@ -44,7 +46,7 @@ def read(form, parts):
     return parse(PARSERS.tool_named(form.split()[0]).open(TOOLS), parts)
 
 
-@settings(max_examples=150, deadline=None)
+@settings(REPEATABLE, max_examples=150)
 @given(st.sampled_from(list(FORMS)), st.lists(arguments, min_size=1, max_size=2))
 def test_any_calls_come_back_whatever_the_split(form, all_arguments):
     calls = [("f", its) for its in all_arguments]
@@ -54,7 +56,7 @@ def test_any_calls_come_back_whatever_the_split(form, all_arguments):
     assert read(form, text) == whole
 
 
-@settings(max_examples=300, deadline=None)
+@settings(REPEATABLE, max_examples=300)
 @given(st.sampled_from(list(FORMS)), st.data())
 def test_scrambled_calls_never_fail_and_never_depend_on_the_split(form, data):
     call = FORMS[form]([("f", {"s": "a", "n": 1}), ("f", {})])
