@@ -3,13 +3,15 @@
 import os
 import pkgutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from graftwork.api import ConfigurationError, Platform, TokenizerContext
 from graftwork.cli.flags import Reading
+from graftwork.cli.hollow import check_model
 from graftwork.frontend.parsers import Parsers
-from graftwork.frontend.sampling import parse_preferred
+from graftwork.frontend.sampling import check_preferred_ids, parse_preferred
 from graftwork.registry import Registry, Setup
 from graftwork.registry.conflicts import find_conflicts
 from graftwork.registry.grammars import grammar_backend
@@ -27,9 +29,17 @@ from graftwork.registry.settings import (
 from graftwork.registry.setup import options_classes
 from graftwork.runner.assembly import Assembly, named_dtype
 from graftwork.runner.directories import writable_directory
-from graftwork.runner.prepared import follow_prepared
-from graftwork.runner.quantization import choose_quantization
+from graftwork.runner.loading import open_loader
 from graftwork.runner.sizing import choose_page_size
+
+_BACKEND_OPTIONS = {
+    "prefill_attention_backend": "attention",
+    "decode_attention_backend": "attention",
+    "deterministic_attention_backend": "attention",
+    "kernel_backend": "kernels",
+    "moe_runner_backend": "kernels",
+    "sampling_backend": "sampler",
+}
 
 
 def check_engine(registry: Registry, options: Mapping[str, Any], reading: Reading) -> None:
@@ -55,10 +65,10 @@ def check_engine(registry: Registry, options: Mapping[str, Any], reading: Readin
         for hook, names in (("middleware", hooks.middleware), ("observer", hooks.observers)):
             with reading.noting_problems():
                 setup.enabled(hook, names)
-        for phase in ("prefill", "decode", "deterministic"):
-            if (name := setup.given.get(f"{phase}_attention_backend")) not in (None, "auto"):
+        for option, kind_name in _BACKEND_OPTIONS.items():
+            if (name := setup.given.get(option)) not in (None, "auto"):
                 with reading.noting_problems():
-                    setup.lookup("attention", name)
+                    Assembly(setup).suitable([setup.lookup(kind_name, name)])
         with reading.noting_problems():
             _check_page_size(setup)
         with reading.noting_problems():
@@ -70,7 +80,7 @@ def check_engine(registry: Registry, options: Mapping[str, Any], reading: Readin
         if not model.model_path:
             return
         with reading.noting_problems():
-            _check_model(setup)
+            _check_model(setup, reading)
         tokenizer = None
         if not frontend.skip_tokenizer_init:
             source = model.source(frontend.tokenizer_path)
@@ -125,12 +135,14 @@ def _check_pool_type(setup: Setup) -> None:
             assembly.fit_for_pool([entry], dtype)
 
 
-def _check_model(setup: Setup) -> None:
-    config = Assembly(setup).loader().config()
-    setup = follow_prepared(setup, config)
-    choose_quantization(setup, setup.choose("model", subject=config.architecture), config)
-    length = setup.get(ModelOptions).context_length
-    if length and length > config.max_length:
-        raise ConfigurationError(
-            f"context_length={length} is past the model's limit of {config.max_length}. Lower it."
-        )
+def _check_model(setup: Setup, reading: Reading) -> None:
+    name, loader = open_loader(setup)
+    config = loader.config()
+    if not loader.has_weights():
+        path = loader.context.source.path
+        reading.problems.append(f"{path} holds no weights for load_format={name}. Choose another.")
+    with suppress(ConfigurationError):  # It has been noted.
+        preferred = parse_preferred(setup.get(FrontendOptions))
+        with reading.noting_problems():
+            check_preferred_ids(preferred, config.vocab_size)
+    check_model(setup, config, reading)

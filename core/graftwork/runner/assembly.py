@@ -27,6 +27,7 @@ from graftwork.api import (
     ModelContext,
     Platform,
     PolicyContext,
+    PoolingConfig,
     Sampler,
     SamplerContext,
 )
@@ -104,20 +105,27 @@ class Assembly:
             "another, or leave kv_cache_dtype at auto."
         )
 
-    def model(self, platform: Platform, config: ModelConfig) -> Model:
+    def choose_model(self, config: ModelConfig) -> tuple[Entry, PoolingConfig | None]:
         self._setup = follow_prepared(self._setup, config)
-        [entry] = self._suitable([self._setup.choose("model", subject=config.architecture)])
+        [entry] = self.suitable([self._setup.choose("model", subject=config.architecture)])
         self.part.check(entry, config)
         pooling = config.pooling() if self._is_embedding(entry, config) else None
         if self._setup.get(AdapterOptions).enabled:
             self._lora = self._lora_entry(entry, config, pools=pooling is not None)
-        usual = min(config.max_length, (pooling and pooling.max_length) or config.max_length)
-        length = self._model.context_length or usual
-        if length > config.max_length:
+        if (length := self._model.context_length or 0) > config.max_length:
             raise ConfigurationError(
                 f"context_length={length} is past the model's limit of {config.max_length}. Lower "
                 "it, or raise the limit in the model's config with json_model_override_args."
             )
+        return entry, pooling
+
+    def quantization(self, model: Entry, config: ModelConfig) -> Entry | None:
+        return choose_quantization(self._setup, model, config)
+
+    def model(self, platform: Platform, config: ModelConfig) -> Model:
+        entry, pooling = self.choose_model(config)
+        usual = min(config.max_length, (pooling and pooling.max_length) or config.max_length)
+        length = self._model.context_length or usual
         dtype = self.dtype(platform, config)
         self.resolved |= {"context_length": length, "model_impl": entry.name}
         self.resolved["is_embedding"] = pooling is not None
@@ -126,17 +134,17 @@ class Assembly:
             context_length=length,
             device=platform.device,
             dtype=dtype,
-            kernels=self._kernels(platform, dtype),
+            kernels=self.kernels(platform, dtype),
             ranks=self.part.ranks,
             expert_group=self.part.expert_group,
             stage=self.part.stage,
-            lends_vocabulary=self.part.leads and self._has_draft_head(),
+            lends_vocabulary=self.part.leads and self.has_draft_head(),
             least=self.part.least,
             is_embedding=pooling is not None,
             takes_images=self._model.enable_multimodal is not False
             and not self._model.disable_multimodal,
         )
-        if chosen := choose_quantization(self._setup, entry, config):
+        if chosen := self.quantization(entry, config):
             self.resolved["quantization"] = chosen.name
             context = with_quantization(self._setup, chosen, entry, context)
         offload = Offload(platform, gib) if (gib := self._model.cpu_offload_gb) else None
@@ -149,7 +157,7 @@ class Assembly:
         bidirectional = Capability.BIDIRECTIONAL in entry.provider.capabilities
         return PoolingModel(model, pooling, bidirectional=bidirectional) if pooling else model
 
-    def _has_draft_head(self) -> bool:
+    def has_draft_head(self) -> bool:
         proposer = self._setup.named("proposer")
         return proposer is not None and Capability.DRAFT_HEAD in proposer.provider.capabilities
 
@@ -177,7 +185,7 @@ class Assembly:
                 "unset, and merge the adapter into the checkpoint."
             )
         self._setup.require(["lora"])
-        return self._suitable(self._setup.candidates("lora"))[0]
+        return self.suitable(self._setup.candidates("lora"))[0]
 
     def adapters(self, platform: Platform, model: Model, max_tokens: int) -> LoraBackend | None:
         if not self._lora:
@@ -203,7 +211,7 @@ class Assembly:
         else:
             entries = self._setup.candidates("attention", role=f"{context.phase}_attention")
         refusals = []
-        for entry in self._suitable(self.fit_for_pool(entries, context.dtype)):
+        for entry in self.suitable(self.fit_for_pool(entries, context.dtype)):
             if lacking := context.spec.needs.difference(entry.provider.capabilities):
                 refusals.append(
                     f"The {entry} lacks {' and '.join(sorted(lacking))}, which this model needs. "
@@ -220,7 +228,7 @@ class Assembly:
         raise ConfigurationError("\n".join(refusals))
 
     def sampler(self, platform: Platform, vocab_size: int) -> tuple[Sampler, Collection[str]]:
-        entry = self._suitable(self._setup.candidates("sampler"))[0]
+        entry = self.suitable(self._setup.candidates("sampler"))[0]
         self.resolved["sampling_backend"] = entry.name
         context = SamplerContext(platform=platform, vocab_size=vocab_size)
         return self._setup.build(entry, context), entry.provider.capabilities
@@ -277,24 +285,24 @@ class Assembly:
         )
         return Scheduler(config, pool, partial(self._setup.build, policy, context))
 
-    def _kernels(self, platform: Platform, dtype: torch.dtype) -> Kernels:
+    def kernels(self, platform: Platform, dtype: torch.dtype) -> Kernels:
         """A chain: the chosen provider, with the platform's other preferences behind it."""
-        first = self._suitable(self.fit_for_pool(self._setup.candidates("kernels"), dtype))[0]
+        first = self.suitable(self.fit_for_pool(self._setup.candidates("kernels"), dtype))[0]
         preferred = self._setup.preferred("kernels")
         rest = preferred[preferred.index(first) + 1 :] if first in preferred else preferred
         self.resolved["kernel_backend"] = first.name
         self._setup.warn_if_best_is_unusable("kernels", first)
         context = KernelContext(platform=platform, dtype=dtype, deterministic=self.deterministic)
         context = replace(context, kv_dtype=self.kv_dtype(dtype))
-        for entry in reversed(self._suitable(self.fit_for_pool([first, *rest], dtype))):
+        for entry in reversed(self.suitable(self.fit_for_pool([first, *rest], dtype))):
             context = replace(context, fallback=self._setup.build(entry, context))
         name = self._setup.get(ProviderOptions).moe_runner_backend
         if name in (None, "auto"):
             return cast(Kernels, context.fallback)
-        [entry] = self._suitable([self._setup.lookup("kernels", name)])
+        [entry] = self.suitable([self._setup.lookup("kernels", name)])
         return WithExpertsFrom(context, self._setup.build(entry, replace(context, kv_dtype=None)))
 
-    def _suitable(self, entries: list[Entry]) -> list[Entry]:
+    def suitable(self, entries: list[Entry]) -> list[Entry]:
         if not self.deterministic:
             return entries
         if able := [e for e in entries if Capability.DETERMINISTIC in e.provider.capabilities]:

@@ -73,8 +73,8 @@ class DeviceHalf:
             self.steps = self.speculation.verifier(runner, sizes, router)
         tapped = head.tapped_layers if (head := runner.drafter and runner.drafter.head) else ()
         runner.taps = Taps.if_needed(part, model, tapped, sizes.max_tokens)
-        tier = tier_entry(setup, runner, sizes, self.cache)
-        check_transferable(setup, runner, sizes)
+        tier = tier_entry(setup, model, sizes, self.cache)
+        check_transferable(setup, model, sizes, has_draft_head=bool(head))
         load_weights(model, loader, show_progress)
         platform.settle_weights(model.context.weights.values())
         if adapters := assembly.adapters(platform, model, sizes.max_tokens):

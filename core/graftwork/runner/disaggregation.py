@@ -11,11 +11,12 @@ from typing import Any, cast
 
 import psutil
 
-from graftwork.api import ConfigurationError, KVTransfer, TransferContext
+from graftwork.api import ConfigurationError, KVTransfer, Model, TransferContext
 from graftwork.registry import Setup
 from graftwork.registry.settings import DisaggregationOptions, ReplicaOptions, RolloutOptions
 from graftwork.runner.control import Control, Later
 from graftwork.runner.parcels import Parcels
+from graftwork.runner.pooling import PoolingModel
 from graftwork.runner.runner import Runner
 from graftwork.runner.sizing import Sizes
 from graftwork.runner.stages import Stages
@@ -32,15 +33,14 @@ _NO_BEARING_ON_KV = ("dtype", "quantization_config", "torch_dtype", "transformer
 """A checkpoint's settings in which the two servers may differ."""
 
 
-def check_transferable(setup: Setup, runner: Runner, sizes: Sizes) -> None:
+def check_transferable(setup: Setup, model: Model, sizes: Sizes, *, has_draft_head: bool) -> None:
     """Refuses a model whose prompts leave some state that the main pages don't hold."""
-    drafter = runner.drafter
     refusals = {
-        "a model that embeds or classifies": runner.pooler,
-        "a model with recurrent layers": runner.model.recurrent,
+        "a model that embeds or classifies": isinstance(model, PoolingModel),
+        "a model with recurrent layers": model.recurrent,
         "sliding layers that free their old pages. Add disable_hybrid_swa_memory": sizes.window,
         "a draft head, which needs the prompt's hidden states. Set speculative_algorithm to "
-        "NGRAM or STANDALONE": drafter and drafter.head,
+        "NGRAM or STANDALONE": has_draft_head,
     }
     for what, applies in refusals.items():
         if applies and setup.get(DisaggregationOptions).role:

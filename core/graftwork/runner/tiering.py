@@ -31,13 +31,13 @@ from graftwork.transport.commands import ClearStorage
 _DRAIN_SECONDS = 2.0
 
 
-def tier_entry(setup: Setup, runner: Runner, sizes: Sizes, cache: Entry) -> Entry | None:
+def tier_entry(setup: Setup, model: Model, sizes: Sizes, cache: Entry) -> Entry | None:
     """The tier that was asked for, unless some of a prefix's state would be out of its reach."""
     if not (entry := setup.named("tier")):
         return None
     refusals = {
-        "a model with recurrent layers, whose prefixes are never reused": runner.model.recurrent,
-        "a model that keeps no KV": not runner.attention.kv,
+        "a model with recurrent layers, whose prefixes are never reused": model.recurrent,
+        "a model that keeps no KV": not model.context.attention_layers,
         "sliding layers that free their old pages. Add disable_hybrid_swa_memory": sizes.window,
         "disable_radix_cache or cache_backend=none": cache.name == "none",
     }

@@ -8,7 +8,9 @@ from typing import Any, cast
 from graftwork.api import (
     ConfigurationError,
     DraftCheckpoint,
+    Loader,
     Model,
+    ModelConfig,
     ModelContext,
     Platform,
     Proposer,
@@ -135,7 +137,10 @@ class Speculation:
         scheduler.draft(kind(self._max_drafts), self._max_queries, lookahead)
 
 
-def _load(setup: Setup, platform: Platform, checkpoint: DraftCheckpoint, target: Model) -> Model:
+def open_draft(
+    setup: Setup, checkpoint: DraftCheckpoint, target: Model
+) -> tuple[Loader, ModelConfig, dict[str, Any]]:
+    """Also gives the options in which the draft model differs from the target."""
     theirs = target.context
     is_divided = theirs.ranks or theirs.stage.count > 1
     if checkpoint.head and is_divided and not theirs.lends_vocabulary:
@@ -154,6 +159,12 @@ def _load(setup: Setup, platform: Platform, checkpoint: DraftCheckpoint, target:
             f"The draft model {path} has {config.vocab_size} tokens, and the target "
             f"{theirs.config.vocab_size}. Choose one with the target's tokenizer."
         )
+    return loader, config, own
+
+
+def _load(setup: Setup, platform: Platform, checkpoint: DraftCheckpoint, target: Model) -> Model:
+    loader, config, own = open_draft(setup, checkpoint, target)
+    theirs, path = target.context, loader.context.source.path
     if checkpoint.head:
         model: Model = checkpoint.head(
             ModelContext(

@@ -46,6 +46,13 @@ class LoraOptions:
         600.0, "Seconds after which the reading of a new adapter is given up.", minimum=0.001
     )
 
+    def __post_init__(self) -> None:
+        if (self.max_loaded_loras or self.max_loras_per_batch) < self.max_loras_per_batch:
+            raise ConfigurationError(
+                f"max_loaded_loras must be at least max_loras_per_batch, which is "
+                f"{self.max_loras_per_batch}: the host keeps whatever is in a slot."
+            )
+
 
 class Listed(msgspec.Struct, forbid_unknown_fields=True):
     lora_name: _Text

@@ -33,11 +33,6 @@ class AdapterStore(LoraBackend):
         super().__init__(context)
         self._options: LoraOptions = context.options
         options, dtype = self._options, context.model.context.dtype
-        if (options.max_loaded_loras or options.max_loras_per_batch) < options.max_loras_per_batch:
-            raise ConfigurationError(
-                f"max_loaded_loras must be at least max_loras_per_batch, which is "
-                f"{options.max_loras_per_batch}: the host keeps whatever is in a slot."
-            )
         self.targets = Targets(context.model, options.lora_target_modules)
         limit = options.max_lora_rank or MAX_RANK
         self._reader = Reader(self.targets, dtype, context.download_dir, limit)
