@@ -7,7 +7,6 @@ from tests.support.variants import ALL, HYBRIDS, write_variant
 
 NGRAM = {"speculative_algorithm": "NGRAM"}
 DETERMINISTIC = {"enable_deterministic_inference": True}
-SLIDING = '{"architectures": ["MistralForCausalLM"], "sliding_window": 16}'
 
 
 def dry_run(model, options):
@@ -41,10 +40,6 @@ def test_a_served_name_is_not_taken_for_a_checkpoint(command, tmp_path, capsys):
         (NGRAM | {"is_embedding": True}, "generates nothing"),
         (NGRAM | {"speculative_ngram_min_match_window_size": 20}, "which is above"),
         ({"enable_hierarchical_cache": True, "disable_radix_cache": True}, "disable_radix_cache"),
-        (
-            {"enable_hierarchical_cache": True, "json_model_override_args": SLIDING},
-            "Add disable_hybrid_swa_memory",
-        ),
         ({"disaggregation_mode": "prefill", "is_embedding": True}, "embeds or classifies"),
         ({"preferred_sampling_params": '{"stop_token_ids": [9999]}'}, "must hold token ids"),
         ({"quantization": "awq"}, "has no quantization_config"),

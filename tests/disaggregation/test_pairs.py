@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from graftwork.api import ConfigurationError
+from graftwork.api import ConfigurationError, EngineError
 from tests.gpu.checkpoints import write_sized
 from tests.gpu.test_disaggregation import check_two_processes
 from tests.support import deferred_ranks
@@ -12,6 +12,7 @@ from tests.support.adapters import Tuned, check_mixed, lora_paths
 from tests.support.checkpoints import write_checkpoint
 from tests.support.disaggregation import (
     DECODE,
+    Pair,
     check_retraction,
     consecutive_free_ports,
     open_pair,
@@ -21,7 +22,7 @@ from tests.support.disaggregation import (
 from tests.support.engines import GREEDY, small_engine, wait_until
 from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
-from tests.support.speculation import PINNED, ReferenceHead, count_drafts, write_tame_target
+from tests.support.speculation import PINNED, ReferenceHead, Spy, count_drafts, write_tame_target
 from tests.support.vision import VisionReference, mixed_prompts, write_vision_model
 
 full = pytest.mark.full
@@ -124,7 +125,7 @@ def test_the_decode_engine_speculates(tiny_llama, reference, algorithm):
     ("name", "options"),
     [
         ("deepseek_v3", {}),
-        ("gemma2", {"disable_hybrid_swa_memory": True}),
+        ("gemma2", {}),
         ("llama", {"enable_hierarchical_cache": True, "page_size": 4}),
         ("llama", {"disable_radix_cache": True, "page_size": 1}),
     ],
@@ -147,10 +148,14 @@ def test_narrow_types_arrive_bit_for_bit(tiny_llama, options):
 
 
 @full
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
-def test_images(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [("idefics3", {}), ("qwen2_5_vl", {}), ("qwen2_5_vl", {"pp_size": 2, **PROCESSES})],
+    ids=str,
+)
+def test_images(tmp_path, family, ranks):
     path = write_vision_model(tmp_path, family)
-    with open_pair(path, skip_tokenizer_init=False, max_total_tokens=2048) as pair:
+    with open_pair(path, skip_tokenizer_init=False, max_total_tokens=2048, **ranks) as pair:
         VisionReference(path).check(pair, mixed_prompts())
 
 
@@ -206,22 +211,29 @@ def test_the_fake_transfer_needs_no_other_server(tiny_llama, mode):
 
 
 @full
-def test_a_draft_head_is_refused(tmp_path):
+@pytest.mark.parametrize("ranks", [{}, {"pp_size": 2, "tp_size": 2, **PROCESSES}], ids=str)
+def test_a_draft_head_gets_the_features_of_the_prompt(tmp_path, ranks):
     target = write_tame_target(tmp_path / "target")
-    head = ReferenceHead(target, third=False).save(tmp_path)
-    options = {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": head}
-    with pytest.raises(ConfigurationError, match="disaggregation_mode can't be used with a draft"):
-        small_engine(target, **DECODE | options)
+    head, spy = ReferenceHead(target, third=True), Spy("EAGLE3")
+    options = PINNED | {"speculative_draft_model_path": head.save(tmp_path), "page_size": 4}
+    prefill = {"speculative_algorithm": "EAGLE3", **ranks}
+    decode = {"speculative_algorithm": "spy", "plugins": [spy]}
+    with open_pair(target, "cpu", prefill, decode, **options) as pair:
+        check_greedy(pair, Reference(target), [*branching_prompts(), LONG], 8)
+        assert any(drafts for _, drafts in spy.seen)
+        for text, drafts in spy.seen:
+            assert drafts == head.draft(text, len(drafts))
+        with small_engine(target, **DECODE, page_size=4, dtype="float32") as plain:
+            for half in Pair(pair.prefill, plain, pair.threads).start(None, GREEDY, LONG):
+                with pytest.raises(EngineError, match="disagree on the draft head"):
+                    half.result(20)
 
 
 @pytest.mark.parametrize(
     ("name", "options", "named"),
     [
-        ("gemma2", {}, "disable_hybrid_swa_memory"),
         ("qwen3_next", {}, "recurrent layers"),
         ("llama", {"is_embedding": True}, "embeds or classifies"),
-        ("llama", {"pp_size": 2, **PROCESSES}, "pp_size"),
-        ("llama", {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}, "enable_dp_attention"),
         ("llama", {"disaggregation_transfer_backend": "ascend"}, "no KV transfer named 'ascend'"),
     ],
 )

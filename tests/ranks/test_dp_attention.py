@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from graftwork.api import EngineError, RequestError
+from graftwork.api import RequestError
 from tests.support.adapters import Tuned, check_mixed
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, wait_until
+from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine
 from tests.support.parity import branching_prompts, check_greedy
-from tests.support.processes import descendants, free_port, have_ended
+from tests.support.processes import descendants, free_port
+from tests.support.ranks import check_killing
 from tests.support.reference import Reference
 from tests.support.variants import FAMILIES
 
@@ -141,7 +142,4 @@ def test_killing_one_replica_ends_its_partner_and_leaves_no_process(started):
     doomed = engine.generate(None, ENDLESS, PROMPT, stream=True, routed_dp_rank=0)
     next(doomed)
     [idle] = [process for process in processes if process.cmdline()[-1] == "1"]
-    idle.kill()
-    with pytest.raises(EngineError, match="signal 9"):
-        list(doomed)
-    wait_until(lambda: have_ended(processes))
+    check_killing(idle, [doomed], processes)

@@ -1,22 +1,22 @@
 """Stages, experts and DP attention, alone and together, against transformers in float32."""
 
-from itertools import product
-
 import pytest
 
 from graftwork import Engine
-from graftwork.api import ConfigurationError, EngineError
-from tests.support import deferred_ranks, timed_stages
+from graftwork.api import ConfigurationError
+from tests.support import deferred_ranks, meeting_stages
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, state, wait_until
 from tests.support.parity import branching_prompts, check_greedy
 from tests.support.processes import descendants, have_ended
-from tests.support.ranks import followers, open_ranks
+from tests.support.ranks import check_killing, followers, open_ranks
 from tests.support.reference import Reference
 from tests.support.speculation import PINNED
+from tests.support.variants import EXPERTS
 
 A2A = {"moe_a2a_backend": "all_to_all"}
 TWO_STAGES = {"tp_size": 1, "pp_size": 2}
+STAGED_PARTNERS = {"tp_size": 2, "attn_dp_size": 2, "pp_size": 2}
 
 
 def case(name, layout, *more):
@@ -43,6 +43,9 @@ def case(name, layout, *more):
         case("gpt_oss", {"tp_size": 3, "attn_dp_size": 3}, 0.75),
         case("deepseek_v3", {"tp_size": 4, "attn_dp_size": 2} | A2A, 0.55),
         case("llama", {"tp_size": 2, "attn_dp_size": 2}, 1.01),
+        # Its first stage has no experts.
+        case("deepseek_v3", STAGED_PARTNERS | {"tp_size": 4} | A2A, 0.35),
+        case("gpt_oss", STAGED_PARTNERS, 0.5),
     ],
 )
 def test_matches_transformers(variant, name, layout, most_weights):
@@ -64,19 +67,14 @@ def test_layers_that_do_not_divide_in_a_pool_that_forces_retractions(tmp_path):
 
 
 @pytest.mark.full
-def test_three_stages_work_at_the_same_time(tmp_path, monkeypatch):
-    path = write_checkpoint(tmp_path / "model", "llama", False, num_hidden_layers=3)
-    monkeypatch.setenv(timed_stages.FOLDER_VARIABLE, str(tmp_path))
-    timed = {"plugins": [timed_stages.__name__], "model_impl": "timed"}
-    with open_ranks(path, tp_size=1, pp_size=3, **timed) as engine:
-        engine.generate(None, GREEDY | {"max_new_tokens": 12}, [[5], [6], [7]])
-    first, middle, last = (timed_stages.read_passes(tmp_path, stage) for stage in range(3))
-    together = [
-        trio
-        for trio in product(first, middle, last)
-        if max(start for start, _ in trio) < min(end for _, end in trio)
-    ]
-    assert len(together) > len(last) / 2
+@pytest.mark.parametrize("layout", [{"tp_size": 1, "pp_size": 3}, STAGED_PARTNERS], ids=str)
+def test_all_stages_work_at_the_same_time(tmp_path, monkeypatch, layout):
+    path = write_checkpoint(tmp_path / "model", "mixtral", False, num_hidden_layers=3, **EXPERTS)
+    monkeypatch.setenv(meeting_stages.FOLDER_VARIABLE, str(folder := tmp_path / "meeting"))
+    with open_ranks(path, **layout | meeting_stages.KEYWORDS) as engine:
+        folder.mkdir()
+        engine.generate(None, GREEDY, [[5], [6], [7]], routed_dp_rank=0)
+    assert len(list(folder.iterdir())) == layout["pp_size"]
 
 
 @pytest.mark.full
@@ -89,11 +87,7 @@ def test_killing_any_stage_fails_its_requests_and_leaves_no_process(tmp_path, vi
         for stream in streams:
             next(stream)
         ranks = {one.cmdline()[-1]: one for one in followers(processes)}
-        ranks.get(victim, ranks["1"].parent()).kill()
-        for stream in streams:
-            with pytest.raises(EngineError, match="signal 9"):
-                list(stream)
-        wait_until(lambda: have_ended(processes))
+        check_killing(ranks.get(victim, ranks["1"].parent()), streams, processes)
 
 
 @pytest.mark.full
@@ -115,6 +109,8 @@ def test_replicas_that_share_no_experts_with_a_lost_one_go_on(variant):
         case("qwen3_moe", {"tp_size": 2, "ep_size": 2}),
         case("qwen3_moe", {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}),
         case("gpt_oss", {"tp_size": 4, "attn_dp_size": 2} | A2A),
+        case("gpt_oss", STAGED_PARTNERS | A2A),
+        case("qwen3_moe", STAGED_PARTNERS | PINNED | {"speculative_algorithm": "NGRAM"}),
     ],
 )
 def test_with_overlap_and_recorded_collectives(variant, name, layout, tmp_path, monkeypatch):
@@ -138,7 +134,6 @@ def test_with_overlap_and_recorded_collectives(variant, name, layout, tmp_path, 
         ({"tp_size": 3, "ep_size": 2}, "Make tp_size a multiple of 2"),
         ({"dp_size": 2, "enable_dp_attention": True}, "dp_size=2 divides up"),
         ({"tp_size": 2, "attn_dp_size": 2, "enable_dp_attention": True}, "Give only one"),
-        ({"tp_size": 2, "attn_dp_size": 2, "pp_size": 2}, "can't be used with pp_size"),
         ({"tp_size": 2, "moe_a2a_backend": "absent"}, "no token exchange named 'absent'"),
     ],
 )

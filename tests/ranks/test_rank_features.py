@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from graftwork.api import EngineError, RequestError
+from graftwork.api import RequestError
 from tests.support.adapters import MIXED, Tuned, altered, check_mixed, lora_paths, write_mixed
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, wait_until
+from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine
 from tests.support.parity import branching_prompts, check_greedy
-from tests.support.processes import descendants, have_ended
-from tests.support.ranks import followers, with_last_row
+from tests.support.processes import descendants
+from tests.support.ranks import check_killing, followers, with_last_row
 from tests.support.reference import Reference
 from tests.support.speculation import PINNED, count_drafts, write_near_copy
 
@@ -171,8 +171,5 @@ def test_killing_a_rank_fails_its_requests_and_leaves_no_process(started):
     doomed = engine.generate(input_ids=PROMPT, sampling_params=ENDLESS, stream=True)
     next(doomed)
     [follower] = followers(processes)
-    follower.kill()
-    with pytest.raises(EngineError, match="Rank 1 was killed by signal 9"):
-        list(doomed)
+    check_killing(follower, [doomed], processes, "Rank 1 was killed by signal 9")
     assert not engine.is_alive
-    wait_until(lambda: have_ended(processes))

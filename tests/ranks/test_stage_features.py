@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from graftwork.api import EngineError, OverloadedError
+from graftwork.api import OverloadedError
 from tests.support.adapters import MIXED, altered, check_mixed, lora_paths, write_mixed
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import ENDLESS, GREEDY, PROMPT, assert_at_rest, small_engine, wait_until
+from tests.support.engines import ENDLESS, GREEDY, PROMPT, assert_at_rest, small_engine
 from tests.support.parity import branching_prompts, check_greedy
-from tests.support.processes import descendants, have_ended
-from tests.support.ranks import followers
+from tests.support.processes import descendants
+from tests.support.ranks import check_killing, followers
 from tests.support.reference import Reference
 from tests.support.tiers import ask, close_to, flush, prompt, stored_in
 
@@ -155,7 +155,4 @@ def test_killing_a_stage_fails_its_requests_and_leaves_no_process(started):
     doomed = engine.generate(input_ids=PROMPT, sampling_params=ENDLESS, stream=True)
     next(doomed)
     [follower] = followers(processes)
-    follower.kill()
-    with pytest.raises(EngineError, match="Rank 1 was killed by signal 9"):
-        list(doomed)
-    wait_until(lambda: have_ended(processes))
+    check_killing(follower, [doomed], processes, "Rank 1 was killed by signal 9")

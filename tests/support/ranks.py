@@ -2,8 +2,12 @@
 
 from contextlib import contextmanager
 
+import pytest
+
+from graftwork.api import EngineError
+from tests.support.engines import wait_until
 from tests.support.parity import open_engine
-from tests.support.processes import is_running
+from tests.support.processes import have_ended, is_running
 
 
 @contextmanager
@@ -14,6 +18,15 @@ def open_ranks(path, tp_size=2, **options):
 
 def followers(among):
     return [one for one in among if is_running(one) and "graftwork.ranks" in one.cmdline()]
+
+
+def check_killing(victim, streams, processes, message="signal 9"):
+    """All end long before the watchdog would notice."""
+    victim.kill()
+    wait_until(lambda: have_ended(processes), 20)
+    for stream in streams:
+        with pytest.raises(EngineError, match=message):
+            list(stream)
 
 
 def with_last_row(change):

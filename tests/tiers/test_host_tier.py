@@ -60,7 +60,7 @@ def test_the_policy_decides_when_a_page_is_copied(tiny_llama, policy, kept):
     ("name", "options"),
     [
         ("deepseek_v3", {}),
-        ("gemma2", {"disable_hybrid_swa_memory": True}),
+        ("gemma2", {}),
         ("llama", {"kv_cache_dtype": "fp8_e4m3"}),
         ("llama", {"speculative_algorithm": "NGRAM"}),
     ],
@@ -90,7 +90,6 @@ def test_released_memory_leaves_no_page_behind(tiny_llama):
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
-        ("gemma2", {}, "disable_hybrid_swa_memory"),
         ("qwen3_next", {}, "recurrent"),
         ("llama", {"disable_radix_cache": True}, "disable_radix_cache"),
         ("llama", {"hicache_ratio": 0}, "hicache_ratio leaves no room"),

@@ -35,6 +35,8 @@ class AttentionSpec:
     """Each head's softmax takes one more logit, from `LayerKV.sinks`, whose value is zero."""
     value_dim: int | None = None
     """Latent attention: only keys are stored, and a value is its key's first so many elements."""
+    first_kv_head: int | None = None
+    """Where ranks split a layer: this one's first. Without it, no two are taken to share a head."""
 
     @property
     def out_dim(self) -> int:

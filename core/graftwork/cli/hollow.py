@@ -25,7 +25,7 @@ from graftwork.registry import Entry, Setup
 from graftwork.registry.settings import MemoryOptions, ReplicaOptions
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.disaggregation import check_transferable
-from graftwork.runner.limits import fit_to_model, scheduler_config, step_sizes
+from graftwork.runner.limits import fit_to_model, scheduler_config
 from graftwork.runner.part import Part, expert_layers
 from graftwork.runner.speculation.setup import Speculation, open_draft
 from graftwork.runner.tiering import tier_entry
@@ -86,11 +86,9 @@ def check_model(setup: Setup, config: ModelConfig, reading: Reading) -> None:
 
 
 def _check_kv(setup: Setup, assembly: Assembly, platform: Platform, model: Model) -> None:
-    memory = setup.get(MemoryOptions)
-    scheduling = fit_to_model(scheduler_config(setup, platform), memory, model)
-    sizes = step_sizes(scheduling, memory, model, platform.defaults.page_size)
-    tier_entry(setup, model, sizes, assembly.cache_entry(model))
-    check_transferable(setup, model, sizes, has_draft_head=assembly.has_draft_head())
+    fit_to_model(scheduler_config(setup, platform), setup.get(MemoryOptions), model)
+    tier_entry(setup, model, assembly.cache_entry(model))
+    check_transferable(setup, model)
 
 
 def _check_proposer(setup: Setup, platform: Platform, model: Model) -> None:

@@ -55,7 +55,10 @@ class Heads:
     kv: Share
 
     def local(self, spec: AttentionSpec) -> AttentionSpec:
-        return replace(spec, num_heads=self.queries.size, num_kv_heads=self.kv.size)
+        first = None if self.queries.is_whole else self.kv.runs[0].start
+        return replace(
+            spec, num_heads=self.queries.size, num_kv_heads=self.kv.size, first_kv_head=first
+        )
 
 
 def split(context: ModelContext, size: int, name: str) -> Share:

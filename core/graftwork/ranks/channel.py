@@ -2,7 +2,7 @@
 
 import hmac
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -22,6 +22,8 @@ _FIRST_BYTES = 4096
 """Enough for most plans, which then travel in one piece."""
 _TEXT_BYTES = 8192
 _UNREAD_PIECES = 64
+_BULK_TAG = 1
+"""Keeps tensors out of the line of orders and reports."""
 
 
 class RankFailure(BaseException):
@@ -90,6 +92,19 @@ class Channel:
 
     def take_report(self, rank: int) -> Any:
         return msgspec.msgpack.decode(self._receive(rank))
+
+    def carry(self, tensors: Iterable[tuple[Tensor, int]], *, sends: bool) -> Callable[[], None]:
+        """Starts sending or receiving each host tensor, with its rank. Gives what waits for all."""
+        start = self._group.send if sends else self._group.recv
+        with _reaching():
+            works = [(start([tensor], rank, _BULK_TAG), tensor) for tensor, rank in tensors]
+
+        def wait() -> None:
+            with _reaching():
+                for work, _ in works:
+                    work.wait()
+
+        return wait
 
     def gather(self, text: str) -> list[str]:
         """Every rank gives its own, and gets them all."""

@@ -29,6 +29,7 @@ from graftwork.ranks.messages import (
     Transfer,
     Unload,
 )
+from graftwork.ranks.parcels import FollowingParcels
 from graftwork.ranks.steps import SharedSteps
 from graftwork.registry import Setup
 from graftwork.runner.assembly import Assembly
@@ -83,7 +84,7 @@ class _Follower:
         self._runner = runner = device.runner
         self._steps = SharedSteps(mesh, runner)
         self._tier = device.tier
-        self._parcels = device.parcels
+        self._parcels = FollowingParcels(device.parcels, mesh, runner) if device.parcels else None
         self._handlers = handlers
         self._gate = gate
         self._adapters = FollowingAdapters(runner.adapters.backend) if runner.adapters else None
@@ -108,8 +109,8 @@ class _Follower:
                 self._everyone.verdicts(self._gate.refusal)
             case Transfer(orders) if self._tier:
                 self._channel.report(self._tier.mover.run(orders))
-            case Parcel(pages, inbound) if self._parcels:
-                self._parcels.follow(pages, inbound)
+            case Parcel() if self._parcels:
+                self._parcels.obey(order)
             case Load() if adapters:
                 _answer(self._channel, partial(adapters.load, order))
             case Seat() if adapters:

@@ -14,7 +14,7 @@ from graftwork.ranks.channel import RankFailure
 from graftwork.ranks.keeper import start_followers
 from graftwork.ranks.member import Member
 from graftwork.ranks.mesh import Mesh
-from graftwork.ranks.messages import Parcel
+from graftwork.ranks.parcels import LeadingParcels
 from graftwork.ranks.partners import Partners
 from graftwork.ranks.steps import LeadingSteps
 from graftwork.ranks.tiers import LeadingMover
@@ -81,12 +81,12 @@ def _start(
     if device.tier:
         device.tier.mover = LeadingMover(device.tier, mesh.channel, steps)
     if device.parcels:
-        device.parcels.tell_ranks = lambda pages, inbound: mesh.channel.send(Parcel(pages, inbound))
+        device.parcels.launch = LeadingParcels(device.parcels, mesh, steps, device.runner).launch
 
     def share_steps(scheduler: Scheduler, stages: Stages) -> None:
         steps.attach(scheduler, device.steps, stages)
         if partners:
-            partners.attach(scheduler, stages, steps, device.runner.replayer)
+            partners.attach(scheduler, stages, device.runner.replayer)
 
     def share_calls(scheduler: Scheduler, control: Control) -> None:
         control.handlers |= SharedCalls(mesh, scheduler).wrap(control.handlers)

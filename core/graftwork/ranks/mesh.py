@@ -57,7 +57,8 @@ class Mesh:
             name = f"stage {self.stage.index}"
             self.ranks = holders = self._ranks(member.rendezvous, self._offset, self.width, name)
         if wide:
-            holders = self._ranks(wide, self.everyone.rank, self.everyone.size, "experts")
+            rank = dp_rank % layout.num_partners * self.width + self._offset
+            holders = self._ranks(wide, rank, layout.tp_size, f"experts {self.stage.index}")
         self.inlet: Wire | None = None
         self.outlet: Wire | None = None
         if self.stage.count > 1:

@@ -1,14 +1,14 @@
 """Keeps the loops of replicas that share experts in step, for DP attention.
 
 Each turn of a loop takes messages and then plans. The leaders confer before the one and after the
-other, so all handle a call in the same turn, and all run a step if any has one.
+other, so all handle a call in the same turn, and all have a plan if any has one. Their queues of
+plans are therefore alike, and each stage of a pipeline gets a step in the same turn everywhere.
 """
 
 from collections import deque
 from collections.abc import Callable
 
 from graftwork.ranks.channel import Channel
-from graftwork.ranks.steps import LeadingSteps, fatally
 from graftwork.runner.replay import Replayer, bucket
 from graftwork.runner.stages import Stages
 from graftwork.scheduler import Scheduler
@@ -47,25 +47,20 @@ class Partners:
             [count] = self._leaders.least([len(self._inbox)])
         return [self._inbox.popleft() for _ in range(count)]
 
-    def attach(
-        self, scheduler: Scheduler, stages: Stages, steps: LeadingSteps, replayer: Replayer
-    ) -> None:
+    def attach(self, scheduler: Scheduler, stages: Stages, replayer: Replayer) -> None:
         plan_own: Callable[[], StepPlan | None] = stages.plan
-        launch_empty = fatally(steps.launch_here)
 
         def plan_together() -> StepPlan | None:
-            plan = plan_own()
-            own = plan or StepPlan()
+            own = plan_own() or StepPlan()
             most = own.num_tokens + sum(grant.limit for grant in own.drafts)
             negated, all_decode, at_rest = self._leaders.least(
                 [-most, not own.chunks, scheduler.at_rest]
             )
             self.all_at_rest = bool(at_rest)
-            if most := -negated:
-                sizes = replayer.decode_sizes if all_decode else replayer.mixed_sizes
-                own.common_size = bucket(sizes, most) or most
-                if plan is None:
-                    launch_empty(own)
-            return plan
+            if not (most := -negated):
+                return None
+            sizes = replayer.decode_sizes if all_decode else replayer.mixed_sizes
+            own.common_size = bucket(sizes, most) or most
+            return own
 
         stages.plan = plan_together

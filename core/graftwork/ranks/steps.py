@@ -91,14 +91,16 @@ class LeadingSteps:
             self._micro_batches = scheduler.fill_stages(count)
         if isinstance(steps, Verifier):
             self._verifier, steps.launch_target = steps, fatally(self._launch_target)
-        stages.announce, stages.lead = fatally(self._announce), count - 1
+        stages.announce = fatally(self._announce)
+        # A step with drafts starts only when it is due, and partners must start theirs with it.
+        stages.lead = 0 if self._verifier and self._mesh.partners else count - 1
         # A proposer may fail alone, unless other stages or replicas have gone ahead.
         may_fail = self._verifier and count == 1 and not self._mesh.partners
         stages.launch = self._launch if may_fail else fatally(self._launch)
         if count > 1:  # Later steps are under way, and can't be taken back.
             stages.sample, stages.collect = fatally(stages.sample), fatally(stages.collect)
 
-    def launch_here(self, plan: StepPlan) -> LaunchedStep:
+    def _launch_here(self, plan: StepPlan) -> LaunchedStep:
         """On the leader's stage."""
         if self._mesh.ranks:
             self._mesh.channel.send(Step(_for_followers(plan)), range(1, self._mesh.width))
@@ -113,14 +115,18 @@ class LeadingSteps:
         mesh = self._mesh
         if mesh.outlet:
             mesh.channel.send(Step(_for_followers(plan)), range(mesh.width, mesh.channel.size))
-            mesh.outlet.send(self._runner.inputs.unseen_tokens)
+            if plan.num_tokens:
+                mesh.outlet.send(self._runner.inputs.unseen_tokens)
 
-    def _launch(self, plan: StepPlan) -> LaunchedStep:
+    def _launch(self, plan: StepPlan) -> LaunchedStep | None:
         self.num_launched += 1
+        if not plan.num_tokens:
+            self._launch_here(plan)
+            return None
         if plan.drafts and (plan.new_pages or plan.sliding_pages):
             # The verifier enters these before it drafts, and takes them out of the plan.
             self._mesh.channel.send(Pages(_for_followers(plan)))
-        step = self._verifier.launch(plan) if self._verifier else self.launch_here(plan)
+        step = self._verifier.launch(plan) if self._verifier else self._launch_here(plan)
         if self._micro_batches:
             self._micro_batches.launched()
         return step
@@ -128,7 +134,7 @@ class LeadingSteps:
     def _launch_target(self, plan: StepPlan) -> LaunchedStep:
         if plan.drafts:
             self._start(plan)
-        return self.launch_here(plan)
+        return self._launch_here(plan)
 
 
 def fatally(stage: Callable[[T], R]) -> Callable[[T], R]:

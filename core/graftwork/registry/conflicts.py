@@ -7,7 +7,6 @@ from graftwork.registry.nodes import node_conflicts
 from graftwork.registry.settings import (
     AdapterOptions,
     DeterminismOptions,
-    DisaggregationOptions,
     ModelOptions,
     ProcessOptions,
     ReplicaOptions,
@@ -61,13 +60,3 @@ def _layout_conflicts(setup: Setup) -> Iterator[str]:
                 f"{name}={size} divides up the ranks of tp_size, which is {layout.tp_size}. "
                 f"Make tp_size a multiple of {size}."
             )
-    if layout.num_partners > 1 and layout.pp_size > 1:
-        yield (
-            "Replicas that share experts take each step together, so DP attention can't be used "
-            "with pp_size above 1. Give only one."
-        )
-    if setup.get(DisaggregationOptions).role and (layout.pp_size > 1 or layout.num_partners > 1):
-        yield (
-            "disaggregation_mode can't be used with pp_size, enable_dp_attention or attn_dp_size. "
-            "Use tp_size, ep_size and dp_size."
-        )

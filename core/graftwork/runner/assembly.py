@@ -138,7 +138,7 @@ class Assembly:
             ranks=self.part.ranks,
             expert_group=self.part.expert_group,
             stage=self.part.stage,
-            lends_vocabulary=self.part.leads and self.has_draft_head(),
+            lends_vocabulary=self.part.leads and self._has_draft_head(),
             least=self.part.least,
             is_embedding=pooling is not None,
             takes_images=self._model.enable_multimodal is not False
@@ -157,7 +157,7 @@ class Assembly:
         bidirectional = Capability.BIDIRECTIONAL in entry.provider.capabilities
         return PoolingModel(model, pooling, bidirectional=bidirectional) if pooling else model
 
-    def has_draft_head(self) -> bool:
+    def _has_draft_head(self) -> bool:
         proposer = self._setup.named("proposer")
         return proposer is not None and Capability.DRAFT_HEAD in proposer.provider.capabilities
 

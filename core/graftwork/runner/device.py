@@ -11,15 +11,17 @@ from graftwork.api import (
 )
 from graftwork.registry import Setup
 from graftwork.registry.settings import (
+    DisaggregationOptions,
     MemoryOptions,
     ProcessOptions,
     SchedulingOptions,
 )
 from graftwork.runner.adapters import AdapterStage
 from graftwork.runner.assembly import Assembly
-from graftwork.runner.disaggregation import build_parcels, check_transferable
+from graftwork.runner.disaggregation import check_transferable
 from graftwork.runner.grammars.library import GrammarLibrary
 from graftwork.runner.limits import fit_to_model, scheduler_config, step_sizes
+from graftwork.runner.parcels import Parcels
 from graftwork.runner.recurrence import RecurrentStates
 from graftwork.runner.runner import Runner
 from graftwork.runner.sizing import (
@@ -63,7 +65,9 @@ class DeviceHalf:
         self.speculation = Speculation.if_asked(setup, model)
         self.cache = assembly.cache_entry(model)
         self.scheduling = fit_to_model(self.scheduling, self._memory, model)
-        sizes = step_sizes(self.scheduling, self._memory, model, page_size)
+        role = setup.get(DisaggregationOptions).role
+        moves_kv = bool(role or setup.named("tier"))
+        sizes = step_sizes(self.scheduling, self._memory, model, page_size, moves_kv)
         self.sizes = sizes = self.speculation.widen(sizes) if self.speculation else sizes
         self.grammars = cleanup.enter_context(closing(GrammarLibrary(setup)))
         self.runner = runner = build_runner(assembly, platform, model, sizes, self.grammars)
@@ -73,8 +77,8 @@ class DeviceHalf:
             self.steps = self.speculation.verifier(runner, sizes, router)
         tapped = head.tapped_layers if (head := runner.drafter and runner.drafter.head) else ()
         runner.taps = Taps.if_needed(part, model, tapped, sizes.max_tokens)
-        tier = tier_entry(setup, model, sizes, self.cache)
-        check_transferable(setup, model, sizes, has_draft_head=bool(head))
+        tier = tier_entry(setup, model, self.cache)
+        check_transferable(setup, model)
         load_weights(model, loader, show_progress)
         platform.settle_weights(model.context.weights.values())
         if adapters := assembly.adapters(platform, model, sizes.max_tokens):
@@ -87,7 +91,7 @@ class DeviceHalf:
         self.tier = build_tier(setup, tier, runner, page_size, part) if tier else None
         if self.tier:
             cleanup.callback(self.tier.mover.close)
-        self.parcels = build_parcels(setup, runner)
+        self.parcels = Parcels(runner) if role else None
 
     @property
     def pool_tokens(self) -> int:

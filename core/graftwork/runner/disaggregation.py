@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
-from typing import Any, cast
+from typing import Any
 
 import psutil
 
@@ -18,7 +18,6 @@ from graftwork.runner.control import Control, Later
 from graftwork.runner.parcels import Parcels
 from graftwork.runner.pooling import PoolingModel
 from graftwork.runner.runner import Runner
-from graftwork.runner.sizing import Sizes
 from graftwork.runner.stages import Stages
 from graftwork.scheduler import Scheduler
 from graftwork.scheduler.handover import Handover, Receiving, Sending
@@ -33,29 +32,15 @@ _NO_BEARING_ON_KV = ("dtype", "quantization_config", "torch_dtype", "transformer
 """A checkpoint's settings in which the two servers may differ."""
 
 
-def check_transferable(setup: Setup, model: Model, sizes: Sizes, *, has_draft_head: bool) -> None:
-    """Refuses a model whose prompts leave some state that the main pages don't hold."""
+def check_transferable(setup: Setup, model: Model) -> None:
+    """Refuses a model whose prompts leave no pages, or some state that those don't hold."""
     refusals = {
         "a model that embeds or classifies": isinstance(model, PoolingModel),
         "a model with recurrent layers": model.recurrent,
-        "sliding layers that free their old pages. Add disable_hybrid_swa_memory": sizes.window,
-        "a draft head, which needs the prompt's hidden states. Set speculative_algorithm to "
-        "NGRAM or STANDALONE": has_draft_head,
     }
     for what, applies in refusals.items():
         if applies and setup.get(DisaggregationOptions).role:
             raise ConfigurationError(f"disaggregation_mode can't be used with {what}.")
-
-
-def build_parcels(setup: Setup, runner: Runner) -> Parcels | None:
-    """On every rank, once the pools are allocated."""
-    if not setup.get(DisaggregationOptions).role:
-        return None
-    ranks = cast(Any, runner.model.context.ranks)
-    parcels = Parcels(runner.platform, runner.attention.kv, ranks)
-    if runner.drafter:
-        parcels.on_load = runner.drafter.forget
-    return parcels
 
 
 def attach_handover(
@@ -79,7 +64,7 @@ def attach_handover(
         port=options.disaggregation_bootstrap_port,
         timeout=options.disaggregation_timeout,
         dp_rank=dp_rank,
-        dp_size=setup.get(ReplicaOptions).dp_size,
+        dp_size=setup.get(ReplicaOptions).num_replicas,
     )
     transfer: KVTransfer = setup.build(entry, context)
     cleanup.callback(transfer.close)
@@ -151,6 +136,7 @@ def _terms(runner: Runner, parcels: Parcels, page_size: int) -> dict[str, str]:
     """What both servers must have in common for one's pages to mean the same to the other."""
     context = runner.model.context
     runs = ((len(list(run)), *shape) for shape, run in groupby(parcels.shapes))
+    head = runner.drafter.head if runner.drafter else None
     return {
         "the architecture": context.config.architecture,
         "dtype": str(context.dtype),
@@ -162,8 +148,9 @@ def _terms(runner: Runner, parcels: Parcels, page_size: int) -> dict[str, str]:
             for name, value in context.config.values.items()
             if not (name.startswith("_") or name in _NO_BEARING_ON_KV)
         },
-        "the KV's shape, which follows tp_size if that is above the KV heads": ", ".join(
-            f"{count} pools of {heads} heads of {size} bytes" for count, heads, size in runs
+        "the draft head": head.context.config.architecture if head else "none",
+        "the KV's shape": ", ".join(
+            f"{count} pools of {heads} heads of {size} bytes" for count, _, heads, size in runs
         ),
         "byte order": sys.byteorder,
     }

@@ -56,10 +56,10 @@ def fit_to_model(config: SchedulerConfig, options: MemoryOptions, model: Model) 
 
 
 def step_sizes(
-    config: SchedulerConfig, options: MemoryOptions, model: Model, page_size: int
+    config: SchedulerConfig, options: MemoryOptions, model: Model, page_size: int, moves_kv: bool
 ) -> Sizes:
-    length = model.context.context_length
-    window = sliding_window(options, model.context.attention_layers, length, config.chunked)
+    length, specs = model.context.context_length, model.context.attention_layers
+    window = sliding_window(options, specs, length, config.chunked, moves_kv)
     [negated] = model.context.least([-(window or 0)])  # A stage may have no such layer itself.
     return Sizes(
         page_size,

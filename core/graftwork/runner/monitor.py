@@ -64,8 +64,8 @@ class Monitor:
 
     def _timed_plan(self) -> StepPlan | None:
         plan = self._plan()
-        if plan is None:
-            return None
+        if plan is None or not (plan.rows or plan.chunks):
+            return plan
         self._planned_at.append(time.monotonic())
         if plan.admissions:
             rows = {admission.row for admission in plan.admissions}

@@ -55,12 +55,18 @@ def choose_page_size(options: MemoryOptions, defaults: PlatformDefaults) -> int:
 
 
 def sliding_window(
-    options: MemoryOptions, specs: Sequence[AttentionSpec], context_length: int, chunked: bool
+    options: MemoryOptions,
+    specs: Sequence[AttentionSpec],
+    context_length: int,
+    chunked: bool,
+    moves_kv: bool = False,
 ) -> int | None:
     """The widest window that a request can outgrow. A prompt read whole needs all its pages."""
     windows = [spec.window for spec in specs if spec.window and spec.window < context_length]
     if windows and chunked and not options.disable_hybrid_swa_memory:
-        return max(windows)
+        if not moves_kv:
+            return max(windows)
+        logger.info("Sliding layers free no old pages, as a host tier or a transfer copies them.")
     if options.swa_full_tokens_ratio is not None:
         logger.warning("swa_full_tokens_ratio has no effect, as no layer frees its old pages.")
     return None

@@ -17,7 +17,8 @@ class Stages:
     """What the loop calls. An instrument wraps these while it is on, and costs nothing when off."""
 
     plan: Callable[[], StepPlan | None]
-    launch: Callable[[StepPlan], LaunchedStep]
+    launch: Callable[[StepPlan], LaunchedStep | None]
+    """None for an empty plan, which serves other replicas and has nothing to sample or commit."""
     sample: Callable[[LaunchedStep], None]
     collect: Callable[[LaunchedStep], StepResult]
     commit: Callable[[StepResult], None]

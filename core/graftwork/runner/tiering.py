@@ -20,7 +20,6 @@ from graftwork.registry.settings import DeterminismOptions, ProviderOptions
 from graftwork.runner.control import Control, Pending
 from graftwork.runner.part import Part
 from graftwork.runner.runner import Runner
-from graftwork.runner.sizing import Sizes
 from graftwork.runner.speculation.drafter import Drafter
 from graftwork.runner.stages import Stages
 from graftwork.scheduler import Scheduler
@@ -31,14 +30,13 @@ from graftwork.transport.commands import ClearStorage
 _DRAIN_SECONDS = 2.0
 
 
-def tier_entry(setup: Setup, model: Model, sizes: Sizes, cache: Entry) -> Entry | None:
+def tier_entry(setup: Setup, model: Model, cache: Entry) -> Entry | None:
     """The tier that was asked for, unless some of a prefix's state would be out of its reach."""
     if not (entry := setup.named("tier")):
         return None
     refusals = {
         "a model with recurrent layers, whose prefixes are never reused": model.recurrent,
         "a model that keeps no KV": not model.context.attention_layers,
-        "sliding layers that free their old pages. Add disable_hybrid_swa_memory": sizes.window,
         "disable_radix_cache or cache_backend=none": cache.name == "none",
     }
     for what, applies in refusals.items():

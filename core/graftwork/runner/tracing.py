@@ -63,7 +63,7 @@ class _Trace:
         self.parts.clear()
         self._finish_part()
 
-    def _traced_launch(self, plan: StepPlan) -> LaunchedStep:
+    def _traced_launch(self, plan: StepPlan) -> LaunchedStep | None:
         part = ("-prefill" if plan.chunks else "-decode") if self._command.profile_by_stage else ""
         if self._profile and part != self._part:
             self._finish_part()

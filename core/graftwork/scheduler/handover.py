@@ -20,7 +20,8 @@ from graftwork.transport.messages import Ending, RequestSpec, TokenLogprobs
 
 
 class Copier(Protocol):
-    page_bytes: int
+    @property
+    def page_bytes(self) -> int: ...
 
     def save(self, pages: Sequence[int], offset: int) -> SideWork:
         """Copy committed pages to the buffer."""
