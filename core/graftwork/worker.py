@@ -1,8 +1,9 @@
 """The child process that runs the step loop: `python -m graftwork.worker DIRECTORY [DP_RANK]`.
 
 The directory holds the sockets and the engine's options. Standard input is a pipe that the parent
-holds open and never writes to. With several replicas the engine's child is their dispatcher, and
-starts one of these for each. On a node other than 0, it looks after that node's ranks.
+holds open and never writes to. With several replicas the engine's child is their dispatcher, or on
+another node its relay, and starts one of these for each replica that has ranks there. One whose
+replica is led from another node only looks after those ranks.
 """
 
 import sys
@@ -14,7 +15,7 @@ from graftwork.child import become_child, freeze_heap
 from graftwork.frontend.logs import set_log_level
 from graftwork.registry import Setup
 from graftwork.registry.building import naming_failures
-from graftwork.registry.nodes import locate
+from graftwork.registry.nodes import local_ranks, locate
 from graftwork.registry.options import build_options
 from graftwork.registry.settings import ProcessOptions, ReplicaOptions
 from graftwork.transport.messages import Failed, sendable
@@ -43,15 +44,16 @@ def main(directory: Path, dp_rank: int | None = None) -> None:
 
 
 def _take_role(setup: Setup, link: Switchboard, directory: Path, dp_rank: int | None) -> None:
-    if locate(setup).rank:
+    if dp_rank is None and setup.get(ReplicaOptions).num_replicas > 1:
+        from graftwork.replicas.dispatcher import dispatch
+        from graftwork.replicas.launch import relay
+
+        (relay if locate(setup).rank else dispatch)(setup, link, directory)
+        return
+    if 0 not in local_ranks(setup, dp_rank or 0):
         from graftwork.ranks.keeper import keep
 
         keep(setup, link, directory, dp_rank or 0)
-        return
-    if dp_rank is None and setup.get(ReplicaOptions).num_replicas > 1:
-        from graftwork.replicas.dispatcher import dispatch
-
-        dispatch(setup, link, directory)
         return
     if setup.get(ReplicaOptions).is_split:
         from graftwork.ranks.leader import lead

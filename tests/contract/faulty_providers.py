@@ -3,7 +3,6 @@
 A fault takes the place of one method, and is given the sound one first.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ import torch
 from fastapi import Request
 
 from graftwork import testing
-from graftwork.api import ConfigurationError, Drafts, EngineError, Provider
+from graftwork.api import ConfigurationError, Drafts, Provider
 from graftwork.registry import Setup
 from graftwork_server.api import Router, Routes
 from graftwork_server.testing import RoutesContract
@@ -183,8 +182,8 @@ def launcher_hides_a_lost_node(link_nodes):
     link = link_nodes()
 
     def receive(timeout):
-        with suppress(EngineError):
-            return link.receive(timeout)
+        arrival = link.receive(timeout)
+        return arrival if arrival and isinstance(arrival[1], bytes) else None
 
     return SimpleNamespace(send=link.send, receive=receive, close=link.close)
 

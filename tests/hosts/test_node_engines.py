@@ -72,8 +72,8 @@ def test_two_nodes_match_transformers_and_end_together(start, tiny_llama):
         ({"node_rank": 2}, "node_rank=2 needs nnodes of 3"),
         ({"tp_size": 3}, "is 3, which 2 nodes can't share evenly"),
         ({"tp_size": 1, "node_rank": 1}, "is 1, which 2 nodes can't share evenly"),
-        ({"dp_size": 2}, r"dp_size=2 can't lie on 2 nodes.*behind a router"),
-        ({"attn_dp_size": 2}, "DP attention can't lie on 2 nodes"),
+        ({"tp_size": 1, "dp_size": 3}, r"pp_size \* dp_size is 3, which 2 nodes can't share"),
+        ({"attn_dp_size": 2, "disaggregation_mode": "prefill"}, "can't lie on 2 nodes"),
         ({"in_process": True, "node_rank": 1}, "each rank needs a process"),
         ({"rank_launcher": "local"}, "rank_launcher=local and dist_init_addr disagree"),
         ({"dist_init_addr": "127.0.0.1"}, "Give HOST:PORT"),
@@ -125,6 +125,11 @@ def test_other_options_are_refused_by_name(start):
     assert_both_refuse(start, complaint, max_total_tokens=64, dtype="half")
 
 
+def test_another_layout_is_refused_by_name(start):
+    complaint = "dp_size is unset on node 0 and 2 on node 1\n  enable_dp_attention is unset"
+    assert_both_refuse(start, complaint, dp_size=2, enable_dp_attention=True)
+
+
 def test_another_config_is_refused_by_key(start, tiny_llama, tmp_path):
     edit_config(copy := shutil.copytree(tiny_llama, tmp_path / "copy"), rms_norm_eps=0.5)
     assert_both_refuse(start, "checkpoint's rms_norm_eps is .* and 0.5 on node 1", model_path=copy)
@@ -160,6 +165,8 @@ def test_what_belongs_to_a_machine_may_differ(start, tiny_llama, tmp_path, monke
 def test_each_machine_numbers_its_own_devices(monkeypatch):
     flags = Setup(TWO | {"tp_size": 4, "node_rank": 1, "base_gpu_id": 1, "gpu_id_step": 2})
     assert [local_devices(flags, 0, rank) for rank in (2, 3)] == [(1, (1, 3)), (3, (1, 3))]
+    replicas = Setup(TWO | {"tp_size": 4, "attn_dp_size": 4, "node_rank": 1})
+    assert [local_devices(replicas, dp_rank, 0) for dp_rank in (2, 3)] == [(0, (0, 1)), (1, (0, 1))]
     monkeypatch.setattr(os, "environ", os.environ | TORCHRUN)
     one_each, two_each = (Setup({"rank_launcher": "torchrun", "tp_size": n}) for n in (8, 16))
     assert local_devices(one_each, 0, 5) == (1, (0, 1, 2, 3))

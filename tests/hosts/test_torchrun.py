@@ -8,6 +8,7 @@ from tests.support.engines import GREEDY, PROMPT
 from tests.support.namespaces import joined_pair, loopback_only
 from tests.support.nodes import Program, serve_flags
 from tests.support.reference import Reference
+from tests.support.replicas import replica_processes
 
 pytestmark = pytest.mark.full
 
@@ -59,6 +60,35 @@ def test_two_hosts_match_transformers_and_end_with_a_rank(tiny_llama, tmp_path):
             jobs[1].processes("graftwork.ranks")[0].kill()
             assert "Rank 1 was killed" in last_event()["error"]["message"]
         assert all(job.status() for job in jobs)
+
+
+def test_dp_attention_on_two_hosts_matches_transformers(variant, tmp_path):
+    flags = [*serve(path := variant("qwen3_moe")), "--dp", 2, "--enable-dp-attention"]
+    with joined_pair() as pair:
+        jobs = []
+        for rank, namespace in enumerate(pair):
+            place = ["--nnodes", 2, "--node-rank", rank, "--master-addr", pair[0].address]
+            jobs.append(Program(namespace, tmp_path / f"{rank}.log", [*TORCHRUN, *place, *flags]))
+        jobs[0].wait_for()
+        jobs[0].assert_matches_transformers(path)
+        with jobs[0].stream(routed_dp_rank=0) as last_event:
+            replica_processes(jobs[1].process.pid)[1].kill()
+            assert "has stopped" in last_event()["error"]["message"]
+        assert all(job.status() for job in jobs)
+
+
+def test_replicas_on_loopback_match_transformers_and_outlive_each_other(tiny_llama, tmp_path):
+    flags = serve_flags(tiny_llama, "--dp", 2, "--rank-launcher", "torchrun")
+    with loopback_only() as namespace:
+        job = Program(namespace, tmp_path / "job.log", [*ON_LOOPBACK, *flags])
+        job.wait_for()
+        job.assert_matches_transformers(tiny_llama)
+        with job.stream(routed_dp_rank=1) as last_event:
+            replica_processes(job.process.pid)[1].kill()
+            assert "Replica 1 has stopped" in last_event()["error"]["message"]
+        job.assert_matches_transformers(tiny_llama)
+        job.terminate()
+        job.status()
 
 
 def test_a_script_builds_one_engine_after_another(tiny_llama, tmp_path):

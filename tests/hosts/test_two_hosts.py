@@ -43,6 +43,53 @@ def test_two_hosts_match_transformers_and_drain(tiny_llama, tmp_path):
         assert not [word for word in ("ERROR", "WARNING", "Traceback") if word in logs], logs
 
 
+def test_dp_attention_on_two_hosts_matches_transformers_and_ends_with_a_node(variant, tmp_path):
+    layout = ["--dp", 4, "--enable-dp-attention", "--ep", 4]
+    with two_nodes(tmp_path, path := variant("deepseek_v3"), *layout, tp_size=4) as nodes:
+        nodes[0].wait_for()
+        for _ in range(2):  # Which brings each replica's turn.
+            nodes[0].assert_matches_transformers(path)
+        for node in nodes:
+            others = node.namespace.listeners() - {("127.0.0.1", HTTP_PORT)}
+            assert {address for address, _ in others} == {node.namespace.address, "127.0.0.1"}
+        with nodes[0].stream() as last_event:
+            nodes[1].processes("serve")[0].kill()
+            assert "Node 1 has gone" in last_event()["error"]["message"]
+        assert all(node.status(15) for node in nodes)
+
+
+def test_replicas_on_two_hosts_match_transformers_and_drain(tiny_llama, tmp_path):
+    with two_nodes(tmp_path, tiny_llama, "--dp", 2) as (first, second):
+        first.wait_for()
+        first.assert_matches_transformers(tiny_llama)
+        exposed = [
+            {place for place in node.namespace.listeners() if place[0] != "127.0.0.1"}
+            for node in (first, second)
+        ]
+        assert exposed == [{(first.namespace.address, MEETING_PORT)}, set()]
+        with first.stream(LONG, routed_dp_rank=1) as last_event:
+            second.terminate()
+            assert len(last_event()["output_ids"]) == LONG["max_new_tokens"]
+        assert (first.status(), second.status()) == (0, 0)
+        logs = first.log + second.log
+        assert not [word for word in ("ERROR", "WARNING", "Traceback") if word in logs], logs
+
+
+@pytest.mark.parametrize("is_cut", [True, False], ids=["cut off", "killed"])
+def test_a_lost_host_takes_only_its_replica(tiny_llama, tmp_path, is_cut):
+    flags = ["--dp", 2, "--node-silence-timeout", 3]
+    with two_nodes(tmp_path, tiny_llama, *flags, tp_size=1) as (first, second):
+        first.wait_for()
+        with first.stream(routed_dp_rank=1) as last_event:
+            first.namespace.cut() if is_cut else kill_all(second)
+            assert "Replica 1 has stopped. Node 1 has " in last_event()["error"]["message"]
+        assert second.status(15)
+        assert first.http.get("/health").json() == {"status": "degraded", "lost_replicas": [1]}
+        first.assert_matches_transformers(tiny_llama)
+        first.terminate()
+        assert first.status() == 0
+
+
 @pytest.mark.parametrize("signalled", [[1], [1, 0, 1, 0]], ids=["node 1", "both, twice"])
 def test_sigterm_elsewhere_drains_too(tiny_llama, tmp_path, signalled):
     with two_nodes(tmp_path, tiny_llama) as nodes:
@@ -115,8 +162,9 @@ def test_a_rank_that_dies_while_loading_ends_both_nodes(tiny_llama, tmp_path):
         assert "Node 1: Rank 1 was killed by signal 9" in first.log
 
 
-def test_ranks_that_a_firewall_keeps_apart_time_out(tiny_llama, tmp_path):
-    with two_nodes(tmp_path, tiny_llama, "--dist-timeout", 15) as nodes:
+@pytest.mark.parametrize("dp_size", [1, 2])
+def test_ranks_that_a_firewall_keeps_apart_time_out(tiny_llama, tmp_path, dp_size):
+    with two_nodes(tmp_path, tiny_llama, "--dist-timeout", 15, "--dp", dp_size) as nodes:
         for node in nodes:
             node.namespace.firewall(open_port=MEETING_PORT)
         for node in nodes:

@@ -67,9 +67,9 @@ class Program:
             reference.assert_matches(prompt, result)
 
     @contextmanager
-    def stream(self, params=ENDLESS):
+    def stream(self, params=ENDLESS, **fields):
         """Once a request is under way, gives a function that waits for its last event."""
-        body = {"input_ids": PROMPT, "sampling_params": params, "stream": True}
+        body = {"input_ids": PROMPT, "sampling_params": params, "stream": True, **fields}
         with self.http.stream("POST", "/generate", json=body) as response:
             events = (line[6:] for line in response.iter_lines() if line.startswith("data: {"))
             first = next(events)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graftwork.api.errors import EngineError
 from graftwork.api.providers import Context, Provider
 
 if TYPE_CHECKING:
@@ -91,16 +92,20 @@ class NodeLink(ABC):
     """Carries messages, in order, between node 0 and each other node."""
 
     @abstractmethod
-    def send(self, message: bytes) -> None:
-        """From node 0 to all the others, or from one of them to node 0. Skips any that is lost."""
+    def send(self, node: int, message: bytes) -> None:
+        """Queue a message of any length, without waiting. One for a lost node is dropped."""
 
     @abstractmethod
-    def receive(self, timeout: float) -> tuple[int, bytes] | None:
+    def receive(self, timeout: float) -> tuple[int, bytes | EngineError] | None:
         """The next message and its node, if one comes in time.
 
         After the last message of a node that has ended or been cut off, and within seconds of
-        that, it raises an `EngineError` that names the node.
+        that, an error that names the node comes in a message's place.
         """
+
+    @abstractmethod
+    def fileno(self) -> int:
+        """A descriptor that is readable while `receive` has something to give."""
 
     @abstractmethod
     def close(self) -> None:
@@ -128,6 +133,13 @@ class Launcher(ABC):
         """Wait until all the nodes have come, or raise and say which did not.
 
         With several nodes, each calls it once before any rank exists, and closes the link last.
+        """
+        raise NotImplementedError(f"{type(self).__name__} keeps to one node.")
+
+    def link_replicas(self) -> NodeLink:
+        """A second link, for requests and their results, if there are several replicas.
+
+        Another process on each node calls it once, while the first link is open.
         """
         raise NotImplementedError(f"{type(self).__name__} keeps to one node.")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graftwork.api import ConfigurationError, Launcher, LauncherContext, LauncherProvider, Node
-from graftwork.registry.settings import ReplicaOptions, RolloutOptions
+from graftwork.registry.settings import DisaggregationOptions, ReplicaOptions, RolloutOptions
 from graftwork.registry.setup import Setup
 
 
@@ -22,17 +22,19 @@ def node_conflicts(setup: Setup) -> Iterator[str]:
         yield str(error)
         return
     layout = setup.get(ReplicaOptions)
-    if count > 1 and layout.num_partners > 1:
-        yield f"The replicas of DP attention can't lie on {count} nodes. Use ep_size without it."
-    elif count > 1 and len(layout.device_indices) > layout.num_ranks:
+    if (size := len(layout.device_indices)) % count:
+        sizes = "tp_size * pp_size" + " * dp_size" * (size > layout.tp_size * layout.pp_size)
         yield (
-            f"The replicas of dp_size={layout.dp_size} can't lie on {count} nodes. Start a server "
-            "for each node, or for each group of nodes that holds a replica, behind a router."
-        )
-    elif layout.num_ranks % count:
-        yield (
-            f"tp_size * pp_size is {layout.num_ranks}, which {count} nodes can't share evenly. "
+            f"{sizes} is {size}, which {count} nodes can't share evenly. "
             f"It counts the ranks on all of them, so make it a multiple of {count}."
+        )
+    elif setup.get(DisaggregationOptions).role == "prefill" and (
+        nodes_of(setup, layout.num_replicas - 1).start
+    ):
+        yield (
+            "Decode servers look for all the replicas of a prefill server at one host, so those "
+            f"can't lie on {count} nodes. Start a prefill server for each, behind a router, or "
+            "span them with one replica's tp_size or pp_size."
         )
 
 
@@ -43,6 +45,13 @@ def local_devices(setup: Setup, dp_rank: int, rank: int) -> tuple[int, tuple[int
     local = layout.device_indices[: len(here) * node.local_count]
     place = here.index(dp_rank * layout.num_ranks + rank)
     return local[node.local_rank * len(here) + place], local
+
+
+def nodes_of(setup: Setup, dp_rank: int) -> range:
+    """Those that have ranks of a replica. The first has its leader."""
+    layout = setup.get(ReplicaOptions)
+    each, first = len(layout.device_indices) // locate(setup).count, dp_rank * layout.num_ranks
+    return range(first // each, (first + layout.num_ranks - 1) // each + 1)
 
 
 def local_ranks(setup: Setup, dp_rank: int) -> list[int]:

@@ -8,7 +8,7 @@ import dataclasses
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,11 +21,10 @@ from graftwork.api import (
     RequestError,
     name_failure,
 )
-from graftwork.frontend.hosts import POLL_SECONDS, ProcessHost
 from graftwork.registry import Setup
 from graftwork.registry.settings import ReplicaOptions
 from graftwork.replicas.calls import merge, spread
-from graftwork.replicas.launch import start_replica, wait_until_ready
+from graftwork.replicas.launch import Replicas
 from graftwork.replicas.placement import Placement
 from graftwork.transport.commands import Observe, Update
 from graftwork.transport.messages import (
@@ -44,7 +43,6 @@ from graftwork.transport.messages import (
     Stop,
     Submit,
 )
-from graftwork.transport.sockets import wait_for_any
 from graftwork.transport.switchboard import Switchboard
 
 logger = logging.getLogger("graftwork")
@@ -52,66 +50,47 @@ logger = logging.getLogger("graftwork")
 
 def dispatch(setup: Setup, front: Switchboard, directory: Path) -> None:
     """Send `Ready` and run until `Stop`, or until no replica is left. Leaves none running."""
-    size = setup.get(ReplicaOptions).num_replicas
-    hosts: dict[int, ProcessHost] = {}
-    failure = None
-    # A process may take seconds to give its device back, and nothing else should wait for that.
-    with ThreadPoolExecutor(size) as stoppers:
-        try:
-            entry = setup.choose("balancer")
-            for rank in range(size):
-                hosts[rank] = start_replica(setup, directory, rank)
-            ready = wait_until_ready(hosts)
+    layout = setup.get(ReplicaOptions)
+    try:
+        entry = setup.choose("balancer")
+        with closing(Replicas(setup, front, directory)) as replicas:
+            ready = replicas.wait_until_ready()
             context = BalancerContext(
-                num_replicas=size,
+                num_replicas=layout.num_replicas,
                 page_size=ready.resolved["page_size"],
                 pool_tokens=ready.limits.pool_tokens,
             )
-            placement = Placement(setup.build(entry, context), hosts)
+            placement = Placement(setup.build(entry, context), replicas.live)
             resolved = ready.resolved | {"load_balance_method": entry.name}
             front.send(
                 replace(ready, resolved=resolved, providers=[*ready.providers, *setup.built])
             )
-            _Dispatcher(front, hosts, placement, stoppers, setup.get(ReplicaOptions)).run()
-        except (ConfigurationError, EngineError) as error:
-            failure = Failed(str(error), isinstance(error, ConfigurationError))
-        except Exception as error:
-            logger.exception("The dispatcher has failed.")
-            failure = Failed(f"{name_failure(error)}: {error}", misconfigured=False)
-        for host in hosts.values():
-            stoppers.submit(host.stop, patient=failure is None)
-    if failure:
-        front.send(failure)
+            _Dispatcher(front, replicas, placement, layout).run()
+            replicas.stop()
+    except (ConfigurationError, EngineError) as error:
+        front.send(Failed(str(error), isinstance(error, ConfigurationError)))
+    except Exception as error:
+        logger.exception("The dispatcher has failed.")
+        front.send(Failed(f"{name_failure(error)}: {error}", misconfigured=False))
 
 
 class _Dispatcher:
     def __init__(
-        self,
-        front: Switchboard,
-        hosts: dict[int, ProcessHost],
-        placement: Placement,
-        stoppers: Executor,
-        layout: ReplicaOptions,
+        self, front: Switchboard, replicas: Replicas, placement: Placement, layout: ReplicaOptions
     ) -> None:
         self._front = front
-        self._hosts = hosts
-        """Those that still serve."""
+        self._replicas = replicas
+        self._live = replicas.live
         self._placement = placement
-        self._stoppers = stoppers
         self._num_ranks = layout.num_ranks
         self._num_partners = layout.num_partners
         self._calls: dict[int, tuple[Call, dict[int, Reply]]] = {}
-        self._figures = {rank: LoopFigures(dp_rank=rank) for rank in hosts}
+        self._figures = {rank: LoopFigures(dp_rank=rank) for rank in self._live}
 
     def run(self) -> None:
         while True:
-            replicas = (host.link for host in self._hosts.values())
-            wait_for_any([*self._front.links, *replicas], POLL_SECONDS)
-            for rank in tuple(self._hosts):
-                if rank in self._hosts and (fate := self._read(rank)):
-                    self._lose(rank, fate)
-                    for partner in sorted(self._with_partners([rank]) - {rank}):
-                        self._lose(partner, f"It shared experts with replica {rank}. {fate}")
+            for rank, news in self._replicas.receive():
+                self._pass_on(rank, news)
             for message in self._front.receive(0):
                 match message:
                     case Submit():
@@ -133,15 +112,15 @@ class _Dispatcher:
                 shares[rank].append(spec)
                 places.append(Place(spec.id, rank))
         for rank in self._with_partners(shares):
-            self._hosts[rank].link.send(Submit(shares[rank]))
+            self._replicas.send(rank, Submit(shares[rank]))
         self._front.send(Placed(places))
         if refused:
             self._front.send(Outputs(refused))
 
     def _abort(self, message: Abort) -> None:
-        shares = {rank: self._placement.among(rank, message.ids) for rank in self._hosts}
+        shares = {rank: self._placement.among(rank, message.ids) for rank in self._live}
         for rank in self._with_partners(rank for rank, ids in shares.items() if ids):
-            self._hosts[rank].link.send(Abort(shares[rank]))
+            self._replicas.send(rank, Abort(shares[rank]))
 
     def _with_partners(self, ranks: Iterable[int]) -> set[int]:
         """Replicas that share experts wake and end together, and count their messages for that."""
@@ -150,31 +129,23 @@ class _Dispatcher:
 
     def _call(self, call: Call) -> None:
         try:
-            each = spread(call.command, self._hosts, self._num_ranks)
+            each = spread(call.command, self._live, self._num_ranks)
         except RequestError as error:
             self._front.send(Reply(call.id, refusal=str(error)))
             return
         self._calls[call.id] = call, {}
         for rank, command in each.items():
-            self._hosts[rank].link.send(Call(call.id, command))
+            self._replicas.send(rank, Call(call.id, command))
         if isinstance(call.command, Observe):
             for figures in self._figures.values():
                 self._front.send(Figures(figures))
 
-    def _read(self, rank: int) -> str | None:
-        """Pass on what a replica has sent. If it has ended, say how."""
-        try:
-            messages = self._hosts[rank].receive(0)
-        except EngineError as error:
-            return str(error)
-        for message in messages:
-            if isinstance(message, Failed):
-                return message.message
-            self._pass_on(rank, message)
-        return None
-
     def _pass_on(self, rank: int, message: FromLoop) -> None:
         match message:
+            case Failed(message=fate):
+                self._lose(rank, fate)
+                for partner in sorted(self._with_partners([rank]) - {rank}):
+                    self._lose(partner, f"It shared experts with replica {rank}. {fate}")
             case Outputs():
                 self._placement.advance(rank, message.progress)
                 self._front.send(message)
@@ -198,12 +169,12 @@ class _Dispatcher:
     def _settle(self, call_id: int) -> None:
         """A replica that has stopped has no say: the answer is about those that serve."""
         call, replies = self._calls[call_id]
-        if not self._hosts.keys() <= replies.keys():
+        if not self._live.keys() <= replies.keys():
             return
         del self._calls[call_id]
         try:
             value = merge(
-                call.command, {rank: replies[rank] for rank in self._hosts}, self._num_ranks
+                call.command, {rank: replies[rank] for rank in self._live}, self._num_ranks
             )
         except RequestError as error:
             self._front.send(Reply(call_id, refusal=str(error)))
@@ -211,11 +182,11 @@ class _Dispatcher:
             self._front.send(Reply(call_id, value))
 
     def _lose(self, rank: int, fate: str) -> None:
-        self._stoppers.submit(self._hosts.pop(rank).stop, patient=False)
-        if not self._hosts:
+        if len(self._live) == 1:
             raise EngineError(f"Replica {rank}, the last, has stopped. {fate}")
         reason = f"Replica {rank} has stopped. {fate}"
-        logger.error("%s %d of %d still serve.", reason, len(self._hosts), len(self._figures))
+        self._replicas.kill(rank, reason)
+        logger.error("%s %d of %d still serve.", reason, len(self._live), len(self._figures))
         self._front.send(ReplicaChanged(rank, loss=reason))
         last = self._figures[rank]
         totals = LoopFigures(num_steps=last.num_steps, num_retractions=last.num_retractions)

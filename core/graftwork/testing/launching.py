@@ -1,10 +1,11 @@
 """The suites for rank launchers."""
 
+import select
 import socket
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -77,34 +78,47 @@ class NodeLauncherContract(Contract):
         launcher: Launcher = self.build(context)
         return launcher
 
-    @pytest.fixture
-    def links(self, tmp_path: Path) -> Iterator[list[NodeLink]]:
+    @contextmanager
+    def _linked(self, directory: Path, how: str) -> Iterator[list[NodeLink]]:
         with ThreadPoolExecutor(_SIZE) as pool, ExitStack() as cleanup:
-            links = pool.map(lambda rank: self.node(tmp_path, rank).link_nodes(), range(_SIZE))
+            links = pool.map(lambda rank: getattr(self.node(directory, rank), how)(), range(_SIZE))
             yield [cleanup.enter_context(closing(link)) for link in links]
+
+    @pytest.fixture(params=["link_nodes", "link_replicas"])
+    def links(self, tmp_path: Path, request: pytest.FixtureRequest) -> Iterator[list[NodeLink]]:
+        with self._linked(tmp_path, "link_nodes") as first:
+            if request.param == "link_nodes":
+                yield first
+                return
+            with self._linked(tmp_path, request.param) as second:
+                yield second
 
     def test_messages_pass_in_order_between_node_0_and_the_others(
         self, links: list[NodeLink]
     ) -> None:
         assert links[0].receive(0) is None
-        messages = [b"", b"short", bytes(range(256)) * 1000]
-        for message in messages:
-            links[0].send(message)
         for rank in range(1, _SIZE):
+            messages = [b"", b"for %d" % rank, bytes(range(256)) * 2**16]
+            for message in messages:
+                links[0].send(rank, message)
             assert [links[rank].receive(30) for _ in messages] == [(0, one) for one in messages]
-            links[rank].send(b"answer")
+            assert not select.select([links[0]], [], [], 0)[0]
+            links[rank].send(0, b"answer")
+            assert select.select([links[0]], [], [], 30)[0]
             assert links[0].receive(30) == (rank, b"answer")
 
     @pytest.mark.parametrize(("leaver", "other"), [(0, 1), (2, 0)])
     def test_a_node_that_ends_is_named_after_its_last_message(
         self, links: list[NodeLink], leaver: int, other: int
     ) -> None:
-        links[leaver].send(b"last")
+        links[leaver].send(other, b"last")
         links[leaver].close()
         assert links[other].receive(30) == (leaver, b"last")
-        with pytest.raises(EngineError, match=f"(?i)node {leaver}"):
-            links[other].receive(30)
-        links[other].send(b"to no one")
+        node, loss = links[other].receive(30) or (None, None)
+        assert node == leaver
+        assert isinstance(loss, EngineError)
+        assert f"node {leaver}" in str(loss).lower()
+        links[other].send(leaver, b"to no one")
 
     @pytest.mark.parametrize("rank", [0, 1])
     def test_a_node_waits_no_longer_than_its_timeout(self, tmp_path: Path, rank: int) -> None:
@@ -112,6 +126,7 @@ class NodeLauncherContract(Contract):
             self.node(tmp_path, rank, timeout=0.1).link_nodes()
 
     @pytest.mark.usefixtures("links")
+    @pytest.mark.parametrize("links", ["link_nodes"], indirect=True)
     def test_the_nodes_share_a_store(self, tmp_path: Path) -> None:
         contexts = (self.node(tmp_path, rank).context for rank in range(_SIZE))
         ranks = [self.build(replace(one, rank=2 * one.node.rank)) for one in contexts]

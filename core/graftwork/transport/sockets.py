@@ -46,7 +46,7 @@ class SocketLink(Generic[Sent, Received]):
 
     def send(self, message: Sent) -> None:
         frames: dict[Frame, int] = {}
-        payload = msgspec.msgpack.encode(message, enc_hook=partial(_index_among, frames))
+        payload = msgspec.msgpack.encode(message, enc_hook=partial(index_among, frames))
         with self._sending:
             if frames:
                 self._outbox.send_multipart([payload, *(f.data for f in frames)], copy=False)
@@ -70,17 +70,17 @@ class SocketLink(Generic[Sent, Received]):
             self._context.destroy()
 
 
-def _index_among(frames: dict[Frame, int], value: object) -> int:
+def index_among(frames: dict[Frame, int], value: object) -> int:
     if not isinstance(value, Frame):
         raise TypeError(f"A link can't carry a {type(value).__name__}.")
     return frames.setdefault(value, len(frames))
 
 
-def wait_for_any(links: Iterable[SocketLink[Any, Any]], timeout: float | None) -> bool:
-    """Whether one of them has something to receive within `timeout`."""
+def wait_for_any(links: Iterable[SocketLink[Any, Any] | int], timeout: float | None) -> bool:
+    """Whether one of these links or file descriptors has something to receive within `timeout`."""
     poller = zmq.Poller()
     for link in links:
-        poller.register(link._inbox, zmq.POLLIN)
+        poller.register(link if isinstance(link, int) else link._inbox, zmq.POLLIN)
     return bool(poller.poll(_milliseconds(timeout)))
 
 

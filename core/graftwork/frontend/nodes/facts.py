@@ -22,10 +22,11 @@ _FREE_KINDS = {
 _FREE_OPTIONS = {
     # Each machine has its own. The checkpoint is compared by what it holds.
     *("base_gpu_id", "cache_dir", "dist_timeout", "download_dir", "mem_fraction_static"),
-    *("log_level", "model_path", "revision", "show_progress"),
+    *("disaggregation_host", "log_level", "model_path", "revision", "show_progress"),
+    "watchdog_timeout",
     # Node 0's values hold.
     *("detokenizer_backend", "reasoning_parser", "served_model_name", "tokenizer_backend"),
-    *("random_seed", "tool_call_parser", "watchdog_timeout"),
+    *("random_seed", "tool_call_parser"),
     *(option.name for cls in (FrontendOptions, HookOptions) for option in declared_options(cls)),
 } - {"enable_return_hidden_states"}
 _LONGEST = 80

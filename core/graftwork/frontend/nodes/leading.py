@@ -1,4 +1,4 @@
-"""Node 0, whose step loop ends if any other node does, and takes them with it."""
+"""Node 0, which takes the others with it. Only a dispatcher can go on without one of them."""
 
 import logging
 
@@ -6,6 +6,7 @@ from graftwork.api import EngineError
 from graftwork.frontend.hosts import POLL_SECONDS, ProcessHost
 from graftwork.frontend.nodes.meeting import Ended, Leaving, Meeting, Serving
 from graftwork.registry import Setup
+from graftwork.registry.settings import ReplicaOptions
 from graftwork.transport.messages import Failed, FromLoop, Ready
 
 logger = logging.getLogger("graftwork")
@@ -15,6 +16,8 @@ class LeadingHost(ProcessHost):
     def __init__(self, setup: Setup) -> None:
         self._meeting = Meeting(setup)
         self._failure: Failed | None = None
+        self._has_dispatcher = setup.get(ReplicaOptions).num_replicas > 1
+        self._is_serving = False
         try:
             super().__init__(setup, self._meeting.directory)
         except BaseException as error:
@@ -22,14 +25,16 @@ class LeadingHost(ProcessHost):
             raise
 
     def receive(self, timeout: float = POLL_SECONDS) -> list[FromLoop]:
+        is_placed = self._has_dispatcher  # Its failures name their node already.
         try:
             messages = super().receive(timeout)
         except EngineError as error:
-            messages = [Failed(str(error), misconfigured=False)]
+            messages = [self._meeting.own_failure(error)]
+            is_placed = True
         self._hear_others()  # First, since a failure here mostly follows from theirs.
         for message in messages:
-            if isinstance(message, Failed):
-                self._failure = self._failure or self._meeting.own_failure(message)
+            if isinstance(message, Failed) and not self._failure:
+                self._failure = message if is_placed else self._meeting.own_failure(message)
         if not self._failure:
             return messages
         return [
@@ -40,6 +45,7 @@ class LeadingHost(ProcessHost):
     def wait_until_ready(self) -> Ready:
         ready = super().wait_until_ready()
         self._meeting.send(Serving())
+        self._is_serving = True
         return ready
 
     def stop(self, *, patient: bool) -> None:
@@ -54,6 +60,8 @@ class LeadingHost(ProcessHost):
             case node, Leaving():
                 logger.info("Node %d is leaving, and asks this one to stop.", node)
                 self.is_asked_to_stop = True
+            case node, Ended() as ended if self._has_dispatcher and self._is_serving:
+                self._meeting.send(ended, only_to=node)
             case node, Ended(failure):
                 stopped = Failed(f"Node {node} was stopped.", misconfigured=False)
                 self._failure = self._failure or failure or stopped

@@ -67,18 +67,23 @@ class Meeting:
             raise
         logger.info("All %d nodes have met. This is node %d.", self.node.count, self.node.rank)
 
-    def send(self, message: Message) -> None:
-        self._link.send(msgspec.msgpack.encode(message))
+    def send(self, message: Message, only_to: int | None = None) -> None:
+        """To node 0, or from there to the others."""
+        for node in [0] if self.node.rank else range(1, self.node.count):
+            if only_to in (None, node):
+                self._link.send(node, msgspec.msgpack.encode(message))
 
     def receive(self, timeout: float) -> tuple[int, Message | None]:
         """A node, and what it said if any has. Its loss comes as `Ended`."""
-        try:
-            if arrival := self._link.receive(timeout):
-                return arrival[0], msgspec.msgpack.decode(arrival[1], type=Message)
-        except EngineError as error:
-            return 0, Ended(Failed(str(error), misconfigured=False))
-        except msgspec.DecodeError:
-            return 0, Ended(Failed("The nodes run different versions of Graftwork.", True))
+        match self._link.receive(timeout):
+            case node, EngineError() as error:
+                return node, Ended(Failed(str(error), misconfigured=False))
+            case node, bytes(data):
+                try:
+                    return node, msgspec.msgpack.decode(data, type=Message)
+                except msgspec.DecodeError:
+                    text = "The nodes run different versions of Graftwork."
+                    return node, Ended(Failed(text, misconfigured=True))
         return 0, None
 
     def own_failure(self, cause: BaseException | Failed) -> Failed:

@@ -5,8 +5,9 @@ import logging
 import os
 import socket
 from abc import abstractmethod
+from contextlib import closing
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import psutil
@@ -19,12 +20,14 @@ from graftwork_distributed_nodes.hub import Hub
 from graftwork_distributed_nodes.link import WireLink
 from graftwork_distributed_nodes.messages import UseStore
 from graftwork_distributed_nodes.options import master_address
+from graftwork_distributed_nodes.table import Set, ask, await_value
 from graftwork_distributed_nodes.wire import Wire
 
 logger = logging.getLogger("graftwork")
 
 _ADDRESS_FILE = "node-0"
 _PORT_KEY = "graftwork/port"
+_REPLICAS_KEY = "port for replicas"
 
 
 def tcp(context: LauncherContext) -> Launcher:
@@ -65,18 +68,47 @@ class _NodesLauncher(LocalLauncher):
             hub.close()
             raise
 
+    def link_replicas(self) -> NodeLink:
+        """Node 0 listens on a free port of the same address, until the others have come."""
+        node, timeout = self.context.node, self.context.timeout
+        try:
+            with closing(self._call_table()) as table:
+                host = self._first_address[0]
+                if node.rank:
+                    address = host, int(await_value(partial(ask, table), _REPLICAS_KEY, timeout))
+                    wires = {0: join(lambda: address, node, timeout, self._silence)[0]}
+                else:
+                    with closing(Hub((host, 0), node.count, self._silence)) as hub:
+                        ask(table, Set(_REPLICAS_KEY, b"%d" % hub.address[1]))
+                        wires = hub.gather(timeout)
+        except (EngineError, OSError, RuntimeError) as error:
+            raise EngineError(
+                f"The nodes have met, but could not link their replicas within dist_timeout "
+                f"({timeout:g} s). Open every TCP port between the nodes."
+            ) from error
+        return WireLink(wires, self._silence)
+
     def rendezvous(self) -> Rendezvous:
         from graftwork_distributed_nodes.store import WireStore  # Only a rank needs torch.
 
-        wire = call(split_address((self.context.directory / _ADDRESS_FILE).read_text()))
-        wire.send(UseStore())
-        wire.set_timeout(None)
+        wire = self._call_table()
         _keep_nccl_to(wire)
         store = WireStore(wire, self.context.timeout)
         # The first rank's salt holds, so nothing that is signed now is good for a later engine.
         salt = store.compare_set("salt", b"", os.urandom(32))
         key = secret() and hmac.digest(secret(), b"graftwork ranks" + salt, "sha256")
         return Rendezvous(store=store, address=wire.local_address, key=key)
+
+    def _call_table(self) -> Wire:
+        wire = call(self._first_address)
+        wire.send(UseStore())
+        wire.set_timeout(None)
+        return wire
+
+    @property
+    def _first_address(self) -> Address:
+        """That at which the nodes met."""
+        return split_address((self.context.directory / _ADDRESS_FILE).read_text())
 
     def _tell_ranks(self, address: Address) -> None:
         (self.context.directory / _ADDRESS_FILE).write_text(join_address(address))

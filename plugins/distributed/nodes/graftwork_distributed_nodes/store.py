@@ -1,17 +1,14 @@
 """A torch store over our own wire. torch's `TCPStore` would answer anyone who calls."""
 
 import threading
-import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Self
 
 from torch._C._distributed_c10d import Store
 
-from graftwork_distributed_nodes.table import Add, Delete, Get, Operation, Set
+from graftwork_distributed_nodes.table import Add, Delete, Get, Operation, Set, ask, await_value
 from graftwork_distributed_nodes.wire import Wire
-
-_POLL_SECONDS = 0.02
 
 
 class WireStore(Store):
@@ -30,7 +27,7 @@ class WireStore(Store):
         self._apply(Set(key, _as_bytes(value)))
 
     def get(self, key: str) -> bytes:
-        return self._await(key, self._patience)
+        return await_value(self._apply, key, self._patience)
 
     def add(self, key: str, value: int) -> int:
         return int(self._apply(Add(key, value)) or 0)
@@ -49,25 +46,14 @@ class WireStore(Store):
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         for key in keys:
-            self._await(key, timeout.total_seconds() if timeout else self._patience)
-
-    def _await(self, key: str, seconds: float) -> bytes:
-        """It polls, so that a thread that waits doesn't keep the wire from the others."""
-        deadline = time.monotonic() + seconds
-        while (value := self._apply(Get(key))) is None:
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"No rank set {key!r} within {seconds:g} s.")
-            time.sleep(_POLL_SECONDS)
-        return value
+            await_value(self._apply, key, timeout.total_seconds() if timeout else self._patience)
 
     def _apply(self, operation: Operation) -> bytes | None:
         try:
             with self._lock:
-                self._wire.send(operation)
-                value: bytes | None = self._wire.receive(bytes | None)
+                return ask(self._wire, operation)
         except OSError as error:
             raise RuntimeError(f"Node 0 can't be reached: {error}") from error
-        return value
 
 
 def _as_bytes(value: str | bytes) -> bytes:

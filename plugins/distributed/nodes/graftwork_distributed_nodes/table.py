@@ -1,8 +1,14 @@
 """The keys and values through which ranks find each other. Node 0 holds them."""
 
 import threading
+import time
+from collections.abc import Callable
 
 from msgspec import Struct
+
+from graftwork_distributed_nodes.wire import Wire
+
+_POLL_SECONDS = 0.02
 
 
 class Get(Struct, tag=True):
@@ -45,3 +51,19 @@ class Table:
                 case Delete(key):
                     return values.pop(key, None)
             return values.get(operation.key)
+
+
+def ask(wire: Wire, operation: Operation) -> bytes | None:
+    wire.send(operation)
+    value: bytes | None = wire.receive(bytes | None)
+    return value
+
+
+def await_value(apply: Callable[[Operation], bytes | None], key: str, seconds: float) -> bytes:
+    """It polls, so that a thread that waits doesn't keep the wire from the others."""
+    deadline = time.monotonic() + seconds
+    while (value := apply(Get(key))) is None:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"No rank set {key!r} within {seconds:g} s.")
+        time.sleep(_POLL_SECONDS)
+    return value

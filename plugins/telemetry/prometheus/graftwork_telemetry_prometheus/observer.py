@@ -116,7 +116,8 @@ class Metrics(Observer, Collector):
 
     def _observe_queue_time(self, request: RequestRecord) -> None:
         if request.enqueued and request.prefills:
-            waited = request.prefills[0][0] - request.enqueued[1]
+            # The times of a replica on another node are estimates.
+            waited = max(request.prefills[0][0] - request.enqueued[1], 0)
             self._tally.observe(QUEUE_TIME, tuple(_replica(request.dp_rank).values()), waited)
 
     def _tallied(
