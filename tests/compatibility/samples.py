@@ -40,7 +40,9 @@ def run_batch(folder):
 
 
 def write_sharded_state(folder):
-    assert main(["shard", str(folder), f"--model={MODEL}", "--quantization=int4", *FLAGS]) == 0
+    flags = [f"--model={MODEL}", "--quantization=int4", *FLAGS]
+    assert main(["shard", str(folder), *flags]) == 0
+    assert main(["shard", str(folder / "two-ranks"), "--tp-size=2", *flags]) == 0
     (folder / "expected.json").write_text(json.dumps(logprobs(MODEL, quantization="int4")))
 
 

@@ -30,6 +30,12 @@ def test_a_sharded_state_gives_what_its_model_gave(sample):
     assert logprobs(sample) == pytest.approx(expected(sample), abs=1e-3)
 
 
+@each_version("sharded_state")
+def test_ranks_divide_the_weights_as_they_did(sample):
+    found = logprobs(sample / "two-ranks", tp_size=2, in_process=False)
+    assert found == pytest.approx(expected(sample), abs=1e-3)
+
+
 @each_version("kv_page")
 def test_stored_pages_are_found_and_right(sample):
     with engine_with_pages_in(sample) as engine:

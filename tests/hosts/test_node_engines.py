@@ -216,8 +216,8 @@ def test_a_third_node_learns_what_became_of_the_second(start):
 
 @pytest.mark.full
 def test_a_refusal_while_loading_reaches_both_nodes(start, variant):
-    for node in [start(rank, model_path=variant("qwen3_next")) for rank in range(2)]:
-        with pytest.raises(ConfigurationError, match="can't split Qwen3Next"):
+    for node in [start(rank, model_path=variant("llama"), ep_size=2) for rank in range(2)]:
+        with pytest.raises(ConfigurationError, match="has no experts"):
             node.result()
 
 

@@ -15,7 +15,10 @@ from tests.support.engines import small_engine
 from tests.support.gguf_files import Type, convert, write_gguf
 from tests.support.loading import behaviour, outputs, shard
 from tests.support.packers import FORMATS, write_quantized
+from tests.support.parity import branching_prompts, check_greedy
 from tests.support.quantized import WIDE
+from tests.support.ranks import open_ranks
+from tests.support.reference import Reference
 from tests.support.vision import FAMILIES, VisionReference, mixed_prompts, write_vision_model
 
 
@@ -41,6 +44,26 @@ def test_it_behaves_like_its_source_and_like_its_own_copy(variant, tmp_path, nam
     first = shard(source, tmp_path / "first", *flags)
     shutil.rmtree(source)
     assert behaviour(shard(first, tmp_path / "second")) == expected
+
+
+@pytest.mark.full
+def test_each_rank_reads_its_own_files(variant, tmp_path):
+    source, layout = variant("gpt_oss"), {"tp_size": 2, "pp_size": 2}
+    state = shard(source, tmp_path / "state", "--tp-size=2", "--pp-size=2")
+    with open_ranks(state, **layout) as engine:
+        check_greedy(engine, Reference(source), branching_prompts()[:3], 4)
+        assert engine.update_weights_from_disk(state)[0]
+        success, message, _ = engine.update_weights_from_disk(shard(source, tmp_path / "whole"))
+        assert not success
+        assert "saved for tp_size=1 and pp_size=1" in message
+        check_greedy(engine, Reference(source), branching_prompts()[:1], 4)
+
+
+def test_experts_on_other_ranks_are_refused(variant, tmp_path, capsys):
+    flags = [f"--model={variant('mixtral')}", "--device=cpu", "--tp-size=2", "--ep-size=2"]
+    assert main(["shard", str(tmp_path / "state"), *flags])
+    assert "Leave out ep_size" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.full
@@ -138,7 +161,8 @@ def test_a_failure_leaves_nothing_and_nothing_is_overwritten(copy, tmp_path, mon
     ("change", "message"),
     [
         ({"version": 2}, "has version 2"),
-        ({"ranks": [[], []]}, "for 2 ranks"),
+        ({"ranks": [[], []]}, "for tp_size=2 and pp_size=1"),
+        ({"pp_size": 2}, "a stage lacks some ranks"),
         ({"ranks": [["../x"]]}, "outside the checkpoint"),
         ({"model_impl": 3}, "not valid"),
     ],
@@ -185,5 +209,5 @@ def test_version_1_still_opens_and_is_what_is_written(tmp_path):
     tokens, _ = behaviour(state, skip_tokenizer_init=True)
     assert [token[1] for token in tokens] == list(range(9, 17))
     again = shard(state, tmp_path / "again", "--skip-tokenizer-init")
-    assert json.loads((again / "sharded_state.json").read_text()) == manifest
+    assert json.loads((again / "sharded_state.json").read_text()) == manifest | {"pp_size": 1}
     torch.testing.assert_close(load_file(again / manifest["ranks"][0][0]), tensors, rtol=0, atol=0)

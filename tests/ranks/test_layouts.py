@@ -46,6 +46,9 @@ def case(name, layout, *more):
         # Its first stage has no experts.
         case("deepseek_v3", STAGED_PARTNERS | {"tp_size": 4} | A2A, 0.35),
         case("gpt_oss", STAGED_PARTNERS, 0.5),
+        case("qwen3_next", {"tp_size": 2, "pp_size": 2}, 0.4),
+        case("qwen3_5_text", {"tp_size": 2}, 0.6),
+        case("qwen3_5_moe_text", {"tp_size": 2, "attn_dp_size": 2}, 0.9),
     ],
 )
 def test_matches_transformers(variant, name, layout, most_weights):
@@ -147,8 +150,8 @@ def test_conflicts_are_refused(tiny_llama, layout, complaint):
     [
         case("llama", {"tp_size": 1, "pp_size": 3}, "2 layers, too few for pp_size=3"),
         case("llama", {"tp_size": 2, "ep_size": 2}, "has no experts"),
-        case("qwen3_next", TWO_STAGES, "can't split Qwen3Next.*pp_size"),
-        case("qwen3_next", {"tp_size": 2, "attn_dp_size": 2}, "can't split Qwen3Next.*tp_size"),
+        case("qwen3_next", {"tp_size": 1, "pp_size": 3}, "no recurrent layer. Lower pp_size"),
+        case("qwen3_next", {"tp_size": 3}, "linear_num_key_heads is 2, too few"),
     ],
 )
 def test_a_model_that_does_not_fit_the_layout_is_refused(variant, name, layout, complaint):

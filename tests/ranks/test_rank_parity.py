@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.adapters import Tuned, check_mixed, lora_paths
 from tests.support.engines import state
 from tests.support.parity import branching_prompts, check_greedy
 from tests.support.ranks import open_ranks
@@ -33,3 +34,13 @@ def test_matches_transformers(variant, name, tp_size):
         check_greedy(engine, reference, branching_prompts()[:3], 3, logprob_start_len=0)
         whole = sum(weight.nbytes for weight in reference.model.parameters())
         assert state(engine)["memory_usage"]["weight"] * 2**30 < 0.65 * whole
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_text"])
+def test_recurrent_layers_with_an_adapter(variant, name, tmp_path):
+    reference = Reference(variant(name))
+    tuned = Tuned(reference, tmp_path, target_modules=r".*(linear|self)_attn\.\w*proj\w*")
+    references = {None: reference, "a": tuned}
+    with open_ranks(variant(name), lora_paths=lora_paths(references)) as engine:
+        check_mixed(engine, references, branching_prompts()[:3], 4)

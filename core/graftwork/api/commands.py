@@ -32,7 +32,7 @@ def _no_registry(kind: str, names: Sequence[str], context: Context) -> NoReturn:
     raise LookupError(f"Can't build {kind}: this context was made without a registry.")
 
 
-def _no_model() -> NoReturn:
+def _no_model(rank: int) -> NoReturn:
     raise LookupError("Can't load a model: this context was made without a registry.")
 
 
@@ -54,8 +54,11 @@ class CommandContext(Context):
     """The names of the usable providers of a kind."""
     survey: Callable[[], Mapping[str, Any]] = dict
     """What `graftwork plugins --json` prints, with the choices that `engine_options` lead to."""
-    load_model: Callable[[], AbstractContextManager[LoadedModel]] = _no_model
-    """Loads the model that `engine_options` describe, without starting an engine."""
+    load_model: Callable[[int], AbstractContextManager[LoadedModel]] = _no_model
+    """Loads a rank's part of the model that `engine_options` describe, without an engine.
+
+    Rank 0 has it all unless `tp_size` or `pp_size` is set. A part can be read, but not run.
+    """
 
 
 class Follower(ABC):

@@ -45,11 +45,13 @@ class StoredTensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """The providers that decide the form in which a model holds its weights."""
+    """What decides the form in which a model holds its weights."""
 
     model_impl: str
     quantization: str | None = None
     quantization_options: Mapping[str, Any] = field(default_factory=dict)
+    tp_size: int = 1
+    pp_size: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +94,8 @@ class WeightRequest:
     """The tensors that the model needs, by checkpoint name."""
     dtype: torch.dtype
     device: torch.device
+    rank: int = 0
+    """Whose weights, if they are `prepared`. It counts a stage's ranks, then the next stage's."""
 
 
 class Loader(ABC):

@@ -34,10 +34,10 @@ class Builder:
         command: Command = self._build(entry, context)
         return command
 
-    def _load_model(self) -> AbstractContextManager[LoadedModel]:
+    def _load_model(self, rank: int) -> AbstractContextManager[LoadedModel]:
         from graftwork.cli.model import load_model  # It imports torch.
 
-        return load_model(self.engine_options)
+        return load_model(self.engine_options, rank)
 
     def _installed(self, kind: str) -> list[str]:
         return [entry.name for entry in self._setup.registry.entries(kind) if not entry.problem]

@@ -2,26 +2,41 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 
-from graftwork.api import ConfigurationError, LoadedModel, PlatformContext, TokenizerContext
+from graftwork.api import (
+    ConfigurationError,
+    LoadedModel,
+    PlatformContext,
+    Ranks,
+    Stage,
+    TokenizerContext,
+)
 from graftwork.frontend.args import engine_options
 from graftwork.registry import Setup
 from graftwork.registry.conflicts import find_conflicts
-from graftwork.registry.settings import FrontendOptions, ModelOptions, ProcessOptions
+from graftwork.registry.settings import (
+    FrontendOptions,
+    ModelOptions,
+    ProcessOptions,
+    ReplicaOptions,
+)
 from graftwork.runner.assembly import Assembly
 from graftwork.runner.loading import open_loader
+from graftwork.runner.part import Part, asks_for_exchange
 from graftwork.runner.prepared import follow_prepared, in_use
 from graftwork.runner.weights import load_weights
 
 
 @contextmanager
-def load_model(options: Mapping[str, Any]) -> Iterator[LoadedModel]:
+def load_model(options: Mapping[str, Any], rank: int) -> Iterator[LoadedModel]:
     setup = Setup(engine_options(None, options))
     if conflicts := list(find_conflicts(setup)):
         raise ConfigurationError("\n".join(conflicts))
+    part = _part(setup, rank)
     _, loader = open_loader(setup)
     config, tokenizer = loader.config(), None
     # The weights may be meant for another machine, so this one's liking doesn't count.
@@ -34,6 +49,29 @@ def load_model(options: Mapping[str, Any]) -> Iterator[LoadedModel]:
         tokenizer = setup.build(entry, TokenizerContext(source=source))
     platform = setup.build(setup.platform, PlatformContext())
     with platform.activate(), torch.inference_mode():
-        model = Assembly(setup).model(platform, config)
+        model = Assembly(setup, part).model(platform, config)
         load_weights(model, loader, bool(setup.get(ProcessOptions).show_progress))
         yield LoadedModel(context=model.context, prepared=in_use(setup), tokenizer=tokenizer)
+
+
+@dataclass
+class _Unconnected(Ranks):
+    rank: int
+    size: int
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise RuntimeError("A rank that is loaded alone can't run.")
+
+    all_reduce = all_gather = all_to_all = _refuse
+
+
+def _part(setup: Setup, rank: int) -> Part:
+    layout = setup.get(ReplicaOptions)
+    if layout.ep_size * layout.num_partners > 1 or asks_for_exchange(setup):
+        raise ConfigurationError(
+            "Without an engine, only tp_size and pp_size can split a model. Leave out ep_size, "
+            "moe_a2a_backend and DP attention."
+        )
+    stage, place = divmod(rank, layout.tp_size)
+    ranks = _Unconnected(place, layout.tp_size) if layout.tp_size > 1 else None
+    return Part(ranks=ranks, stage=Stage(index=stage, count=layout.pp_size))

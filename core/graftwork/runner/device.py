@@ -62,6 +62,7 @@ class DeviceHalf:
         self.model = model = assembly.model(platform, loader.config())
         part = assembly.part
         part.check_experts(setup, model.context)
+        part.check_states(model.context)
         self.speculation = Speculation.if_asked(setup, model)
         self.cache = assembly.cache_entry(model)
         self.scheduling = fit_to_model(self.scheduling, self._memory, model)
@@ -128,7 +129,8 @@ class DeviceHalf:
         """Returns the bytes taken. No more requests can run than there is state for."""
         asked = bool(self._setup.get(SchedulingOptions).max_running_requests)
         most = self.sizes.max_requests
-        rows = recurrent_rows(self._memory, most, asked, budget, states.slot_bytes)
+        own = recurrent_rows(self._memory, most, asked, budget, states.slot_bytes)
+        [rows] = self.model.context.least([own])
         states.allocate(rows)
         self.warmup.max_requests = rows
         self.sizes = replace(self.sizes, max_requests=rows)

@@ -43,11 +43,15 @@ class Part:
                     f"The {model} can't split {config.architecture} over ranks. Leave {option} at "
                     "1, and use dp_size for more devices."
                 )
-            if capability and config.prepared:
-                raise ConfigurationError(
-                    f"These weights were saved as one device holds them, so {option} can't split "
-                    "them. Load the checkpoint that they were made from."
-                )
+
+    def check_states(self, context: ModelContext) -> None:
+        """The stages must agree on whether there is recurrent state to keep."""
+        has_some = bool(context.recurrent_layers)
+        if self.stage.count > 1 and not any(self.least([has_some, not has_some])):
+            raise ConfigurationError(
+                f"With pp_size={self.stage.count}, a stage of {context.config.architecture} has no "
+                "recurrent layer. Lower pp_size."
+            )
 
     def check_experts(self, setup: Setup, context: ModelContext) -> None:
         """That the options for experts have something to work on."""

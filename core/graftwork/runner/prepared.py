@@ -5,6 +5,7 @@ from typing import Any
 from graftwork.api import ConfigurationError, ModelConfig, Prepared
 from graftwork.registry import Setup
 from graftwork.registry.options import declared_options
+from graftwork.registry.settings import ReplicaOptions
 
 
 def follow_prepared(setup: Setup, config: ModelConfig) -> Setup:
@@ -28,12 +29,14 @@ def follow_prepared(setup: Setup, config: ModelConfig) -> Setup:
 
 def in_use(setup: Setup) -> Prepared:
     """The providers of the model that has been built."""
-    built = dict(setup.built)
+    built, layout = dict(setup.built), setup.get(ReplicaOptions)
     quantization = built.get("quantization")
     return Prepared(
         model_impl=built["model"],
         quantization=quantization,
         quantization_options=_options_of(setup, quantization) if quantization else {},
+        tp_size=layout.tp_size,
+        pp_size=layout.pp_size,
     )
 
 

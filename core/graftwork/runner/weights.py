@@ -6,7 +6,15 @@ from dataclasses import replace
 from torch import Tensor
 from tqdm import tqdm
 
-from graftwork.api import ConfigurationError, Conversion, Loader, Model, ModelContext, WeightRequest
+from graftwork.api import (
+    ConfigurationError,
+    Conversion,
+    Loader,
+    Model,
+    ModelContext,
+    Prepared,
+    WeightRequest,
+)
 
 _NAMES_SHOWN = 5
 
@@ -22,11 +30,13 @@ def read_checkpoint(model: Model, loader: Loader) -> Iterator[tuple[str, Tensor]
     """Its tensors under the model's names. Raises, perhaps after the last, unless they all fit."""
     context, path = model.context, loader.context.source.path
     as_held: Collection[str] = ()
-    if loader.config().prepared:
+    rank = 0
+    if prepared := loader.config().prepared:
+        rank = _rank_within(prepared, context, path)
         context, as_held = replace(context, conversions={}), context.weights
     needed = _needed(context, as_held)
     shapes = {name: tuple(conversion.shape) for name, conversion in needed.items()}
-    request = WeightRequest(shapes=shapes, dtype=context.dtype, device=context.device)
+    request = WeightRequest(shapes=shapes, dtype=context.dtype, device=context.device, rank=rank)
     unwritten, left_over = set(context.weights), []
     waiting: dict[str, Tensor] = {}
     for stored_name, tensor in loader.weights(request):
@@ -55,6 +65,21 @@ def read_checkpoint(model: Model, loader: Loader) -> Iterator[tuple[str, Tensor]
             f"{listing('Left over', left_over)} Check that the download is whole, and that both "
             "come from the same model."
         )
+
+
+def _rank_within(saved: Prepared, context: ModelContext, path: str) -> int:
+    place, width = (context.ranks.rank, context.ranks.size) if context.ranks else (0, 1)
+    if (saved.tp_size, saved.pp_size) != (width, context.stage.count) or context.expert_group:
+        raise ConfigurationError(
+            f"{path} was saved for tp_size={saved.tp_size} and pp_size={saved.pp_size}, without "
+            "ep_size or DP attention. Use those, or the checkpoint that it was made from."
+        )
+    if context.lends_vocabulary and saved.tp_size * saved.pp_size > 1:
+        raise ConfigurationError(
+            f"A draft head needs the whole embedding, which {path} splits over ranks. Use the "
+            "checkpoint that it was made from."
+        )
+    return context.stage.index * width + place
 
 
 def name_in_model(model: Model, stored_name: str) -> str | None:

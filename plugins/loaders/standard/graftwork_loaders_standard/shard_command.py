@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import secrets
@@ -40,19 +41,29 @@ class ShardCommand(Command):
     def run(self) -> int:
         if problems := self.check():
             raise ConfigurationError("\n".join(problems))
-        options: ShardOptions = self.context.options
         try:
-            with _whole_or_nothing(self._output) as directory, self.context.load_model() as loaded:
-                if loaded.tokenizer:
-                    loaded.tokenizer.save(directory)
-                _write_configs(directory, loaded.context)
-                parts = _write_parts(directory, loaded.context.weights, options.part_mb * 2**20)
-                manifest = msgspec.json.encode(_manifest(loaded, parts))
-                (directory / MANIFEST).write_bytes(manifest)
+            with _whole_or_nothing(self._output) as directory:
+                manifest, count = self._write_rank(directory, 0)
+                for rank in range(1, count):
+                    gc.collect()  # A model's layers and context refer to each other.
+                    manifest.ranks += self._write_rank(directory, rank)[0].ranks
+                (directory / MANIFEST).write_bytes(msgspec.json.encode(manifest))
         except (OSError, SafetensorError) as error:
             raise EngineError(f"{self._output} can't be written: {error}") from error
         print(f"Wrote {self._output}. Serve it with --model.", file=sys.stderr)
         return 0
+
+    def _write_rank(self, directory: Path, rank: int) -> tuple[Manifest, int]:
+        """Its manifest, and how many ranks there are. One is in memory at a time."""
+        options: ShardOptions = self.context.options
+        with self.context.load_model(rank) as loaded:
+            if not rank:
+                if loaded.tokenizer:
+                    loaded.tokenizer.save(directory)
+                _write_configs(directory, loaded.context)
+            folder = directory / f"rank-{rank}"
+            parts = _write_parts(folder, loaded.context.weights, options.part_mb * 2**20)
+            return _manifest(loaded, parts), loaded.prepared.tp_size * loaded.prepared.pp_size
 
     @property
     def _output(self) -> Path:
@@ -95,7 +106,7 @@ def _write_configs(directory: Path, context: ModelContext) -> None:
         (directory / name).write_text(json.dumps(values, indent=2) + "\n")
 
 
-def _write_parts(directory: Path, weights: Mapping[str, Tensor], part_bytes: int) -> list[str]:
+def _write_parts(folder: Path, weights: Mapping[str, Tensor], part_bytes: int) -> list[str]:
     import torch
     from safetensors.torch import save_file
 
@@ -107,15 +118,15 @@ def _write_parts(directory: Path, weights: Mapping[str, Tensor], part_bytes: int
             room = part_bytes
         groups[-1].append(name)
         room -= weights[name].nbytes
-    (directory / "rank-0").mkdir()
-    parts = [f"rank-0/part-{index:05}.safetensors" for index in range(len(groups))]
+    folder.mkdir()
+    parts = [f"{folder.name}/part-{index:05}.safetensors" for index in range(len(groups))]
     for part, names in zip(parts, groups, strict=True):
         # Copies, as most weights are views of a larger tensor.
         copies = {
             name: weights[name].to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name in names
         }
-        save_file(copies, directory / part)
+        save_file(copies, folder.parent / part)
         del copies
     return parts
 
@@ -124,6 +135,7 @@ def _manifest(loaded: LoadedModel, parts: list[str]) -> Manifest:
     config, prepared = loaded.context.config, loaded.prepared
     return Manifest(
         ranks=[parts],
+        pp_size=prepared.pp_size,
         model_impl=prepared.model_impl,
         quantization=prepared.quantization,
         quantization_options=dict(prepared.quantization_options),

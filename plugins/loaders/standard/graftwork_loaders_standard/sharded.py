@@ -33,7 +33,8 @@ VERSION = 1
 class Manifest(msgspec.Struct, kw_only=True):
     version: int = VERSION
     ranks: Annotated[list[list[str]], msgspec.Meta(min_length=1)]
-    """Each rank's safetensors files."""
+    """Each rank's safetensors files, stage by stage."""
+    pp_size: Annotated[int, msgspec.Meta(ge=1)] = 1
     model_impl: str
     quantization: str | None = None
     quantization_options: dict[str, Any] = {}
@@ -44,6 +45,8 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 class ShardedStateLoader(SafetensorsLoader):
+    _read_ranks = slice(None)
+
     def has_weights(self) -> bool:
         return self.files.has(MANIFEST)
 
@@ -53,6 +56,8 @@ class ShardedStateLoader(SafetensorsLoader):
             model_impl=manifest.model_impl,
             quantization=manifest.quantization,
             quantization_options=manifest.quantization_options,
+            tp_size=len(manifest.ranks) // manifest.pp_size,
+            pp_size=manifest.pp_size,
         )
         pooling = manifest.pooling
         return replace(
@@ -63,9 +68,11 @@ class ShardedStateLoader(SafetensorsLoader):
         )
 
     def shard_names(self) -> list[str]:
-        return check_inside(self._manifest.ranks[0], self._where)
+        names = [name for own in self._manifest.ranks[self._read_ranks] for name in own]
+        return check_inside(names, self._where)
 
     def weights(self, request: WeightRequest) -> Iterator[tuple[str, torch.Tensor]]:
+        self._read_ranks = slice(request.rank, request.rank + 1)
         return self.tensors()
 
     def _stored_tensors(self) -> Mapping[str, StoredTensor]:
@@ -93,9 +100,6 @@ class ShardedStateLoader(SafetensorsLoader):
             manifest = msgspec.convert(values, Manifest)
         except msgspec.ValidationError as error:
             raise ConfigurationError(f"{self._where} is not valid: {error}.") from None
-        if len(manifest.ranks) > 1:
-            raise ConfigurationError(
-                f"{self._where} is for {len(manifest.ranks)} ranks, and this engine has one. "
-                "Run `graftwork shard` on the original checkpoint again."
-            )
+        if len(manifest.ranks) % manifest.pp_size:
+            raise ConfigurationError(f"{self._where} is not valid: a stage lacks some ranks.")
         return manifest

@@ -17,7 +17,7 @@ class RecurrentOptions:
 
 
 _USUAL = (Capability.POOLING, Capability.QUANTIZATION)
-_DECODER = (*_USUAL, Capability.ADAPTERS)
+_DECODER = (*_USUAL, Capability.ADAPTERS, Capability.SHARDING, Capability.STAGES)
 
 
 @hookimpl
@@ -58,9 +58,7 @@ def graftwork_models() -> Iterator[Provider]:
 def _hybrid(name: str, family: str, summary: str) -> Provider:
     heads = ("ForConditionalGeneration", "TextModel", "TextForSequenceClassification")
     also = tuple(family + head for head in heads)
-    provider = _provider(
-        name, f"qwen3_next:{family}", summary, also=also, deterministic=False, shards=False
-    )
+    provider = _provider(name, f"qwen3_next:{family}", summary, also=also, deterministic=False)
     return replace(provider, options=RecurrentOptions)
 
 
@@ -83,21 +81,15 @@ def _provider(
     *,
     also: tuple[str, ...] = (),
     deterministic: bool = True,
-    shards: bool = True,
 ) -> Provider:
     """The target's class is named as transformers names the family."""
     family = target.partition(":")[2]
     architectures = {f"{family}ForCausalLM", f"{family}Model", *also}
     architectures.add(f"{family}ForSequenceClassification")
-    optional = {
-        Capability.DETERMINISTIC: deterministic,
-        Capability.SHARDING: shards,
-        Capability.STAGES: shards,
-    }
     return Provider(
         name,
         f"graftwork_models_standard.{target}",
         summary=summary,
-        capabilities={*_DECODER, *(one for one, has in optional.items() if has)},
+        capabilities={*_DECODER, Capability.DETERMINISTIC} if deterministic else {*_DECODER},
         handles=lambda architecture: architecture in architectures,
     )

@@ -91,7 +91,7 @@ class GatedAttention:
     def __init__(self, model: "Qwen3Next", layer: str, norm: RMSNorm) -> None:
         context, config, prefix = model.context, model.config, f"{layer}.self_attn"
         self._kernels = context.kernels
-        self.spec = spec = config.attention(None)
+        self.spec = spec = model.heads.local(config.attention(None))
         sizes = model.qkv_sizes(prefix, spec)
         sizes[f"{prefix}.q_proj"] *= 2
         self.norm = norm
