@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from graftwork.api import ConfigurationError, EngineError
 from graftwork.cli import main
 from graftwork.frontend.nodes import facts
 from graftwork.frontend.nodes.meeting import Meeting
+from graftwork.ranks.member import Member
 from graftwork.registry import Setup
 from graftwork.registry.nodes import local_devices
 from tests.support.checkpoints import edit_config, write_checkpoint
@@ -160,6 +162,27 @@ def test_what_belongs_to_a_machine_may_differ(start, tiny_llama, tmp_path, monke
     meetings = [start(0, meet, **serving), start(1, meet, **own)]
     assert [meeting.result().random_seed for meeting in meetings] == [1, 1]
     assert not any(meeting.result().directory.exists() for meeting in meetings)
+
+
+def test_only_ranks_that_span_nodes_have_a_key_and_it_is_new_for_each_engine(start):
+    both = threading.Barrier(2)
+
+    def find_keys(**options):
+        meeting = Meeting(setup := Setup(options))
+        try:
+            member = Member(setup, meeting.directory / "own", options["node_rank"], rank=0)
+            both.wait(60)
+            return member.rendezvous.key, member.among(2).key
+        finally:
+            meeting.end(None)
+
+    def of_an_engine():
+        nodes = [start(rank, find_keys, attn_dp_size=2) for rank in range(2)]
+        [(of_replica, of_partners)] = {node.result() for node in nodes}
+        assert (of_replica, len(of_partners)) == (b"", 32)
+        return of_partners
+
+    assert of_an_engine() != of_an_engine()
 
 
 def test_each_machine_numbers_its_own_devices(monkeypatch):

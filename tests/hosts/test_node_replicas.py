@@ -164,8 +164,9 @@ def test_a_node_whose_relay_dies_leaves_and_takes_only_its_replicas(tiny_llama):
         ("qwen3_moe", {"tp_size": 4, "attn_dp_size": 2, "nnodes": 4}),
         ("qwen3_moe", {"tp_size": 2, "attn_dp_size": 2, "dp_size": 2}),
         ("qwen3_moe", {"pp_size": 2, "dp_size": 2, "nnodes": 4}),
+        ("qwen3_moe", {"tp_size": 2, "attn_dp_size": 2, "pp_size": 2}),
     ],
-    ids=["two replicas a node", "two nodes a replica", "a group on each node", "stages"],
+    ids=["two a node", "two nodes each", "a group a node", "stages", "stages and DP attention"],
 )
 def test_layouts_match_transformers(variant, family, layout):
     with nodes(path := variant(family), **layout) as (engine, others):
