@@ -8,12 +8,17 @@ from contextlib import ExitStack, contextmanager, suppress
 import pytest
 
 from graftwork.api import EngineError
+from tests.support import deferred_ranks
+from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import GREEDY, wait_until
 from tests.support.parity import open_engine
 from tests.support.servers import read_events
+from tests.support.variants import ALL
 
 PREFILL = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
 DECODE = {"disaggregation_mode": "decode"}
+PARTNERS = {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}
+STAGED_PARTNERS = PARTNERS | {"pp_size": 2, "ep_size": 2}
 
 _ROOMS = itertools.count(1000)
 _TEXT = "Grafts take best in early spring, when the sap has begun to rise. " * 2
@@ -57,9 +62,9 @@ class Pair:
         self.last_prefill = prefill.result()
         return decode.result()
 
-    def catch_up(self):
+    def catch_up(self, **keywords):
         """Each has now heard all that the other has said, as a refusal has come the same way."""
-        meeting, engines = self.meeting(), enumerate((self.prefill, self.decode))
+        meeting, engines = self.meeting() | keywords, enumerate((self.prefill, self.decode))
         for half in [self.threads.submit(e.generate, None, {}, [i], **meeting) for i, e in engines]:
             with pytest.raises(EngineError, match="disagree on the prompt"):
                 half.result(60)
@@ -70,7 +75,7 @@ class Pair:
         started = [self.start(None, params, prompt, **keywords) for prompt in prompts]
         for prefill, _ in started:
             prefill.result(60)
-        self.catch_up()
+        self.catch_up(**keywords)
         return [decode for _, decode in started]
 
     def assert_at_rest(self):
@@ -113,6 +118,19 @@ def open_pair(path, platform="cpu", prefill=(), decode=(), **options):
         engines = [cleanup.enter_context(open_engine(path, platform, **o))[0] for o in halves]
         yield (pair := Pair(*engines, threads))
         pair.assert_at_rest()
+
+
+def write_deep(path, name):
+    """Its layers divide unevenly among two stages."""
+    return write_checkpoint(path, name, False, **ALL[name] | {"num_hidden_layers": 3})
+
+
+def open_layouts(path, platform, prefill, decode, **options):
+    """A side without a layout runs on a thread."""
+    ranks = {"in_process": False} | (deferred_ranks.KEYWORDS if platform == "deferred" else {})
+    prefill, decode = (layout and layout | ranks for layout in (prefill, decode))
+    prefill = prefill | {"disaggregation_bootstrap_port": consecutive_free_ports(2)}
+    return open_pair(path, "cpu", prefill, decode, page_size=4, chunked_prefill_size=24, **options)
 
 
 def consecutive_free_ports(count):
