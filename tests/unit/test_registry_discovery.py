@@ -2,7 +2,7 @@
 
 import pytest
 
-from graftwork.api import API_VERSION, ConfigurationError, Context, Provider
+from graftwork.api import API_VERSION, ConfigurationError, Context, Provider, hookimpl
 from graftwork.registry import Registry, Setup
 from tests.support.site import empty_site, offering
 
@@ -17,8 +17,19 @@ BROKEN_PLUGINS = {
         def graftwork_policy():
             yield Provider("broken", dict)
         """,
-        "unknown hook 'graftwork_policy'",
+        "no hook graftwork_policy. Did you mean graftwork_",
     ),
+    "a bare record": (
+        """
+        @hookimpl
+        def graftwork_scheduling_policies():
+            return Provider("broken", dict)
+        """,
+        "must yield its records",
+    ),
+    "text for a list": ('Provider("broken", dict, aliases="bad")', "give aliases as a list"),
+    "text for a version": ('Provider("broken", dict, api_version="1")', "as a number"),
+    "a list for a default": ('option([], "Names.")', "give a tuple, or None"),
     "hook raises midway": (
         """
         @hookimpl
@@ -117,6 +128,33 @@ def test_a_provider_is_imported_only_when_it_is_built():
     entry = setup.lookup("policy", "lazy")
     with pytest.raises(ConfigurationError, match=r"'lazy' \(Acme\) can't be imported: No module"):
         setup.build(entry, Context())
+
+
+@pytest.mark.parametrize("name", ["acme_absent", "acme.py", "./acme"])
+def test_a_plugin_that_is_not_found_names_the_way_out(name):
+    with pytest.raises(ConfigurationError, match="whose folder is in PYTHONPATH"):
+        Registry([name])
+
+
+def test_an_optional_hook_of_a_later_release_is_passed_over():
+    plugin = offering("policy", Provider("fair", dict))
+    type(plugin).graftwork_novelties = hookimpl(optionalhook=True)(lambda self: ())
+    assert policies(Registry([plugin])) == [("fair", "Acme")]
+
+
+def test_providers_that_wrap_each_other_are_refused():
+    one = Provider("one", lambda context: context.build("two"))
+    two = Provider("two", lambda context: context.build("one"))
+    setup = Setup({"plugins": [offering("policy", one, two)]})
+    with pytest.raises(ConfigurationError, match=r"'one' \(Acme\) can't wrap itself"):
+        setup.build(setup.lookup("policy", "one"), Context())
+
+
+@pytest.mark.parametrize("answer", [False, True])
+def test_an_availability_check_must_give_a_reason_and_not_a_boolean(answer):
+    setup = Setup({"plugins": [offering("policy", Provider("odd", dict, check=lambda: answer))]})
+    with pytest.raises(ConfigurationError, match=f"a reason or None, not {answer}"):
+        setup.lookup("policy", "odd")
 
 
 def test_a_provider_for_a_newer_api_is_listed_but_refused():

@@ -134,3 +134,14 @@ def test_annotated_constraints_hold():
     assert build_options(Tiles, {"tile_size": "32"}).tile_size == 32
     with pytest.raises(ConfigurationError, match=r"tile_size can't be 20.*multiple of 16"):
         build_options(Tiles, {"tile_size": 20})
+
+
+def test_an_option_may_be_a_path():
+    @dataclass(frozen=True)
+    class Options:
+        book: Path | None = option(None, "A file.")
+
+    for given in ("a/b", Path("a/b")):
+        assert build_options(Options, {"book": given}).book == Path("a/b")
+    with pytest.raises(ConfigurationError, match="book can't be 3"):
+        build_options(Options, {"book": 3})

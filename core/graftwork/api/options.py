@@ -27,5 +27,7 @@ def option(
     maximum: float | None = None,
 ) -> T:
     """Declare a field of an options class. The bounds are inclusive."""
+    if isinstance(default, list | dict | set):
+        raise TypeError(f"an option's default can't be {default!r}; give a tuple, or None")
     metadata: dict[str, Any] = {"graftwork": OptionInfo(help, aliases, minimum, maximum)}
     return field(default=default, metadata=metadata)

@@ -66,9 +66,10 @@ class Provider:
 
     name: str
     target: str | Callable[[Any], Any]
-    """The class, or `"module:Class"`. It is called with its family's context."""
+    """The class, or `"module:Class"`. It is called with its kind's context."""
     _: KW_ONLY
     summary: str = ""
+    """One line, for `graftwork plugins`."""
     aliases: Sequence[str] = ()
     options: type | None = None
     """A dataclass of `option` fields. An instance arrives as `context.options`."""
@@ -77,10 +78,19 @@ class Provider:
     check: Callable[[], str | None] | None = None
     """Returns why it can't run on this machine, or None if it can. Must be cheap."""
     handles: Callable[[str], bool] | None = None
-    """Whether it is made for an architecture, a path (loaders, tokenizers) or a `quant_method`."""
+    """Whether it is made for an architecture (models, media), a path (loaders, tokenizers), a
+    `quant_method` or a chat template (parsers). If so, it is chosen without being named."""
     capabilities: Collection[str] = ()
+    """Members of `Capability`. One that wraps another declares them for itself."""
     api_version: int = 1
     """The least `API_VERSION` that it needs. An older release lists it as unusable."""
+
+    def __post_init__(self) -> None:
+        for name in ("aliases", "capabilities"):
+            if isinstance(value := getattr(self, name), str):
+                raise TypeError(f"give {name} as a list, such as [{str(value)!r}]")
+        if not isinstance(self.api_version, int):
+            raise TypeError(f"give api_version as a number, such as {API_VERSION}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +111,7 @@ def _no_registry(name: str) -> NoReturn:
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """The one argument of a provider's constructor. Each family adds its own fields."""
+    """The one argument of a provider's constructor. Each kind adds its own fields."""
 
     options: Any = None
     build: Callable[[str], Any] = _no_registry

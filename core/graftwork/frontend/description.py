@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -66,7 +67,11 @@ def describe_server(setup: Setup, ready: Ready, model: ModelInfo, parsers: Parse
         "status": "ready",
         "version": graftwork.__version__,
     }
-    return msgspec.json.encode(info, enc_hook=repr)
+    return msgspec.json.encode(info, enc_hook=_as_text)
+
+
+def _as_text(value: object) -> str:
+    return str(value) if isinstance(value, Path) else repr(value)
 
 
 def _plugin_name(plugin: object) -> str:

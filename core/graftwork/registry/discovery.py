@@ -1,5 +1,6 @@
 """Loads the plugins and collects their provider records."""
 
+import difflib
 import importlib
 import logging
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,8 @@ from graftwork.registry.kinds import KINDS, Kind
 from graftwork.registry.options import declared_options
 
 logger = logging.getLogger("graftwork")
+
+_HOOKS = [kind.hook for kind in KINDS.values()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +39,12 @@ class Entry:
         if self.provider.api_version > API_VERSION:
             return f"it needs plugin API {self.provider.api_version}; upgrade graftwork-core"
         try:
-            return self.provider.check() if self.provider.check else None
+            reason: object = self.provider.check() if self.provider.check else None
         except Exception as error:
             return f"its availability check raised {error!r}"
+        if reason is None or isinstance(reason, str):
+            return reason
+        return f"its availability check must return a reason or None, not {reason!r}"
 
     def handles(self, subject: str) -> bool:
         """Every installed provider is asked, so one that raises must not stop the others."""
@@ -102,13 +108,14 @@ class Registry:
         try:
             if isinstance(plugin, str):
                 name = plugin
-                plugin = importlib.import_module(name)
+                plugin = _import(name)
             entries = _collect(plugin, name)
         except (Exception, SystemExit) as error:
             raise ConfigurationError(f"The plugin {name} can't be loaded: {error}") from error
         if not entries:
             raise ConfigurationError(
-                f"The plugin {name} offers no provider. Mark its hooks with graftwork.api.hookimpl."
+                f"The plugin {name} offers no provider. Mark its hooks with "
+                "graftwork.api.hookimpl, and have them yield records."
             )
         self._add(entries)
 
@@ -123,16 +130,33 @@ class Registry:
                     )
 
 
+def _import(name: str) -> ModuleType:
+    hint = "give the name of a module that is installed or whose folder is in PYTHONPATH"
+    if name.endswith(".py") or "/" in name:
+        raise ValueError(f"that is a path; {hint}")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise ValueError(f"{error}; {hint}") from None
+
+
 def _collect(plugin: object, package: str) -> list[Entry]:
     """A manager for each plugin ties every record to its package and contains its mistakes."""
     manager = pluggy.PluginManager("graftwork")
     manager.add_hookspecs(Hooks)
     manager.register(plugin, package)
-    manager.check_pending()
+    for caller in manager.get_hookcallers(plugin) or ():
+        if not caller.has_spec() and not all(one.optionalhook for one in caller.get_hookimpls()):
+            [nearest] = difflib.get_close_matches(caller.name, _HOOKS, n=1, cutoff=0)
+            raise TypeError(f"there is no hook {caller.name}. Did you mean {nearest}?")
     entries = []
     for kind in KINDS.values():
         expected = PlatformProvider if kind.name == "platform" else Provider
         for records in getattr(manager.hook, kind.hook)():
+            if not isinstance(records, Iterable):
+                raise TypeError(f"{kind.hook} must yield its records, or return a list of them")
             for record in records:
                 if not isinstance(record, expected):
                     raise TypeError(f"{kind.hook} gave {record!r}, not a {expected.__name__}")

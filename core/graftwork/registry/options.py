@@ -6,6 +6,7 @@ import os
 import typing
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -39,7 +40,7 @@ class Option:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         try:
-            value = msgspec.convert(value, self.constrained, strict=False)
+            value = msgspec.convert(value, self.constrained, strict=False, dec_hook=_as_path)
         except msgspec.ValidationError as error:
             wanted = f"Choose from {', '.join(map(str, self.choices))}" if self.choices else error
             shown = "that" if self.is_secret else repr(value)
@@ -54,8 +55,15 @@ class Option:
         return value
 
 
+def _as_path(wanted: type, value: Any) -> Any:
+    """msgspec asks for each type that it doesn't know, and refuses a result of another."""
+    return Path(value) if wanted is Path and isinstance(value, str) else value
+
+
 @cache
 def declared_options(options_class: type) -> tuple[Option, ...]:
+    if not dataclasses.is_dataclass(options_class):
+        raise TypeError(f"mark {options_class.__name__} with @dataclass(frozen=True)")
     annotations = typing.get_type_hints(options_class)
     constrained = typing.get_type_hints(options_class, include_extras=True)
     options = []

@@ -137,15 +137,16 @@ class Setup:
     def choose(self, kind: str, *, subject: str = "") -> Entry:
         return self.candidates(kind, subject=subject)[0]
 
-    def build(self, entry: Entry, context: Context) -> Any:
+    def build(self, entry: Entry, context: Context, wrappers: Sequence[Entry] = ()) -> Any:
         """Construct a provider. Its context gains its options and the means to wrap another."""
+        if entry in wrappers:
+            raise ConfigurationError(f"The {entry} can't wrap itself. Have it build another.")
+
+        def build_other(name: str) -> Any:
+            return self.build(self.lookup(entry.kind.name, name), context, [*wrappers, entry])
+
         provider = construct(
-            entry,
-            dataclasses.replace(
-                context,
-                options=self._options_of(entry),
-                build=lambda name: self.build(self.lookup(entry.kind.name, name), context),
-            ),
+            entry, dataclasses.replace(context, options=self._options_of(entry), build=build_other)
         )
         self.built.add((entry.kind.name, entry.name))
         return provider
@@ -160,7 +161,9 @@ class Setup:
         if threshold in self.given and not self.get(SchedulingOptions).enable_priority_scheduling:
             logger.warning("%s has no effect without enable_priority_scheduling.", threshold)
         used = {e.provider.options for e in self.registry if (e.kind.name, e.name) in built}
-        read = {option.name for cls in used if cls for option in declared_options(cls)}
+        read = {
+            option.name for cls in (*used, *CORE_OPTIONS) if cls for option in declared_options(cls)
+        }
         for entry in self.registry:
             if not entry.provider.options or entry.kind.name in COMMAND_KINDS:
                 continue
