@@ -4,8 +4,10 @@ Each part of the surface has a name and a set of facts. A fact that starts with 
 on users, and may only be dropped. Any other is a promise, and may only be added.
 """
 
+import argparse
 import json
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 Surface = dict[str, set[str]]
@@ -20,6 +22,24 @@ def read(file: Path = SNAPSHOT) -> Surface:
 def write(surface: Surface, file: Path = SNAPSHOT) -> None:
     lines = (f"{json.dumps(name)}: {json.dumps(sorted(surface[name]))}" for name in sorted(surface))
     file.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
+
+
+def update(file: Path, current: Callable[[], Surface]) -> None:
+    """The command that brings a snapshot up to date."""
+    parser = argparse.ArgumentParser(description=f"Adds what is new to {file.name}.")
+    parser.add_argument(
+        "--accept-breaks",
+        action="store_true",
+        help="Also record the loss of what was never released, and new defaults for speed.",
+    )
+    accept_breaks = parser.parse_args().accept_breaks
+    surface = current()
+    found = list(breaks(read(file), surface))
+    print(*found, sep="\n", end="\n" if found else "")
+    if found and not accept_breaks:
+        sys.exit("These would break users, so the snapshot is unchanged. See --help.")
+    write(surface, file)
+    print(f"Wrote {file}.")
 
 
 def breaks(old: Surface, new: Surface) -> Iterator[str]:
