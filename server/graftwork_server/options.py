@@ -6,7 +6,7 @@ from typing import Literal
 from graftwork.api import ConfigurationError, option
 
 
-@dataclass(frozen=True, repr=False)  # A repr would show the keys.
+@dataclass(frozen=True, kw_only=True, repr=False)  # A repr would show the keys.
 class ServerOptions:
     """The HTTP server."""
 

@@ -15,10 +15,12 @@ class Service:
     def __init__(self, options: ServerOptions) -> None:
         self.options = options
         self.started = int(time.time())
+        """Internal."""
         self._engine: Engine | None = None
 
     @classmethod
     def of(cls, request: Request) -> Self:
+        """Internal. A plugin has `context.service`."""
         service: Self = request.app.state.service
         return service
 

@@ -3,7 +3,7 @@
 import pkgutil
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import pytest
 from fastapi.testclient import TestClient
@@ -24,15 +24,18 @@ class RoutesContract(Contract):
     """The engine is still loading, unless a test attaches one to `service`."""
 
     kind = "routes"
-    settings: ClassVar[Mapping[str, Any]] = {}
-    """Values for the provider's own options, which are the server's and not the engine's."""
+
+    def _engine_options(self) -> Mapping[str, Any]:
+        return {}  # Those of routes are the server's.
 
     @pytest.fixture
     def service(self) -> Service:
+        """It has an admin key."""
         return Service(ServerOptions(admin_api_key=_KEY))
 
     @pytest.fixture
     def routes(self, service: Service) -> Routes:
+        """The provider."""
         return self._routes(self.provider, service)
 
     @pytest.fixture
@@ -66,7 +69,7 @@ class RoutesContract(Contract):
         record = self.engine_setup.lookup(self.kind, name).provider
         target = record.target
         factory = pkgutil.resolve_name(target) if isinstance(target, str) else target
-        settings = self.settings if name == self.provider else {}
+        settings = self.options if name == self.provider else {}
         context = RoutesContext(
             service=service,
             options=record.options and record.options(**settings),

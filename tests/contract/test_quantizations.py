@@ -9,27 +9,27 @@ from tests.support.packers import FORMATS
 
 
 class TestFp8(QuantizationContract):
-    provider, error = "fp8", 0.03
+    provider, tolerance = "fp8", 0.03
 
 
 class TestInt8(QuantizationContract):
-    provider, error = "w8a8_int8", 0.008
+    provider, tolerance = "w8a8_int8", 0.008
 
 
 class TestInt4(QuantizationContract):
-    provider, error = "int4", 0.105
+    provider, tolerance = "int4", 0.105
 
 
 class TestMxfp4(QuantizationContract):
-    provider, error = "mxfp4", 0.12
+    provider, tolerance = "mxfp4", 0.12
 
 
 class TestModelOptFp8(QuantizationContract):
-    provider, error = "modelopt_fp8", 0.03
+    provider, tolerance = "modelopt_fp8", 0.03
 
 
 class TestModelOptNvfp4(QuantizationContract):
-    provider, error, options = "modelopt", 0.1, {"modelopt_quant": "nvfp4"}
+    provider, tolerance, options = "modelopt", 0.1, {"modelopt_quant": "nvfp4"}
 
 
 class TestStackedOnLoad(TestInt4):

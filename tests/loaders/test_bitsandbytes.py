@@ -157,7 +157,7 @@ def test_a_wrong_tensor_is_named(options, part, change, message, pack, tiny_llam
 
 
 class TestOnLoad(QuantizationContract):
-    provider, error = "bitsandbytes", 0.1
+    provider, tolerance = "bitsandbytes", 0.1
 
 
 class TestTransposedStackOnLoad(TestOnLoad):

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterator
 from types import ModuleType
 from typing import Any
 
+from tools.definitions import is_promised
+
 Part = tuple[str, set[str]]
 
 
@@ -38,14 +40,16 @@ def class_parts(
         return
     fields = getattr(cls, "__dataclass_fields__", ())
     is_contract = is_contract and not fields
-    for name in {name for base in ours for name in _members(base) if _is_public(name)}:
+    names = {name for base in ours for name in _members(base) if _is_public(name)}
+    hidden = {name for name in names if not is_promised(cls, name)}
+    for name in names - hidden:
         facts.add(f"has {name}")
         method: Any = getattr(cls, name, None)
         is_inherited = any(getattr(base, name, None) is method for base in public_bases)
         if _is_written(method) and not is_inherited and name not in fields:
             yield f"{path}.{name}()", signature_facts(method, is_overridden=is_contract)
     if any("__init__" in vars(base) for base in ours) and not getattr(cls, "_is_protocol", False):
-        yield f"{path}()", signature_facts(cls)
+        yield f"{path}()", {f for f in signature_facts(cls) if f.split()[0] not in hidden}
     yield path, facts
 
 

@@ -33,7 +33,7 @@ from graftwork.api.distributed import (
     Stage,
 )
 from graftwork.api.errors import ConfigurationError, EngineError, OverloadedError, RequestError
-from graftwork.api.exchange import ExchangeContext, ExpertGroup, RoutedTokens, TokenExchange
+from graftwork.api.exchange import ExchangeContext, RoutedTokens, TokenExchange
 from graftwork.api.failures import name_failure
 from graftwork.api.grammar import (
     Grammar,
@@ -181,7 +181,6 @@ __all__ = [
     "Encoded",
     "EngineError",
     "ExchangeContext",
-    "ExpertGroup",
     "Experts",
     "Follower",
     "Grammar",

@@ -57,7 +57,7 @@ class TokenExchange(ABC):
 
 @dataclass(kw_only=True)
 class ExpertGroup:
-    """How experts are dealt out. `graftwork.layers` goes by it, so that a model need not."""
+    """How experts are dealt out. Core tells `graftwork.layers`, and no plugin sees it."""
 
     exchange: TokenExchange
     ep_size: int

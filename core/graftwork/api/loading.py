@@ -85,6 +85,7 @@ class ModelConfig:
 
     @property
     def classifies(self) -> bool:
+        """Whether `Model.classifier` is asked for."""
         return self.architecture.endswith("ForSequenceClassification")
 
 

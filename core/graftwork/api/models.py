@@ -41,9 +41,11 @@ class Conversion:
     """The stored tensor has one dimension, whose length may differ from one update to the next."""
 
     def fits(self, shape: Sequence[int]) -> bool:
+        """Internal."""
         return len(shape) == 1 if self.any_length else tuple(shape) == tuple(self.shape)
 
     def apply(self, *stored: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Internal."""
         return zip(self.names, self.convert(*stored), strict=True)
 
 
@@ -60,6 +62,7 @@ class ModelContext(Context):
     ranks: Ranks | None = None
     """Set if its layers are split over several. Only a model with `SHARDING` gets any."""
     expert_group: ExpertGroup | None = None
+    """Internal. The layers go by it, so that a model need not."""
     stage: Stage = field(default_factory=Stage)
     """Only a model with `STAGES` is asked to be one of several."""
     lends_vocabulary: bool = False
@@ -69,11 +72,11 @@ class ModelContext(Context):
     takes_images: bool = True
     """If false, a model with a vision tower leaves it out, and skips its weights."""
     offload: Callable[[Sequence[int], torch.dtype], Tensor | None] | None = None
-    """Gives host memory for `empty_matrix`, while `cpu_offload_gb` lasts."""
+    """Internal. Gives host memory for `empty_matrix`, while `cpu_offload_gb` lasts."""
     weights: dict[str, Tensor] = field(default_factory=dict)
     """Filled in by the layers: the tensor or view into which each checkpoint name is copied."""
     packed: set[str] = field(default_factory=set)
-    """Filled in by the layers: the keys of `weights` that are instead parts of a `Packed`."""
+    """Internal. The keys of `weights` that are instead parts of a `Packed`."""
     attention_layers: list[AttentionSpec] = field(default_factory=list)
     """Filled in by the layers: one entry for each that needs KV."""
     recurrent_layers: list[RecurrentSpec] = field(default_factory=list)

@@ -28,6 +28,7 @@ class RequestRecord:
     """
 
     rid: str
+    """As in `meta_info["id"]`."""
     prompt_ids: Sequence[int]
     received_at: float
     """When `generate` was called, or any middleware had let it through."""

@@ -21,7 +21,7 @@ class LogitRequest:
     """One request as one processor sees it. It is made anew when a retracted request restarts."""
 
     origin_input_ids: list[int]
-    """The prompt. Read-only, as is `output_ids`."""
+    """The prompt, under SGLang's name for it. Read-only, as is `output_ids`."""
     output_ids: list[int]
     """Every token drawn so far."""
     custom_params: dict[str, Any] | None = None

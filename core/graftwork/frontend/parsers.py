@@ -25,7 +25,7 @@ class Parsers:
         self._tokenizer = tokenizer
         self._built: dict[Entry, Any] = {}
         self.names: dict[str, str | None] = {}
-        """What each of the two options came to."""
+        """Internal. What each of the two options came to."""
         self.tool: ToolParser | None = self._chosen("tool_parser")
         self.reasoning: ReasoningParser | None = self._chosen("reasoning_parser")
 

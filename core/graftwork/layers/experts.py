@@ -136,6 +136,7 @@ class MixtureOfExperts(Block):
         self.routes = group and ExpertRoutes(
             context, group, self.experts, router.outputs, routing.top_k
         )
+        """Internal."""
         super().__init__(context, reduces=bool(self._ranks or group))
 
     def run_by_ops(self, hidden: Tensor) -> Tensor:

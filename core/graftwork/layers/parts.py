@@ -93,7 +93,7 @@ class Linear:
 
     @property
     def is_simple(self) -> bool:
-        """Whether it is just `weight` and `bias`. Kernels are offered no block with any other."""
+        """Internal. Whether it is just `weight` and `bias`, as in any block offered to kernels."""
         first, *others = self._parts
         in_order = isinstance(first, Tensor) or first.order is None
         return in_order and not others and not self._summed_over
@@ -187,7 +187,7 @@ class VocabularyLayer:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """With `lends_vocabulary`: meanwhile it works without the other ranks."""
+        """Internal. With `lends_vocabulary`: meanwhile it works without the other ranks."""
         usual = self.weight, self._ranks
         self.weight, self._ranks = self._held, None
         try:

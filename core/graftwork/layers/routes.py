@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graftwork.api import ExpertGroup, Experts, ModelContext, RoutedTokens
+from graftwork.api import Experts, ModelContext, RoutedTokens
+from graftwork.api.exchange import ExpertGroup
 from graftwork.layers.shares import deal_experts
 
 

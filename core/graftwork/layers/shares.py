@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from graftwork.api import AttentionSpec, ConfigurationError, ExpertGroup, ModelContext
+from graftwork.api import AttentionSpec, ConfigurationError, ModelContext
+from graftwork.api.exchange import ExpertGroup
 
 _PLAIN_UNIT = 32
 _PACKED_UNIT = 128

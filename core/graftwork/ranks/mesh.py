@@ -11,12 +11,12 @@ import torch
 
 from graftwork.api import (
     ExchangeContext,
-    ExpertGroup,
     Platform,
     Rendezvous,
     Stage,
     TokenExchange,
 )
+from graftwork.api.exchange import ExpertGroup
 from graftwork.ranks.channel import Channel
 from graftwork.ranks.collectives import (
     Collectives,

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from graftwork.api import (
     Capability,
     ConfigurationError,
-    ExpertGroup,
     ModelConfig,
     ModelContext,
     Ranks,
     Stage,
 )
+from graftwork.api.exchange import ExpertGroup
 from graftwork.layers import MixtureOfExperts
 from graftwork.registry import Entry, Setup
 from graftwork.registry.settings import ReplicaOptions

@@ -55,10 +55,13 @@ class LoraContract(Contract):
 
     kind = "lora"
     dtype: ClassVar[str] = "float32"
+    """The model's type, by its name in torch."""
     sizes: ClassVar[tuple[int, int]] = (136, 70)
-    """Hidden and inner."""
+    """The test model's hidden and inner sizes."""
     ranks: ClassVar[Sequence[int]] = (16, 3, 40)
+    """One adapter of each is loaded."""
     token_counts: ClassVar[Sequence[int]] = (1, 200, 1500)
+    """The sizes of the steps that are tried."""
 
     def write(self, folder: Path, matrices: Mapping[str, tuple[Tensor, Tensor]]) -> None:
         """Save an adapter that adds `x @ A.T @ B.T` in each layer, given its A and B by prefix.
@@ -69,6 +72,7 @@ class LoraContract(Contract):
 
     @pytest.fixture
     def backend(self, platform: api.Platform, tmp_path: Path) -> Iterator[api.LoraBackend]:
+        """With an adapter for each of `ranks`, named by its index."""
         setup, dtype = self.engine_setup, getattr(torch, self.dtype)
         kernels = api.KernelContext(platform=platform, dtype=dtype)
         torch.manual_seed(0)

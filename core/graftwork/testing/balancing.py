@@ -18,11 +18,12 @@ class BalancerContract(Contract):
 
     @pytest.fixture
     def balancer(self) -> Balancer:
+        """A new one."""
         context = BalancerContext(num_replicas=_NUM_REPLICAS, page_size=16, pool_tokens=4096)
         balancer: Balancer = self.build(context)
         return balancer
 
-    def place(
+    def _place(
         self, balancer: Balancer, prompts: Iterable[list[int]], ranks: Iterable[int]
     ) -> Counter[int]:
         """How many each of `ranks` gets, if none ends meanwhile."""
@@ -42,14 +43,14 @@ class BalancerContract(Contract):
         self, balancer: Balancer, ranks: tuple[int, ...]
     ) -> None:
         prompts = [[first] * _PROMPT_TOKENS for first in range(12)]
-        self.place(balancer, prompts, range(_NUM_REPLICAS))
-        self.place(balancer, prompts, ranks)
+        self._place(balancer, prompts, range(_NUM_REPLICAS))
+        self._place(balancer, prompts, ranks)
 
     @pytest.mark.parametrize("shared", [0, _PROMPT_TOKENS - 1])
     def test_a_burst_is_spread_over_all(self, balancer: Balancer, shared: int) -> None:
         draw = random.Random(0).choices
         prompts = ([7] * shared + draw(range(1000), k=_PROMPT_TOKENS - shared) for _ in range(400))
-        counts = self.place(balancer, prompts, range(_NUM_REPLICAS))
+        counts = self._place(balancer, prompts, range(_NUM_REPLICAS))
         assert max(counts.values()) <= 2 * min(counts.values())
 
     @pytest.mark.parametrize("length", [1, 16, 10000])

@@ -15,8 +15,9 @@ class Contract:
 
     kind: ClassVar[str]
     provider: ClassVar[str]
+    """The name of the one under test."""
     options: ClassVar[Mapping[str, Any]] = {}
-    """`Engine` keywords, such as the provider's own options."""
+    """The provider's own options and, except for routes, other `Engine` keywords."""
     plugins: ClassVar[Sequence[object]] = ()
     """Plugins that are not installed as packages."""
     device: ClassVar[str] = "cpu"
@@ -24,10 +25,16 @@ class Contract:
 
     @pytest.fixture(autouse=True)
     def _discover(self) -> None:
-        self.engine_setup = Setup({**self.options, "plugins": self.plugins, "device": self.device})
+        self.engine_setup = Setup(
+            {**self._engine_options(), "plugins": self.plugins, "device": self.device}
+        )
+
+    def _engine_options(self) -> Mapping[str, Any]:
+        return self.options
 
     @pytest.fixture
     def platform(self) -> Iterator[Platform]:
+        """That of `device`, activated."""
         platform = self.engine_setup.build(self.engine_setup.platform, PlatformContext())
         with platform.activate():
             yield platform
@@ -37,9 +44,11 @@ class Contract:
         return self.engine_setup.lookup(self.kind, self.provider)
 
     def build(self, context: Context) -> Any:
+        """The provider, given a context of its kind. Its `options` are filled in."""
         return self.engine_setup.build(self.entry, context)
 
     def declares(self, capability: str) -> bool:
+        """Whether the provider's record has this capability."""
         return capability in self.entry.provider.capabilities
 
 

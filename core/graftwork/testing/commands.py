@@ -14,6 +14,7 @@ class CommandContract(Contract):
     """What follows the command's name on a line that succeeds."""
 
     def run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        """Run the command in a new process, with these words after its name."""
         plugins = ["--plugins", *map(str, self.plugins)] if self.plugins else []
         line = [sys.executable, "-m", "graftwork", self.provider, *arguments, *plugins]
         return subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True)

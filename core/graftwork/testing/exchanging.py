@@ -69,7 +69,7 @@ def _batch(seed: int, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, T
 class ExchangeContract(Contract):
     kind = "exchange"
 
-    def check(
+    def _check(
         self, batches: Sequence[tuple[Tensor, Tensor, Tensor]], held: list[range], may_wait: bool
     ) -> list[list[tuple[int, ...]]]:
         """Each run of ranks brings one of the batches. Returns the shapes that each rank sent."""
@@ -106,17 +106,17 @@ class ExchangeContract(Contract):
         self, num_batches: int, count: int, held: list[range], may_wait: bool
     ) -> None:
         batches = [_batch(seed, count, torch.float32) for seed in range(num_batches)]
-        self.check(batches, held, may_wait)
+        self._check(batches, held, may_wait)
 
     @pytest.mark.parametrize("may_wait", [False, True])
     def test_padding_and_idle_ranks_spoil_nothing(self, may_wait: bool) -> None:
         busy, idle = (_batch(seed, 3, torch.bfloat16) for seed in range(2))
         busy[0][-1] = torch.nan
         idle[1].fill_(-1)
-        self.check([busy, idle], _WHOLE, may_wait)
+        self._check([busy, idle], _WHOLE, may_wait)
 
     def test_in_a_recorded_step_no_size_depends_on_the_routing(self) -> None:
         spread, lopsided = ([_batch(seed, 6, torch.float32) for seed in range(2)] for _ in range(2))
         for _, ids, _ in lopsided:
             ids.copy_(torch.tensor([1, 2]))
-        assert self.check(spread, _WHOLE, False) == self.check(lopsided, _WHOLE, False)
+        assert self._check(spread, _WHOLE, False) == self._check(lopsided, _WHOLE, False)

@@ -89,6 +89,7 @@ class GrammarContract(Contract):
     kind = "grammar"
 
     def backend(self, **settings: Any) -> GrammarBackend:
+        """For a toy vocabulary that has every byte. `settings` are fields of its context."""
         settings = {"max_whitespace": 3} | settings
         backend: GrammarBackend = self.build(
             GrammarContext(tokens=TOKENS, end_token_id=END, **settings)
@@ -96,6 +97,7 @@ class GrammarContract(Contract):
         return backend
 
     def compiled(self, kind: GrammarKind, source: Any, **settings: Any) -> Callable[[], Matcher]:
+        """A maker of matchers, for a grammar given as text or as JSON data."""
         text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
         grammar, provider = Grammar(kind, text), self.entry.provider
         if isinstance(provider, GrammarProvider) and (problem := provider.objection(grammar)):

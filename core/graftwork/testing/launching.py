@@ -32,6 +32,7 @@ class LauncherContract(Contract):
     kind = "launcher"
 
     def launcher(self, directory: Path, rank: int = 0) -> Launcher:
+        """That of one rank."""
         launcher: Launcher = self.build(LauncherContext(rank=rank, size=_SIZE, directory=directory))
         return launcher
 

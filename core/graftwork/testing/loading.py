@@ -49,6 +49,7 @@ class LoaderContract(Contract):
         return self.save(tmp_path, _CONFIG, tensors)
 
     def loader(self, path: Path, **fields: Any) -> Loader:
+        """`fields` are those of its context."""
         loader: Loader = self.build(LoaderContext(source=Source(path=str(path)), **fields))
         return loader
 

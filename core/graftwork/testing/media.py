@@ -33,6 +33,7 @@ class MediaContract(Contract):
 
     @pytest.fixture
     def processor(self, checkpoint: str) -> MediaProcessor:
+        """For `checkpoint`."""
         setup, source = self.engine_setup, Source(path=checkpoint)
         loader, tokenizer = (setup.choose(k, subject=checkpoint) for k in ("loader", "tokenizer"))
         context = MediaContext(

@@ -25,6 +25,7 @@ class MiddlewareContract(Contract):
 
     @pytest.fixture
     def middleware(self) -> Middleware:
+        """A new one."""
         middleware: Middleware = self.build(MiddlewareContext())
         return middleware
 

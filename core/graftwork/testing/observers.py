@@ -21,11 +21,13 @@ class ObserverContract(Contract):
 
     @pytest.fixture
     def observer(self) -> Iterator[Observer]:
+        """A new one, which is closed after the test."""
         observer: Observer = self.build(ObserverContext(served_model_name=_AWKWARD))
         yield observer
         observer.close()
 
     def request(self, **fields: Any) -> RequestRecord:
+        """A record that has just started, with these fields changed."""
         now = time.monotonic()
         usual = RequestRecord(rid="a", prompt_ids=[5, 6, 7], received_at=now, submitted_at=now)
         return replace(usual, **fields)
@@ -35,7 +37,7 @@ class ObserverContract(Contract):
         getattr(observer, event)(request, *more)
         assert vars(request) == before, f"{event} changed the record."
 
-    def run(self, observer: Observer, request: RequestRecord, reach: int, ending: str) -> None:
+    def _run(self, observer: Observer, request: RequestRecord, reach: int, ending: str) -> None:
         """Take a started request through the first `reach` of its four stages, and end it."""
         now = time.monotonic()
         if reach > 0:
@@ -57,14 +59,14 @@ class ObserverContract(Contract):
             for ending in ("stop", "length", "abort", "error"):
                 request = self.request()
                 self.tell(observer, "request_started", request)
-                self.run(observer, request, reach, ending)
+                self._run(observer, request, reach, ending)
 
     def test_requests_overlap(self, observer: Observer) -> None:
         requests = [self.request(rid="a", is_streamed=True), self.request(rid="b")]
         for request in requests:
             self.tell(observer, "request_started", request)
         for request in requests:
-            self.run(observer, request, 4, "stop")
+            self._run(observer, request, 4, "stop")
 
     def test_what_a_client_sends_may_be_anything(self, observer: Observer) -> None:
         request = self.request(
@@ -74,7 +76,7 @@ class ObserverContract(Contract):
             headers={"traceparent": _AWKWARD, "x-other": ""},
         )
         self.tell(observer, "request_started", request)
-        self.run(observer, request, 4, "stop")
+        self._run(observer, request, 4, "stop")
 
     def test_figures_may_come_without_requests(self, observer: Observer) -> None:
         busy = LoopFigures(num_running_reqs=2, token_usage=1.0, num_steps=9, num_retractions=1)

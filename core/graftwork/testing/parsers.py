@@ -64,17 +64,20 @@ class ToolParserContract(Contract):
         ),
         Tool(name="get", parameters={"type": "object", "properties": {}}),
     )
+    """Those that the model is offered."""
     calls: ClassVar[Sequence[Call]] = (
         ("get_weather", {"city": 'Zürich }]) "<b>" \\ 東', "days": 12}),
         ("get", {}),
         ("get_weather", {"city": "42"}),
     )
+    """Pairs of a name and its arguments, which the format must be able to write."""
 
     def render(self, calls: Sequence[Call]) -> str:
         """The reply in which the model makes these calls."""
         raise NotImplementedError
 
     def parser(self) -> ToolParser:
+        """A new one."""
         parser: ToolParser = self.build(ParserContext())
         return parser
 
@@ -125,6 +128,7 @@ class ReasoningParserContract(Contract):
     kind = "reasoning_parser"
 
     def parser(self) -> ReasoningParser:
+        """A new one."""
         parser: ReasoningParser = self.build(ParserContext())
         return parser
 

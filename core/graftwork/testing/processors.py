@@ -24,17 +24,21 @@ NUM_STEPS = 8
 class LogitProcessorContract(TensorContract):
     kind = "logit_processor"
     vocab_size: ClassVar[int] = 97
+    """The width of the logits."""
     prompt_ids: ClassVar[Sequence[int]] = (5, 6, 7)
+    """Every request's prompt."""
     examples: ClassVar[Sequence[Mapping[str, Any] | None]] = (None, None)
     """Valid `custom_params`. With `prompt_ids`, one must change a logit within a few steps."""
 
     @pytest.fixture
     def processor(self, tensors: Tensors) -> LogitProcessor:
+        """A new one."""
         context = LogitProcessorContext(platform=tensors.platform, vocab_size=self.vocab_size)
         processor: LogitProcessor = self.build(context)
         return processor
 
     def request(self, params: Any, output_ids: Sequence[int] = ()) -> LogitRequest:
+        """With `params` as its `custom_params`."""
         return LogitRequest(
             origin_input_ids=list(self.prompt_ids),
             output_ids=list(output_ids),
@@ -44,6 +48,7 @@ class LogitProcessorContract(TensorContract):
     def process(
         self, processor: LogitProcessor, tensors: Tensors, logits: Tensor, requests: list[Any]
     ) -> Tensor:
+        """Call it on host `logits`, and give the result on the host."""
         outputs = [list(request.output_ids) for request in requests]
         batch = LogitBatch(logits=tensors.send(logits.float()), requests=requests)
         result = tensors.fetch(processor.process(batch))

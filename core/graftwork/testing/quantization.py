@@ -28,9 +28,10 @@ class QuantizationContract(Contract):
     kind = "quantization"
     settings: ClassVar[Mapping[str, Any]] = {}
     """The checkpoint's `quantization_config`. Without one, plain weights are packed on load."""
-    error: ClassVar[float] = 1e-6
+    tolerance: ClassVar[float] = 1e-6
     """How far the result may be from the weight that `store` returns, relative to its norm."""
     matrix: ClassVar[Matrix] = _MATRIX
+    """The weight that is tried."""
 
     def store(self, name: str, weight: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The tensors that a checkpoint would hold for this weight, and what they stand for."""
@@ -82,7 +83,7 @@ class QuantizationContract(Contract):
         assert (made.offsets is not None) == packing.offsets
         assert made.offsets is None or made.offsets.shape == made.scales.shape
         assert (made.order is not None) == packing.reordered
-        allowed = self.error + (0 if dtype == torch.float32 else 2**-7)
+        allowed = self.tolerance + (0 if dtype == torch.float32 else 2**-7)
         assert (_plain(made) - expected).norm() <= allowed * expected.norm()
 
     def test_accounts_for_every_tensor(self, platform: Platform, weight: Tensor) -> None:

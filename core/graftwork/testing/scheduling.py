@@ -43,8 +43,11 @@ class PolicyContract(Contract):
 
     kind = "policy"
     patience = 1000
+    """In steps."""
 
     def make_policy(self, seed: int = 0) -> SchedulingPolicy:
+        """A new one, whose `cached_pages` gives the `pages` of a `SampleRequest`."""
+
         def cached_pages(request: RequestView) -> Sequence[int]:
             return cast(SampleRequest, request).pages
 

@@ -13,7 +13,10 @@ _LENGTHS = [24, 2, 13, 7]
 
 
 class ProposerContract(Contract):
-    """Also give it a `checkpoints` fixture."""
+    """Also give it a `checkpoints` fixture.
+
+    The outputs are made of the ids 5 and 6. With its `options`, it must draft for one of them.
+    """
 
     kind = "proposer"
 
@@ -34,7 +37,8 @@ class ProposerContract(Contract):
             for _ in range(2):
                 results = _generate(engine)
                 assert [result["output_ids"] for result in results] == expected
-                assert any("spec_verify_ct" in result["meta_info"] for result in results)
+                has_drafted = any("spec_verify_ct" in result["meta_info"] for result in results)
+                assert has_drafted, "Give it options with which it drafts after the ids 5 and 6."
 
     def _engine(self, options: Mapping[str, Any]) -> Engine:
         return Engine(

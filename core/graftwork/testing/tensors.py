@@ -56,6 +56,7 @@ class TensorContract(Contract):
 
     @pytest.fixture
     def tensors(self, platform: Platform) -> Tensors:
+        """Moves test data to the device and back. Pass it to the methods that ask for it."""
         return Tensors(platform, getattr(torch, self.dtype))
 
     def skip_unless_declared(self, capability: Capability) -> None:

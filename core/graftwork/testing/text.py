@@ -46,6 +46,7 @@ class TokenizerContract(Contract):
 
     @pytest.fixture
     def tokenizer(self, path: str) -> Tokenizer:
+        """That of `path`."""
         tokenizer: Tokenizer = self.build(TokenizerContext(source=Source(path=path)))
         return tokenizer
 
@@ -175,6 +176,7 @@ class DetokenizerContract(Contract):
 
     @pytest.fixture
     def tokenizer(self) -> Tokenizer:
+        """The one that the detokenizer is given."""
         return _ToyTokenizer(TokenizerContext(source=Source(path="")))
 
     @pytest.fixture(autouse=True)
@@ -182,6 +184,7 @@ class DetokenizerContract(Contract):
         self.detokenizer = self.build(DetokenizerContext(tokenizer=tokenizer))
 
     def open(self, **request: Any) -> TextStream:
+        """A stream, for these fields of a `TextRequest`."""
         stream: TextStream = self.detokenizer.open(TextRequest(**request))
         return stream
 

@@ -32,10 +32,12 @@ class StorageContract(Contract):
 
     @pytest.fixture
     def settings(self) -> Mapping[str, Any]:
+        """As in `StorageContext`."""
         return {}
 
     @pytest.fixture
     def storage(self, settings: Mapping[str, Any]) -> Iterator[PageStorage]:
+        """A new one, which is closed after the test."""
         with closing(self.build(StorageContext(settings=settings))) as storage:
             storage.clear()
             yield storage
@@ -80,6 +82,7 @@ class TierContract(Contract):
 
     @pytest.fixture
     def tier(self, platform: Platform) -> Iterator[CacheTier]:
+        """A new one, over small pools."""
         rng = np.random.default_rng(0)
         shapes = [(9, 4, 2, 8), (9, 4, 1, 6)]
         context = TierContext(
