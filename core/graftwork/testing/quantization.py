@@ -44,6 +44,7 @@ class QuantizationContract(Contract):
     def quantization(
         self, platform: Platform, tensors: Mapping[str, Tensor], dtype: torch.dtype = torch.float32
     ) -> Quantization:
+        """The provider, for a checkpoint that holds `tensors`."""
         stored = {
             name: StoredTensor(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
             for name, tensor in (tensors.items() if self.settings else ())
