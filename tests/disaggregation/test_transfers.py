@@ -1,8 +1,11 @@
 """The transfers of the default install, and the guards on their link."""
 
+import runpy
 import socket
+import sys
 import threading
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -10,6 +13,7 @@ import pytest
 
 from graftwork.api import ConfigurationError, Grant, Half, Meeting, TransferContext
 from graftwork.testing import TransferContract
+from graftwork_distributed_mooncake import MooncakeOptions
 from graftwork_distributed_zmq import _messages
 from graftwork_distributed_zmq.transfer import LinkedTransfer
 from tests.support.engines import wait_until
@@ -156,3 +160,19 @@ def test_another_transfer_is_named_to_both(build):
 def test_replicas_need_a_port_that_others_can_count_from(build):
     with pytest.raises(ConfigurationError, match="first of 2 free ones"):
         build("prefill", dp_size=2)
+
+
+@pytest.mark.parametrize(
+    ("devices", "expected"), [(None, ("tcp", "")), ("mlx5_0,mlx5_1", ("rdma", "mlx5_0,mlx5_1"))]
+)
+def test_mooncake_is_told_of_the_rdma_devices(build, monkeypatch, devices, expected):
+    """With a mock of its library, which would listen on every interface and need the devices."""
+    engine = Mock(**{"initialize.return_value": 0, "register_memory.return_value": 0})
+    monkeypatch.setitem(sys.modules, "mooncake.engine", Mock(TransferEngine=lambda: engine))
+    transfer = runpy.run_module("graftwork_distributed_mooncake._transfer")["MooncakeTransfer"]
+    options = MooncakeOptions(disaggregation_ib_device=devices)
+    build("decode", kind=transfer, options=options)
+    engine.initialize.assert_called_once_with("127.0.0.1", "P2PHANDSHAKE", *expected)
+    engine.initialize.return_value = -1
+    with pytest.raises(ConfigurationError, match="disaggregation_ib_device"):
+        build("decode", kind=transfer, options=options)

@@ -228,6 +228,27 @@ def test_custom_labels_stay_text_and_are_bounded(tiny_llama):
     assert {s.labels["team"]: s.value for s in found} == {odd: 2, "7": 1, "__other__": 2, "": 1}
 
 
+def test_metrics_take_the_operators_buckets_and_header(tiny_llama):
+    edges = {
+        "time_to_first_token": [1e-9, 900.0],
+        "inter_token_latency": [2e-9, 800.0],
+        "e2e_request_latency": [3e-9, 700.0],
+    }
+    options = {f"bucket_{name}": values for name, values in edges.items()}
+    options |= {"tokenizer_metrics_allowed_custom_labels": ["team"]}
+    options |= {"tokenizer_metrics_custom_labels_header": "X-Team"}
+    headers = {"x-team": '{"team": "named"}', "x-custom-labels": '{"team": "usual"}'}
+    with small_engine(tiny_llama, enable_metrics=True, **options) as engine:
+        with Caller(headers=headers).calling():
+            plain_request(engine)
+        scrape = Scrape(engine.observers["prometheus"].render().decode())
+    for (name, values), count in zip(edges.items(), (1, 7, 1), strict=True):
+        found = scrape.find(f"{name}_seconds_bucket", team="named")
+        assert [float(sample.labels["le"]) for sample in found] == [*values, float("inf")]
+        assert found[-1].value == count
+    assert not scrape.find("num_requests_total", team="usual")
+
+
 def test_retractions_are_counted(tiny_llama):
     options = {"max_total_tokens": 128, "page_size": 16, "schedule_conservativeness": 0}
     with small_engine(tiny_llama, enable_metrics=True, **options) as engine:
@@ -293,6 +314,15 @@ def test_a_trace_has_sglang_s_spans_and_continues_the_caller_s(tiny_llama, recei
         "prefill_forward": ["chunked_prefill"] * 2,
         "decode_forward": ["decode_loop"],
     }
+
+
+def test_traces_take_the_operators_service_name(tiny_llama, monkeypatch):
+    monkeypatch.setattr("graftwork_telemetry_opentelemetry.observer.FLUSH_SECONDS", 60)
+    with http_collector() as collector:
+        options = {"otlp_traces_endpoint": collector.endpoint, "otlp_service_name": "acme"}
+        with small_engine(tiny_llama, enable_trace=True, **options) as engine:
+            plain_request(engine)
+    assert collector.services == {"acme"}
 
 
 def test_a_collector_that_hangs_holds_up_neither_requests_nor_shutdown(tiny_llama, monkeypatch):

@@ -112,6 +112,22 @@ def test_revision_and_download_dir_hold_for_weights_and_tokenizer(run, tmp_path)
 
 
 @pytest.mark.full
+def test_a_draft_model_has_a_revision_of_its_own(run, tmp_path):
+    def fetched(name):
+        return {path.parent.name for path in (tmp_path / name).glob("*/snapshots/*/*.safetensors")}
+
+    both = {"model_path": "acme/tiny", "speculative_draft_model_path": "acme/tiny"}
+    both |= {"speculative_algorithm": "STANDALONE", "context_length": 64}
+    *_, missing = run(
+        both | {"speculative_draft_model_revision": "v2", "download_dir": str(tmp_path / "own")},
+        both | {"revision": "v2", "download_dir": str(tmp_path / "target")},
+        both | {"speculative_draft_model_revision": "v3"},
+    )
+    assert fetched("own") == fetched("target") == {MAIN, V2}
+    assert "no branch, tag or commit 'v3'" in missing
+
+
+@pytest.mark.full
 def test_a_cached_model_loads_offline(run):
     tiny = {"model_path": "acme/tiny"}
     online = run(tiny)
