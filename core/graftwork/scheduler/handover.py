@@ -245,7 +245,7 @@ class Receiving(Handover):
     def _granted(self, half: _Half, grant: Grant) -> Ending | None:
         try:
             half.note = msgspec.msgpack.decode(grant.note, type=_Note) if grant.note else _Note()
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             return Ending("error", f"What came with the prompt's KV can't be read: {error}")
         if half.note.weight_version in (None, self._weight_version):
             return None

@@ -24,16 +24,35 @@ OWNER = 0
 _MAX_TEMP_PATH = 74
 
 
+def encode(message: object) -> tuple[bytes, list[Frame]]:
+    """The payload holds the indices of the frames."""
+    frames: dict[Frame, int] = {}
+    return msgspec.msgpack.encode(message, enc_hook=partial(index_among, frames)), list(frames)
+
+
+class Decoder(Generic[Received]):
+    def __init__(self, received: Any) -> None:
+        frames: dict[int, Frame] = {}
+        self._frames = frames
+        self._decoder: msgspec.msgpack.Decoder[Received] = msgspec.msgpack.Decoder(
+            received, dec_hook=lambda _, index: frames.get(index)
+        )
+
+    def decode(self, payload: bytes, frames: Iterable[Frame]) -> Received:
+        self._frames.update(enumerate(frames))
+        try:
+            return self._decoder.decode(payload)
+        except (UnicodeError, RecursionError) as error:
+            raise msgspec.DecodeError(error) from None
+        finally:
+            self._frames.clear()
+
+
 class SocketLink(Generic[Sent, Received]):
     """`receive` and `close` belong to one thread at a time."""
 
     def __init__(self, *, inbox: Path, outbox: Path, received: Any, linger_ms: int) -> None:
-        frames: list[Frame] = []
-        self._frames = frames
-        """Those of the message that is being decoded, which holds their indices."""
-        self._decoder: msgspec.msgpack.Decoder[Received] = msgspec.msgpack.Decoder(
-            received, dec_hook=lambda _, index: frames[index]
-        )
+        self._decoder = Decoder[Received](received)
         self._sending = threading.Lock()
         self._context = zmq.Context()
         self._inbox = self._context.socket(zmq.PULL)
@@ -45,8 +64,7 @@ class SocketLink(Generic[Sent, Received]):
         self._outbox.connect(f"ipc://{outbox}")
 
     def send(self, message: Sent) -> None:
-        frames: dict[Frame, int] = {}
-        payload = msgspec.msgpack.encode(message, enc_hook=partial(index_among, frames))
+        payload, frames = encode(message)
         with self._sending:
             if frames:
                 self._outbox.send_multipart([payload, *(f.data for f in frames)], copy=False)
@@ -58,11 +76,10 @@ class SocketLink(Generic[Sent, Received]):
             self._inbox.poll(_milliseconds(timeout))
         messages = []
         while self._inbox.getsockopt(zmq.EVENTS):
-            payload = self._inbox.recv()
+            payload, frames = self._inbox.recv(), []
             while self._inbox.getsockopt(zmq.RCVMORE):
-                self._frames.append(Frame(self._inbox.recv(copy=False).buffer))
-            messages.append(self._decoder.decode(payload))
-            self._frames.clear()
+                frames.append(Frame(self._inbox.recv(copy=False).buffer))
+            messages.append(self._decoder.decode(payload, frames))
         return messages
 
     def close(self) -> None:

@@ -90,7 +90,7 @@ class Wire:
             raise ConnectionError("a message was altered on its way")
         try:
             return msgspec.msgpack.decode(payload, type=kind)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Stranger(f"a message can't be read: {error}") from None
 
     def close(self) -> None:

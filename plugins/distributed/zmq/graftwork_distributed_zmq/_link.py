@@ -115,7 +115,7 @@ class Link:
                 f"The servers disagree on the protocol version: {theirs!r} for prefill, "
                 f"{wire.PROTOCOL.decode()!r} for decode. Run one version of Graftwork on both."
             )
-        message = self._decoder.decode(frames[1])
+        message = wire.read(self._decoder, frames[1])
         if isinstance(message, wire.Welcome):
             self._accept(message)
         elif not isinstance(message, wire.Ping) and (inbox := self.inboxes.get(message.id)):

@@ -12,12 +12,12 @@ from asyncio import Future
 from collections.abc import Sequence
 from hashlib import sha256
 from socket import AF_INET
-from typing import Any, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 import zmq
 import zmq.asyncio
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from graftwork.api import Setback
 
@@ -27,6 +27,8 @@ SILENCE_SECONDS = 10
 """After so long without a sign of life, the other server counts as gone."""
 
 _MAX_TERM_LENGTH = 100
+
+M = TypeVar("M")
 
 
 class _Message(Struct, tag=True):
@@ -39,7 +41,7 @@ class Hello(_Message):
 
 class Welcome(_Message):
     transfer: str
-    num_replicas: int
+    num_replicas: Annotated[int, Meta(ge=1, le=256)]
     """They listen on this port and the following ones."""
     address: bytes
     """That of its `Carrier`."""
@@ -111,6 +113,14 @@ ToDecode = Welcome | Ping | Answer
 
 def frames_of(message: ToPrefill | ToDecode) -> list[bytes]:
     return [PROTOCOL, msgspec.msgpack.encode(message)]
+
+
+def read(decoder: msgspec.msgpack.Decoder[M], payload: bytes | memoryview) -> M:
+    """Raises nothing but `msgspec.DecodeError`."""
+    try:
+        return decoder.decode(payload)
+    except (UnicodeError, RecursionError) as error:
+        raise msgspec.DecodeError(error) from None
 
 
 def new_socket(context: zmq.asyncio.Context, kind: int, address: str) -> zmq.asyncio.Socket:

@@ -170,7 +170,7 @@ class PrefillSide(Side):
             peer, protocol, *rest = await self._socket.recv_multipart()
             try:
                 if protocol == wire.PROTOCOL and rest:
-                    self._handle(peer, self._decoder.decode(rest[0]))
+                    self._handle(peer, wire.read(self._decoder, rest[0]))
                 else:
                     self._send(peer, [wire.PROTOCOL])
             except msgspec.DecodeError:
