@@ -10,7 +10,7 @@ from peft import get_peft_model_state_dict
 
 from graftwork.api import RequestError
 from graftwork_lora_torch import reading
-from graftwork_lora_torch.device import Slots
+from graftwork_lora_torch.slots import Slots
 from tests.support.adapters import MIXED, Tuned, altered, check_mixed, lora_paths
 from tests.support.engines import (
     ENDLESS,

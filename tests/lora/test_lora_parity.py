@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from graftwork_lora_torch import device, paging
+from graftwork_lora_torch import base_copies, paging
 from tests.support.adapters import PROJECTIONS, Tuned, check_mixed, lora_paths, write_mixed
-from tests.support.parity import PLATFORMS, branching_prompts, open_engine
+from tests.support.engines import PLATFORMS
+from tests.support.parity import branching_prompts, open_engine
 from tests.support.reference import LOGPROBS, Reference
 from tests.support.speculation import PINNED, count_drafts
 
@@ -31,7 +32,7 @@ QUICK = ("phi3", "gpt2")
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_a_mixed_batch_matches_peft(tiny_llama, mixed, platform, monkeypatch):
     # Fewer slots than adapters, and each adapter takes several steps to arrive.
-    for module in (device, paging):
+    for module in (base_copies, paging):
         monkeypatch.setattr(module, "PIECE_BYTES", 2**14)
     options = {"lora_paths": lora_paths(mixed), "max_loras_per_batch": 3}
     options |= {"chunked_prefill_size": 20, "max_running_requests": 4, "page_size": 4}

@@ -20,8 +20,8 @@ class HierarchicalTier(CacheTier):
         super().__init__(context)
         options: HierarchicalOptions = context.options
         prefetch, settings = split_extra_config(options)
-        count = min(map(int, context.gather(str(_count_slots(context, options)))))
         page_bytes = sum(pool[0].nbytes for pool in context.pools)
+        count = min(map(int, context.gather(str(_count_slots(context, page_bytes)))))
         tokens, size = count * context.page_size, count * page_bytes / _GB
         logger.info("The host tier holds %d tokens in %.2f GB.", tokens, size)
         name = options.hicache_storage_backend
@@ -30,8 +30,8 @@ class HierarchicalTier(CacheTier):
         self.mover = HostMover(context, count, storage)
 
 
-def _count_slots(context: TierContext, options: HierarchicalOptions) -> int:
-    page_bytes = sum(pool[0].nbytes for pool in context.pools)
+def _count_slots(context: TierContext, page_bytes: int) -> int:
+    options: HierarchicalOptions = context.options
     if options.hicache_size:
         option, count = "hicache_size", options.hicache_size * _GB / page_bytes
     else:

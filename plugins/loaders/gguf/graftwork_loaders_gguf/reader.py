@@ -78,9 +78,9 @@ def read_file(path: Path) -> File:
         return _Parser(path, data).file()
     except (struct.error, OverflowError, RecursionError) as error:
         raise unreadable(path, ValueError("its header does not end")) from error
+    except ConfigurationError:
+        raise
     except (OSError, ValueError) as error:
-        if isinstance(error, ConfigurationError):
-            raise
         raise unreadable(path, error) from error
 
 

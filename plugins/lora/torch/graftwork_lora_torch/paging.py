@@ -12,8 +12,8 @@ from itertools import count
 from pathlib import Path
 
 from graftwork.api import QueueView, RequestError, SlotChange
-from graftwork_lora_torch.device import PIECE_BYTES, Slots
 from graftwork_lora_torch.reading import Contents
+from graftwork_lora_torch.slots import PIECE_BYTES, Slots
 
 _PATIENCE = 4
 """How often a draining slot's requests are passed over before they lose it."""

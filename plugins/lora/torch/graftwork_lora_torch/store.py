@@ -16,10 +16,11 @@ from graftwork.api import (
     RequestError,
     SlotChange,
 )
-from graftwork_lora_torch.device import Slots, compare_with_base
+from graftwork_lora_torch.base_copies import compare_with_base
 from graftwork_lora_torch.options import MAX_RANK, LoraOptions, parse_paths
 from graftwork_lora_torch.paging import Adapter, Pager
 from graftwork_lora_torch.reading import Contents, Reader
+from graftwork_lora_torch.slots import Slots
 from graftwork_lora_torch.targets import Targets
 
 _USUAL_MAX_RANK = 64

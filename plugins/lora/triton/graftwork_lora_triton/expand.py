@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, prefetch
 from graftwork_kernels_triton.rowwise import activate
-from graftwork_lora_torch.device import Slots
+from graftwork_lora_torch.slots import Slots
 from graftwork_lora_triton.shrink import locate, members
 from graftwork_lora_triton.tiles import UNUSED, Tiles
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, prefetch
-from graftwork_lora_torch.device import Slots
+from graftwork_lora_torch.slots import Slots
 from graftwork_lora_triton.tiles import Tiles
 
 _MOST_SPLITS = 16

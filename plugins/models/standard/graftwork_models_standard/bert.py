@@ -10,7 +10,7 @@ from torch import Tensor
 from graftwork.api import Batch, Model, ModelContext, WholePrompts
 from graftwork.layers import Embedding, LayerNorm, Linear, ResidualProjection, parameter
 from graftwork_models_standard.config import Count, Positive, activation_named, parse
-from graftwork_models_standard.gpt2 import UNGATED
+from graftwork_models_standard.ungated import UNGATED
 
 _RENAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _UNUSED = ("pooler.", "cls.", "lm_head.", "embeddings.position_ids", "embeddings.token_type_ids")

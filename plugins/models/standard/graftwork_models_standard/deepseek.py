@@ -141,11 +141,8 @@ class Deepseek(Decoder[Config]):
     def attention(self, index: int, layer: str) -> Callable[[Tensor, Batch], Tensor]:
         context, config, prefix = self.context, self.config, f"{layer}.self_attn"
         size, heads, rank = config.hidden_size, self.heads.queries, config.kv_lora_rank
-        plain, rotated, bias = (
-            config.qk_nope_head_dim,
-            config.qk_rope_head_dim,
-            config.attention_bias,
-        )
+        plain, rotated = config.qk_nope_head_dim, config.qk_rope_head_dim
+        bias = config.attention_bias
 
         def linear(name: str, inputs: int, outputs: int | Share, bias: bool = False) -> Linear:
             return Linear(context, inputs, {f"{prefix}.{name}": outputs}, bias=bias)

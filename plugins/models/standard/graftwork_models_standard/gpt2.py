@@ -1,12 +1,10 @@
 """GPT-2: learned positions, LayerNorm, and a feed-forward network without a gate."""
 
 from collections.abc import Callable
-from functools import partial
 
 import msgspec
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from graftwork.api import AttentionSpec, Batch, ConfigurationError, Model, ModelContext
 from graftwork.layers import (
@@ -22,12 +20,7 @@ from graftwork.layers import (
     split_layers,
 )
 from graftwork_models_standard.config import Count, Positive, activation_named, parse
-
-UNGATED: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
+from graftwork_models_standard.ungated import UNGATED
 
 
 class GPT2Config(msgspec.Struct, kw_only=True, frozen=True):
@@ -88,9 +81,8 @@ class Layer:
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         projected = self.qkv(self.attention_norm(hidden))
-        queries, keys, values = torch.unflatten(projected, 1, (3, self.spec.num_heads, -1)).unbind(
-            1
-        )
+        heads = torch.unflatten(projected, 1, (3, self.spec.num_heads, -1))
+        queries, keys, values = heads.unbind(1)
         self.kernels.write_kv(keys, values, batch.kv[self.index], batch.slots[self.index])
         hidden = self.output.run(batch.attend(self.index, queries.contiguous()).flatten(1), hidden)
         return self.down.run(self.activation(self.up(self.mlp_norm(hidden))), hidden)

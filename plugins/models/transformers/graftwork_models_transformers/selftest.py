@@ -20,8 +20,8 @@ from graftwork.api import AttentionSpec
 from graftwork_models_transformers.building import install, stored_tensors
 from graftwork_models_transformers.errors import UnsupportedError
 from graftwork_models_transformers.experts import usual_experts
+from graftwork_models_transformers.host_ops import host_ops
 from graftwork_models_transformers.network import AttentionCall, Network
-from graftwork_models_transformers.recording import host_ops
 from graftwork_models_transformers.specs import find_specs
 
 _LENGTH = 13

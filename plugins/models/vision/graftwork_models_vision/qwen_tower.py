@@ -110,11 +110,8 @@ class QwenTower(ImageEncoder):
 
 class _Block:
     def __init__(self, context: ModelContext, config: QwenTowerConfig, index: int) -> None:
-        prefix, size, inner = (
-            f"{PREFIX}.blocks.{index}",
-            config.hidden_size,
-            config.intermediate_size,
-        )
+        prefix = f"{PREFIX}.blocks.{index}"
+        size, inner = config.hidden_size, config.intermediate_size
         self._config = config
         self._kernels = context.kernels
         self._first_norm = RMSNorm(context, f"{prefix}.norm1", size, _EPS)
