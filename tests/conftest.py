@@ -1,5 +1,6 @@
 import functools
 import logging
+import shutil
 import signal
 import sys
 
@@ -35,10 +36,28 @@ def tiny_llama(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("tiny_llama"))
 
 
+@pytest.fixture
+def copy(tiny_llama, tmp_path):
+    """That directory again, to be altered."""
+    return shutil.copytree(tiny_llama, tmp_path / "model")
+
+
+@pytest.fixture(scope="module")
+def reference(tiny_llama):
+    from tests.support.reference import Reference
+
+    return Reference(tiny_llama)
+
+
 @pytest.fixture(scope="session")
 def variant(tmp_path_factory):
     """Maps a name in `tests.support.variants` to its checkpoint. Don't alter that either."""
     return functools.cache(lambda name: write_variant(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def copy_of(variant, tmp_path):
+    return lambda name: str(shutil.copytree(variant(name), tmp_path / name))
 
 
 @pytest.fixture(scope="session")

@@ -20,11 +20,6 @@ ROLES = ["prefill", "decode"]
 
 
 @pytest.fixture(scope="module")
-def reference(tiny_llama):
-    return Reference(tiny_llama)
-
-
-@pytest.fixture(scope="module")
 def shared(tiny_llama):
     options = {"skip_tokenizer_init": False, "enable_return_hidden_states": True}
     with open_pair(tiny_llama, "deferred", {}, {"max_total_tokens": 256}, **options) as pair:

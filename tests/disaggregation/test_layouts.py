@@ -13,7 +13,6 @@ from tests.support.disaggregation import (
     PREFILL,
     STAGED_PARTNERS,
     Pair,
-    consecutive_free_ports,
     open_layouts,
     states,
     total,
@@ -22,7 +21,7 @@ from tests.support.disaggregation import (
 )
 from tests.support.engines import GREEDY, small_engine, wait_until
 from tests.support.parity import branching_prompts, check_greedy
-from tests.support.processes import descendants, have_ended
+from tests.support.processes import descendants, free_port, have_ended
 from tests.support.ranks import followers
 from tests.support.reference import Reference
 
@@ -63,7 +62,7 @@ def test_matches_transformers(tmp_path, monkeypatch, name, platform, prefill, de
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_killed_stage_fails_both_halves_and_the_other_server_goes_on(tmp_path, role):
     path, before = write_deep(tmp_path, "qwen3_moe"), descendants()
-    sides = {"prefill": PREFILL | {"disaggregation_bootstrap_port": consecutive_free_ports(2)}}
+    sides = {"prefill": PREFILL | {"disaggregation_bootstrap_port": free_port(count=2)}}
     sides["decode"] = DECODE
     sides[role] = sides[role] | STAGED_PARTNERS | {"in_process": False}
     with ExitStack() as cleanup:

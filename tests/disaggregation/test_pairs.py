@@ -14,13 +14,13 @@ from tests.support.disaggregation import (
     DECODE,
     Pair,
     check_retraction,
-    consecutive_free_ports,
     open_pair,
     states,
     total,
 )
-from tests.support.engines import GREEDY, small_engine, wait_until
-from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
+from tests.support.engines import GREEDY, PLATFORMS, small_engine, wait_until
+from tests.support.parity import branching_prompts, check_greedy, open_engine
+from tests.support.processes import free_port
 from tests.support.reference import Reference
 from tests.support.speculation import PINNED, ReferenceHead, Spy, count_drafts, write_tame_target
 from tests.support.vision import VisionReference, mixed_prompts, write_vision_model
@@ -28,11 +28,6 @@ from tests.support.vision import VisionReference, mixed_prompts, write_vision_mo
 full = pytest.mark.full
 LONG = list(range(10, 110))
 PROCESSES = {"in_process": False}
-
-
-@pytest.fixture(scope="module")
-def reference(tiny_llama):
-    return Reference(tiny_llama)
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -190,7 +185,7 @@ def test_what_the_gpu_test_does(tmp_path):
 
 @full
 def test_replicas_on_both_sides(tiny_llama, reference):
-    prefill = {"disaggregation_bootstrap_port": consecutive_free_ports(2)}
+    prefill = {"disaggregation_bootstrap_port": free_port(count=2)}
     with open_pair(tiny_llama, "cpu", prefill, dp_size=2, **PROCESSES) as pair:
         check_greedy(pair, reference, branching_prompts(), 6)
         check_greedy(pair, reference, [LONG], 6, routed_dp_rank=1)

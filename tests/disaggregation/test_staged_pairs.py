@@ -10,8 +10,8 @@ from tests.support.disaggregation import (
     total,
     write_deep,
 )
-from tests.support.engines import GREEDY
-from tests.support.parity import PLATFORMS, branching_prompts, check_greedy
+from tests.support.engines import GREEDY, PLATFORMS
+from tests.support.parity import branching_prompts, check_greedy
 from tests.support.reference import Reference
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]

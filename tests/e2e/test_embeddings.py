@@ -24,9 +24,9 @@ from graftwork.api import (
 )
 from tests.support.checkpoints import edit_config
 from tests.support.encoders import PAD_ID, POSITIONS, Checkpoint, unit
-from tests.support.engines import small_engine, state, wait_until
+from tests.support.engines import PLATFORMS, small_engine, state, wait_until
 from tests.support.pacing import pause_after
-from tests.support.parity import PLATFORMS, branching_prompts, open_engine
+from tests.support.parity import branching_prompts, open_engine
 from tests.support.servers import Server, serve_here
 
 MOODS = ("sad", "calm", "glad")

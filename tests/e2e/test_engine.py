@@ -24,7 +24,7 @@ from tests.support.engines import (
     state,
     wait_until,
 )
-from tests.support.reference import TOLERANCE, Reference
+from tests.support.reference import TOLERANCE
 
 TEXTS = ["One", "Two or three", "Four"]
 SAMPLED = {"max_new_tokens": 8, "ignore_eos": True}
@@ -40,11 +40,6 @@ def shared(tiny_llama):
 def engine(shared):
     yield shared
     assert_at_rest(shared)
-
-
-@pytest.fixture(scope="module")
-def reference(tiny_llama):
-    return Reference(tiny_llama)
 
 
 def ids_of(text):

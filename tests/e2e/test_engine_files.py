@@ -26,11 +26,6 @@ def expected(tiny_llama):
     return behaviour(tiny_llama)
 
 
-@pytest.fixture
-def copy(tiny_llama, tmp_path):
-    return shutil.copytree(tiny_llama, tmp_path / "copy")
-
-
 @pytest.mark.parametrize("name", TEXT_FILES)
 def test_a_file_saved_with_a_byte_order_mark_and_crlf(copy, expected, name):
     (copy / name).write_text((copy / name).read_text(), encoding="utf-8-sig", newline="\r\n")

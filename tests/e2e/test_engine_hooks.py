@@ -327,6 +327,7 @@ def test_traces_take_the_operators_service_name(tiny_llama, monkeypatch):
 
 def test_a_collector_that_hangs_holds_up_neither_requests_nor_shutdown(tiny_llama, monkeypatch):
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "120")
     monkeypatch.setattr("graftwork_telemetry_opentelemetry.observer.FLUSH_SECONDS", 0.1)
     answer = threading.Event()
     with http_collector(answer) as collector:

@@ -1,13 +1,9 @@
 """Hub ids, against a mock of the Hub on loopback."""
 
-import hashlib
 import json
-import os
 import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -15,8 +11,7 @@ import pytest
 from graftwork.api import Chat
 from tests.support.checkpoints import edit_config
 from tests.support.engines import assert_at_rest, small_engine
-
-MAIN, V2 = "a" * 40, "b" * 40
+from tests.support.hub import MAIN, V2, mock_hub
 
 # In a process of its own, since the Hub's client reads its address as it is imported.
 SCRIPT = """
@@ -35,39 +30,6 @@ for options in json.loads(sys.argv[1]):
 """
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.answer()
-
-    def do_GET(self):
-        self.wfile.write(self.answer())
-
-    def answer(self):
-        repository, _, rest = self.path.partition("/resolve/")
-        revision, _, name = rest.partition("/")
-        commit = {"main": MAIN, "v2": V2}.get(revision, revision)
-        body, headers = b"", {"X-Repo-Commit": commit}
-        if repository.startswith("/api/"):
-            headers = {"X-Error-Code": "EntryNotFound"}
-        elif repository != "/acme/tiny":
-            headers = {"X-Error-Code": "GatedRepo" if "gated" in repository else "RepoNotFound"}
-        elif commit not in self.server.commits:
-            headers = {"X-Error-Code": "RevisionNotFound"}
-        elif not (file := self.server.commits[commit] / name).is_file():
-            headers["X-Error-Code"] = "EntryNotFound"
-        else:
-            body = file.read_bytes()
-            headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
-        self.send_response(404 if "X-Error-Code" in headers else 200)
-        for header in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(*header)
-        self.end_headers()
-        return body
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def run(tiny_llama, tmp_path):
     second = shutil.copytree(tiny_llama, tmp_path / "v2")
@@ -76,19 +38,13 @@ def run(tiny_llama, tmp_path):
     (second / "pytorch_model.bin").write_text("never needed")
 
     def run(*engines, **variables):
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
-        address = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "127.0.0.1"}
-        env = inherited | address | {"HF_HOME": str(tmp_path / "home")} | variables
         command = [sys.executable, "-c", SCRIPT, json.dumps(engines)]
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        done = subprocess.run(command, env=env | variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout.splitlines()
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.commits = {MAIN: Path(tiny_llama), V2: second}
-        threading.Thread(target=hub.serve_forever, args=(0.05,), daemon=True).start()
+    with mock_hub({MAIN: Path(tiny_llama), V2: second}, tmp_path / "home") as env:
         yield run
-        hub.shutdown()
 
 
 def test_revision_and_download_dir_hold_for_weights_and_tokenizer(run, tmp_path):

@@ -20,7 +20,6 @@ from tests.support.engines import (
     state,
 )
 from tests.support.pacing import pause_after
-from tests.support.reference import Reference
 
 LONG_PROMPT = list(range(10, 50))
 LABELS = [3, 200, 7]
@@ -31,11 +30,6 @@ OPTIONS = {
     "max_running_requests": 4,
     "preferred_sampling_params": {"temperature": 0.5, "logit_bias": {"3": 0.01}},
 }
-
-
-@pytest.fixture(scope="module")
-def reference(tiny_llama):
-    return Reference(tiny_llama)
 
 
 @pytest.fixture(scope="module", params=PLATFORMS)

@@ -15,8 +15,8 @@ from graftwork.testing.models import ModelContract
 from tests.support import own_code
 from tests.support.checkpoints import edit_config, edit_weights, randomize, write_checkpoint
 from tests.support.deferred import Deferred
-from tests.support.engines import plain_request, small_engine
-from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
+from tests.support.engines import PLATFORMS, plain_request, small_engine
+from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 
 full = pytest.mark.full

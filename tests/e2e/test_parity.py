@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from graftwork.api import Capability, EngineError, Provider, hookimpl
 from graftwork_schedulers_basic._policies import FirstComeFirstServed
-from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
+from tests.support.engines import PLATFORMS
+from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 from tests.support.variants import FAMILIES, MAIN, WINDOW, rope
 

@@ -1,26 +1,14 @@
 """Checkpoints as older tools wrote them, and configs that must be refused."""
 
-import shutil
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from graftwork.api import ConfigurationError
 from tests.support.checkpoints import edit_config, edit_weights, write_checkpoint
-from tests.support.parity import branching_prompts, check_greedy, open_engine
+from tests.support.parity import assert_serves, open_engine
 from tests.support.reference import Reference
 from tests.support.variants import LLAMA3, SLIDING_FIRST, longrope, rope
-
-
-@pytest.fixture
-def copy_of(variant, tmp_path):
-    return lambda name: str(shutil.copytree(variant(name), tmp_path / name))
-
-
-def assert_serves(path, reference, **options):
-    with open_engine(path, "cpu", **options) as (engine, _):
-        check_greedy(engine, reference, branching_prompts()[:2], 4, logprob_start_len=0)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 from types import ModuleType
 
@@ -13,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from graftwork.api import ConfigurationError, PlatformProvider, Provider, hookimpl
 from tests.support.checkpoints import TINY, edit_config, edit_weights, randomize, write_checkpoint
-from tests.support.parity import branching_prompts, check_greedy, open_engine
+from tests.support.parity import assert_serves, branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 from tests.support.variants import ALL, DEEPSEEK, FAMILIES, GEMMA, PHI3, longrope, rope
 
@@ -25,18 +24,8 @@ def each(*names, quick=()):
     return pytest.mark.parametrize("name", cases)
 
 
-@pytest.fixture
-def copy_of(variant, tmp_path):
-    return lambda name: str(shutil.copytree(variant(name), tmp_path / name))
-
-
 def check(engine, reference):
     check_greedy(engine, reference, branching_prompts()[:2], 4, logprob_start_len=0)
-
-
-def assert_serves(path, reference, **options):
-    with open_engine(path, "cpu", **options) as (engine, _):
-        check(engine, reference)
 
 
 def stored_names(path):

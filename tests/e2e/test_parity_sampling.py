@@ -8,17 +8,13 @@ from scipy.stats import chisquare
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.support.checkpoints import EOS_ID
-from tests.support.parity import PLATFORMS, branching_prompts, open_engine
-from tests.support.reference import TOLERANCE, Reference, assert_greedy
+from tests.support.engines import PLATFORMS
+from tests.support.parity import branching_prompts, open_engine
+from tests.support.reference import TOLERANCE, assert_greedy
 
 PROMPT = [5, 80, 200]
 DRAWS = 1000
 WARPERS = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}
-
-
-@pytest.fixture(scope="module")
-def reference(tiny_llama):
-    return Reference(tiny_llama)
 
 
 @pytest.fixture(scope="module", params=PLATFORMS)

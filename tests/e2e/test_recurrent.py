@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from graftwork.api import ConfigurationError, RequestError
 from tests.support.checkpoints import TINY, edit_weights, randomize
-from tests.support.engines import state
-from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
+from tests.support.engines import PLATFORMS, state
+from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 from tests.support.variants import HYBRIDS
 

@@ -11,9 +11,10 @@ from PIL import Image, ImageDraw
 from graftwork import Engine
 from tests.support.adapters import Tuned
 from tests.support.checkpoints import edit_config, edit_weights
+from tests.support.engines import PLATFORMS
 from tests.support.loading import outputs
 from tests.support.packers import write_quantized
-from tests.support.parity import PLATFORMS, open_engine
+from tests.support.parity import open_engine
 from tests.support.vision import (
     FAMILIES,
     VisionReference,

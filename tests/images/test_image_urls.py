@@ -4,7 +4,6 @@ import contextlib
 import socket
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -13,13 +12,14 @@ from graftwork.api import RequestError
 from graftwork_models_vision.download import is_public
 from graftwork_models_vision.options import ImageOptions
 from graftwork_models_vision.reading import ImageReader
+from tests.support.loopback import QuietHandler, serving
 from tests.support.vision import picture, saved
 
 CAT = picture(0)
 HERE = "127.0.0.1"
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(QuietHandler):
     def do_GET(self):
         self.server.hits.append((self.headers["Host"], self.path))
         name, _, query = self.path[1:].partition("?")
@@ -46,20 +46,9 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(f"HTTP/1.0 {head}".encode() + body)
 
 
-@contextlib.contextmanager
-def image_host(address):
-    with ThreadingHTTPServer((address, 0), Handler) as server:
-        server.hits, server.url = [], f"http://{address}:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
 @pytest.fixture
 def host():
-    with image_host(HERE) as server:
+    with serving(Handler, HERE, hits=[]) as server:
         yield server
 
 
@@ -93,7 +82,7 @@ def test_each_redirect_is_checked(host, tmp_path):
     CAT.save(file := tmp_path / "cat.png")
     with pytest.raises(RequestError, match="http or https"):
         fetch(f"{host.url}/go?{file.as_uri()}", HERE)
-    with image_host("127.0.0.2") as other:
+    with serving(Handler, "127.0.0.2", hits=[]) as other:
         with pytest.raises(RequestError, match="not in allowed_media_domains"):
             fetch(f"{host.url}/go?{other.url}/cat", HERE, allow_private_media_hosts=True)
         with pytest.raises(RequestError, match="no public address"):

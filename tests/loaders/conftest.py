@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 from tests.support.file_server import file_server
@@ -12,8 +10,3 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr("graftwork_loaders_remote.store.FIRST_PAUSE_SECONDS", 0.001)
     with file_server(tmp_path) as server:
         yield server
-
-
-@pytest.fixture
-def copy(tiny_llama, tmp_path):
-    return shutil.copytree(tiny_llama, tmp_path / "model")

@@ -1,12 +1,9 @@
 """GGUF files written by the `gguf` library. tests/outside has those of llama.cpp's own tools."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-import threading
-from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import gguf
@@ -27,12 +24,12 @@ from graftwork.testing import QuantizationContract, TokenizerContract
 from graftwork_loaders_gguf import quantization
 from graftwork_loaders_gguf.blocks import LAYOUTS
 from graftwork_loaders_gguf.reader import TYPES, read_file
-from tests.e2e.test_engine_hub import MAIN, Hub
 from tests.support.checkpoints import EOS_ID, write_checkpoint
-from tests.support.engines import plain_request, small_engine
+from tests.support.engines import PLATFORMS, plain_request, small_engine
 from tests.support.gguf_files import Type, byte_vocabulary, convert, write_gguf, write_rounded
+from tests.support.hub import MAIN, mock_hub
 from tests.support.loading import behaviour, shard
-from tests.support.parity import PLATFORMS, branching_prompts, check_greedy, open_engine
+from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.reference import Reference
 from tests.support.tokenizers import SENTENCES, TEMPLATE, load_tokenizer, write_sentencepiece
 
@@ -169,15 +166,9 @@ except ConfigurationError as error:
 def test_splits_on_the_hub_are_read_without_torch(write, tmp_path):
     write("Q4/model.gguf", split_max_tensors=12)
     write("other.gguf")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.commits = {MAIN: tmp_path}
-        threading.Thread(target=hub.serve_forever, args=(0.05,), daemon=True).start()
-        env = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
-        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "127.0.0.1"}
-        env["HF_HOME"] = str(tmp_path / "home")
+    with mock_hub({MAIN: tmp_path}, tmp_path / "home") as env:
         command = [sys.executable, "-c", FRONT_END, "acme/tiny/Q4/model-00001-of-00002.gguf"]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
-        hub.shutdown()
     assert done.returncode == 0, done.stderr
     missing = "acme/tiny has no typo.gguf on the Hub."
     assert json.loads(done.stdout) == [[[256, 97]], 21, False, missing]

@@ -23,11 +23,6 @@ PROMPTS = branching_prompts()[:3]
 
 
 @pytest.fixture(scope="module")
-def reference(tiny_llama):
-    return Reference(tiny_llama)
-
-
-@pytest.fixture(scope="module")
 def tuned(reference, tmp_path_factory):
     configs = {name: MIXED[name] for name in ("all", "patterns", "vocabulary")}
     return write_mixed(reference, tmp_path_factory.mktemp("adapters"), configs)

@@ -8,8 +8,8 @@ from tests.support import deferred_ranks
 from tests.support.adapters import Tuned, check_mixed
 from tests.support.checkpoints import write_checkpoint
 from tests.support.disaggregation import states
-from tests.support.engines import ENDLESS, GREEDY, PROMPT, small_engine, wait_until
-from tests.support.parity import PLATFORMS, branching_prompts, check_greedy
+from tests.support.engines import ENDLESS, GREEDY, PLATFORMS, PROMPT, small_engine, wait_until
+from tests.support.parity import branching_prompts, check_greedy
 from tests.support.processes import descendants
 from tests.support.ranks import check_killing, followers
 from tests.support.reference import Reference

@@ -40,11 +40,6 @@ def engine(tiny_llama):
 
 
 @pytest.fixture(scope="module")
-def reference(tiny_llama):
-    return Reference(tiny_llama)
-
-
-@pytest.fixture(scope="module")
 def other(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("other"), seed=1)
 

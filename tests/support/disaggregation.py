@@ -1,9 +1,8 @@
 """A prefill engine and a decode engine that are called as one."""
 
 import itertools
-import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -12,6 +11,7 @@ from tests.support import deferred_ranks
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import GREEDY, wait_until
 from tests.support.parity import open_engine
+from tests.support.processes import free_port
 from tests.support.servers import read_events
 from tests.support.variants import ALL
 
@@ -129,18 +129,8 @@ def open_layouts(path, platform, prefill, decode, **options):
     """A side without a layout runs on a thread."""
     ranks = {"in_process": False} | (deferred_ranks.KEYWORDS if platform == "deferred" else {})
     prefill, decode = (layout and layout | ranks for layout in (prefill, decode))
-    prefill = prefill | {"disaggregation_bootstrap_port": consecutive_free_ports(2)}
+    prefill = prefill | {"disaggregation_bootstrap_port": free_port(count=2)}
     return open_pair(path, "cpu", prefill, decode, page_size=4, chunked_prefill_size=24, **options)
-
-
-def consecutive_free_ports(count):
-    """The first of them."""
-    while True:
-        with ExitStack() as cleanup, suppress(OSError, OverflowError):
-            first = cleanup.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for port in range(first + 1, first + count):
-                cleanup.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
 
 
 def assert_same_answers(front, alone, requests):

@@ -2,16 +2,17 @@
 
 import contextlib
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
+
+from tests.support.loopback import QuietHandler, serving
 
 
 @contextlib.contextmanager
 def file_server(root):
     """`server.fault(request)` may give a status, `break`, `stall` or `no ranges`."""
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_GET(self):
             file = Path(root, unquote(self.path.partition("?")[0]).lstrip("/"))
             fault = server.fault(self) or (None if file.is_file() else 404)
@@ -34,18 +35,9 @@ def file_server(root):
 
         do_HEAD = do_GET
 
-        def log_message(self, *_):
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 128
-
     ended = threading.Event()
-    with Server(("127.0.0.1", 0), Handler) as server:
-        server.url, server.fault = f"http://127.0.0.1:{server.server_port}", lambda request: None
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(Handler, fault=lambda request: None) as server:
         try:
             yield server
         finally:
             ended.set()
-            server.shutdown()

@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.loopback import QuietHandler, serving
 
 
 def event(value):
@@ -14,7 +14,7 @@ def event(value):
 def mock_server(answer):
     """`answer(body)` gives a status and pieces of bytes. The server notes each POST in `seen`."""
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_GET(self):
             self._send(200, [b'{"data": [{"id": "mock"}]}'])
 
@@ -30,16 +30,5 @@ def mock_server(answer):
                 for piece in pieces:
                     self.wfile.write(piece)
 
-        def log_message(self, *_):
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 128
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    with serving(Handler, seen=[]) as server:
+        yield server

@@ -7,8 +7,6 @@ from graftwork import Engine
 from tests.support.deferred import Deferred
 from tests.support.reference import LOGPROBS, TOLERANCE
 
-PLATFORMS = ("cpu", "deferred")
-
 
 @contextmanager
 def open_engine(path, platform, plugins=(), **options):
@@ -66,3 +64,8 @@ def check_greedy(engine, reference, prompts, new_tokens, *, tolerance=TOLERANCE,
             assert len(meta["input_top_logprobs"]) == len(prompt) - start
         reference.assert_matches(prompt, result, tolerance=tolerance)
     return [result["meta_info"] for result in results]
+
+
+def assert_serves(path, reference, **options):
+    with open_engine(path, "cpu", **options) as (engine, _):
+        check_greedy(engine, reference, branching_prompts()[:2], 4, logprob_start_len=0)

@@ -1,7 +1,7 @@
 """Other processes, and ports for them."""
 
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 
@@ -23,14 +23,17 @@ def have_ended(processes):
     return not any(map(is_running, processes))
 
 
-def free_port():
-    """One that stays free: the kernel hands out none so low, and other tests see our claim."""
-    for port in range(20000, 30000):
-        claim = socket.socket(type=socket.SOCK_DGRAM)
-        with suppress(OSError):
-            claim.bind(("127.0.0.1", port))
-            socket.create_server(("127.0.0.1", port)).close()
-            _claims.append(claim)
-            return port
-        claim.close()
+def free_port(count=1):
+    """The first of so many in a row. They stay free, as the kernel hands out none so low.
+
+    Other tests leave them alone, because this process holds the UDP ports of the same numbers.
+    """
+    for first in range(20000, 30000):
+        with ExitStack() as claims, suppress(OSError):
+            for port in range(first, first + count):
+                claim = claims.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+                claim.bind(("127.0.0.1", port))
+                socket.create_server(("127.0.0.1", port)).close()
+            _claims.append(claims.pop_all())
+            return first
     raise OSError("No port is free.")

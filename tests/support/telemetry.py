@@ -1,14 +1,14 @@
 """What reads the telemetry: Prometheus' own parser, and OTLP receivers on loopback."""
 
 import contextlib
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.loopback import QuietHandler, serving
 
 
 class Scrape:
@@ -55,24 +55,17 @@ def http_collector(answer=None):
     """It holds each export until the event `answer`, if there is one, is set."""
     collector = Collector()
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["content-length"]))
             if self.path == "/v1/traces":
                 collector.Export(otlp.ExportTraceServiceRequest.FromString(body))
             if answer:
-                answer.wait(60)
+                answer.wait(120)
             self.send_response(200)
             self.send_header("content-length", "0")
             self.end_headers()
 
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        collector.endpoint = f"http://127.0.0.1:{server.server_port}/v1/traces"
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield collector
-        finally:
-            server.shutdown()
+    with serving(Handler) as server:
+        collector.endpoint = f"{server.url}/v1/traces"
+        yield collector
