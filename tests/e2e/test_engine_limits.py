@@ -1,6 +1,7 @@
 """The bounds on queues, steps and directories."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -111,8 +112,14 @@ def test_the_watchdog_ends_a_stuck_step_but_not_a_pause(tiny_llama):
 
 @pytest.mark.parametrize("after_a_request", [False, True])
 def test_the_watchdog_ends_a_stuck_weight_update(tiny_llama, monkeypatch, after_a_request):
-    unstuck = threading.Event()
-    monkeypatch.setattr("graftwork.runner.memory.Memory.write", lambda *_: unstuck.wait(60))
+    def hang(*_):
+        clock.now += 2
+        unstuck.wait(60)
+
+    # No time passes in the request's steps, however slow they are.
+    unstuck, clock = threading.Event(), SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("graftwork.runner.watchdog.time", clock)
+    monkeypatch.setattr("graftwork.runner.memory.Memory.write", hang)
     with small_engine(tiny_llama, watchdog_timeout=1, dist_timeout=0.1, **BARE, **ROOMY) as engine:
         if after_a_request:
             long = ENDLESS | {"max_new_tokens": 20000}
