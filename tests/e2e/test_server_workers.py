@@ -279,7 +279,11 @@ def test_when_a_worker_dies_the_others_finish_and_the_server_exits(own_server):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("event", ["signal", "two signals", "dead loop"])
+@pytest.mark.parametrize(
+    ("event", "own_server"),
+    [("signal", 2), ("two signals", 600), ("dead loop", 600)],
+    indirect=["own_server"],
+)
 def test_every_worker_s_requests_end_properly(own_server, event):
     server = own_server.ready()
     children = server.children()
@@ -295,7 +299,7 @@ def test_every_worker_s_requests_end_properly(own_server, event):
             os.killpg(server.process.pid, signal.SIGTERM)
         if event == "two signals":
             wait_until(lambda: "Shutting down" in server.log)
-            server.process.terminate()
+            server.process.send_signal(signal.SIGINT)
         for last in (read_events(answer.result())[-1] for answer in answers):
             if event == "signal":
                 assert last["meta_info"]["finish_reason"]["type"] == "abort"
