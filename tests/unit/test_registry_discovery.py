@@ -29,6 +29,7 @@ BROKEN_PLUGINS = {
     ),
     "text for a list": ('Provider("broken", dict, aliases="bad")', "give aliases as a list"),
     "text for a version": ('Provider("broken", dict, api_version="1")', "as a number"),
+    "a misspelt capability": ('Provider("broken", dict, capabilities=["sink"])', "no capability"),
     "a list for a default": ('option([], "Names.")', "give a tuple, or None"),
     "hook raises midway": (
         """

@@ -91,6 +91,9 @@ class Provider:
                 raise TypeError(f"give {name} as a list, such as [{str(value)!r}]")
         if not isinstance(self.api_version, int):
             raise TypeError(f"give api_version as a number, such as {API_VERSION}")
+        unknown = set(self.capabilities).difference(Capability)
+        if unknown and self.api_version <= API_VERSION:
+            raise TypeError(f"there is no capability {min(unknown)!r}. Use members of Capability")
 
 
 @dataclass(frozen=True, kw_only=True)
