@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from graftwork.api import Chat
+from graftwork.api import Chat, Source
+from graftwork_loaders_standard import hub
 from tests.support.checkpoints import edit_config
 from tests.support.engines import assert_at_rest, small_engine
 from tests.support.hub import MAIN, V2, mock_hub
@@ -90,6 +91,17 @@ def test_a_cached_model_loads_offline(run):
     cached, uncached = run(tiny, tiny | {"revision": "v2"}, HF_HUB_OFFLINE="1")
     assert [cached] == online
     assert "not in the cache" in uncached
+
+
+def test_a_file_that_an_outage_hides_is_named(tiny_llama, tmp_path, monkeypatch, caplog):
+    def fail(*_, **__):
+        raise ConnectionResetError
+
+    monkeypatch.setattr(hub, "hf_hub_download", lambda *_, **__: f"{tiny_llama}/config.json")
+    monkeypatch.setattr(hub, "file_exists", fail)
+    repository = hub.Repository(Source(path="acme/tiny", download_dir=str(tmp_path)))
+    assert not repository.has("generation_config.json")
+    assert "no generation_config.json, as the Hub can't be asked" in caplog.text
 
 
 def test_smollm_answers_a_chat(smollm):

@@ -1,5 +1,6 @@
 """One commit of a Hub repository, downloaded file by file into the shared cache."""
 
+import logging
 from pathlib import Path
 
 from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
@@ -7,6 +8,7 @@ from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
     LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
@@ -14,6 +16,8 @@ from huggingface_hub.errors import (
 
 from graftwork.api import ConfigurationError, Source
 from graftwork_loaders_standard.files import CONFIG, Files
+
+logger = logging.getLogger("graftwork")
 
 
 class Repository(Files):
@@ -31,8 +35,17 @@ class Repository(Files):
             return isinstance(cached, str)
         try:
             return file_exists(self._id, name, revision=self._revision)
-        except Exception:
-            # Offline, the cache is all there is. The error's class depends on the HTTP client.
+        except OfflineModeIsEnabled:
+            return False
+        except Exception as error:  # Its class depends on the HTTP client.
+            # An outage must not stop a cached model, which may well have no such file.
+            logger.warning(
+                "%s is taken to have no %s, as the Hub can't be asked (%s). If it has, start again "
+                "later; if all its files are cached, set HF_HUB_OFFLINE=1.",
+                self._id,
+                name,
+                type(error).__name__,
+            )
             return False
 
     def fetch(self, name: str) -> Path:
