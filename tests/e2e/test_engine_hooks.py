@@ -325,6 +325,18 @@ def test_traces_take_the_operators_service_name(tiny_llama, monkeypatch):
     assert collector.services == {"acme"}
 
 
+def test_a_disaggregated_server_names_its_role(tiny_llama, monkeypatch):
+    monkeypatch.setattr("graftwork_telemetry_opentelemetry.observer.FLUSH_SECONDS", 60)
+    options = {"disaggregation_mode": "decode", "disaggregation_transfer_backend": "fake"}
+    with http_collector() as collector:
+        options |= {"enable_trace": True, "otlp_traces_endpoint": collector.endpoint}
+        with small_engine(tiny_llama, enable_metrics=True, **options) as engine:
+            engine.generate(None, GREEDY, PROMPT, rid="a")
+            scrape = Scrape(engine.observers["prometheus"].render().decode())
+    assert scrape("num_requests_total", engine_type="decode") == 1
+    assert "decode Req a" in {span.name for span in collector.spans}
+
+
 def test_a_collector_that_hangs_holds_up_neither_requests_nor_shutdown(tiny_llama, monkeypatch):
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "120")

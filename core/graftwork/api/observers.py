@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from graftwork.api.providers import Context
 from graftwork.api.text import Tokenizer
@@ -14,6 +14,8 @@ class ObserverContext(Context):
     served_model_name: str
     tokenizer: Tokenizer | None = None
     """None under `skip_tokenizer_init`."""
+    role: Literal["prefill", "decode"] | None = None
+    """The half of each request that this engine does, under `disaggregation_mode`."""
     worker: int = 0
     """Each process that shares a step loop has a number, its own requests and its own observers."""
     directory: Path | None = None

@@ -29,6 +29,7 @@ from graftwork.registry.conflicts import find_conflicts
 from graftwork.registry.nodes import locate
 from graftwork.registry.settings import (
     AdapterOptions,
+    DisaggregationOptions,
     FrontendOptions,
     HookOptions,
     ModelOptions,
@@ -81,7 +82,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         context = MiddlewareContext(tokenizer=tokenizer, is_embedding=bool(ready.limits.pooling))
         middleware = {entry: setup.build(entry, context) for entry in middleware_entries}
         for entry in observer_entries:
-            observers[entry] = setup.build(entry, _observer_context(model, tokenizer, host))
+            observers[entry] = setup.build(entry, _observer_context(setup, tokenizer, host))
         on_demand = {("logit_processor", name) for name in processors.names}
         eos = (*ready.eos_token_ids, *(tokenizer.eos_token_ids if tokenizer else ()))
         eos_token_ids = frozenset(id_ for id_ in eos if 0 <= id_ < ready.limits.vocab_size)
@@ -143,12 +144,12 @@ def _seed(model: ModelOptions, host: Host) -> int | str | None:
     return model.random_seed if host.seat == OWNER else f"{model.random_seed} {host.seat}"
 
 
-def _observer_context(
-    model: ModelOptions, tokenizer: Tokenizer | None, host: Host
-) -> ObserverContext:
+def _observer_context(setup: Setup, tokenizer: Tokenizer | None, host: Host) -> ObserverContext:
+    model = setup.get(ModelOptions)
     return ObserverContext(
         served_model_name=model.served_model_name or model.source().path,
         tokenizer=tokenizer,
+        role=setup.get(DisaggregationOptions).role,
         worker=host.seat,
         directory=host.directory,
     )

@@ -50,7 +50,7 @@ class Traces(Observer):
         tracer = self._provider.get_tracer("graftwork")
         for request in iter(self._ended.get, None):
             try:
-                write_spans(tracer, request, self.context.served_model_name)
+                write_spans(tracer, request, self.context)
             except Exception:
                 logger.exception("The request %r can't be traced.", request.rid)
         self._provider.shutdown()

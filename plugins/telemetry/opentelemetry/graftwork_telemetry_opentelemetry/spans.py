@@ -8,7 +8,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, StatusCode, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from graftwork.api import RequestRecord
+from graftwork.api import ObserverContext, RequestRecord
 
 MAX_CHUNK_SPANS = 64
 _PARAMETERS = {"max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p"}
@@ -21,7 +21,7 @@ class _Stage(NamedTuple):
     parts: Sequence["_Stage"] = ()
 
 
-def write_spans(tracer: Tracer, request: RequestRecord, model_name: str) -> None:
+def write_spans(tracer: Tracer, request: RequestRecord, engine: ObserverContext) -> None:
     assert request.finish_reason is not None
     assert request.ended_at is not None
     epoch = time.time_ns() - time.monotonic_ns()
@@ -36,10 +36,10 @@ def write_spans(tracer: Tracer, request: RequestRecord, model_name: str) -> None
         span.end(clock(stage.end))
 
     root = tracer.start_span(
-        f" Req {request.rid[:8]}",  # SGLang puts the role first, which here is empty.
+        f"{engine.role or ''} Req {request.rid[:8]}",
         TraceContextTextMapPropagator().extract(request.headers, Context()),
         SpanKind.SERVER,
-        _attributes(request, model_name),
+        _attributes(request, engine.served_model_name),
         start_time=clock(request.received_at),
     )
     if root.is_recording():

@@ -108,7 +108,8 @@ class Metrics(Observer, Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        engine = {"model_name": self.context.served_model_name, "engine_type": "unified"}
+        role = self.context.role or "unified"
+        engine = {"model_name": self.context.served_model_name, "engine_type": role}
         totals = summed([*self._tally.rows(), *(self._peers.rows() if self._peers else ())])
         for name in _TALLIED:
             yield self._tallied(name, engine, totals.get(name, {}))
