@@ -68,11 +68,11 @@ def set_body_limit(request: Request, size: int, flag: str) -> None:
 async def read_body(request: Request, schema: type[T], *, optional: bool = False) -> T:
     """The JSON body as `schema`, a type that msgspec can decode. Keys that it lacks are ignored.
 
-    An `optional` body that is empty counts as `{}`.
+    As with SGLang, `5.0` and `"5"` do for 5. An `optional` body that is empty counts as `{}`.
     """
     body = await request.body() or (b"{}" if optional else b"")
     try:
-        return msgspec.json.decode(body.decode("utf-8-sig"), type=schema)
+        return msgspec.json.decode(body.decode("utf-8-sig"), type=schema, strict=False)
     except msgspec.ValidationError as error:
         raise SchemaError(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -47,11 +47,26 @@ def shorten(message: str) -> str:
 
 
 async def respond(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and (advice := _way_out(request, error)):
+        error.detail += f". {advice}"
     response = error_response(error)
     if not isinstance(error, HANDLED[:-1]):
         # uvicorn is about to drop the connection, so the client's next request must not use it.
         response.headers["connection"] = "close"
     return response
+
+
+def _way_out(request: Request, error: HTTPException) -> str | None:
+    """For the router's own refusals, which say nothing but their status."""
+    if error.detail == "Method Not Allowed" and error.headers:
+        return f"Use {error.headers['Allow']}."
+    if error.detail != "Not Found":
+        return None
+    if (path := request.url.path) == "/metrics":
+        return "Start the server with --enable-metrics."
+    if path.startswith("/v1/v1/"):
+        return "Leave /v1 out of this client's base URL."
+    return None if path.startswith("/v1/") else "An OpenAI client's base URL must end in /v1."
 
 
 def error_response(error: Exception) -> Response:

@@ -85,7 +85,7 @@ def test_each_bad_line_gets_a_row_that_names_it(batch, output):
         (line("unknown", "/v1/nothing"), "Not Found"),
         (line("stream", prompt="a", stream=True), "can't stream"),
         (line("twice", prompt="a", max_tokens=1, maxTokens=2), "max_tokens twice"),
-        (line("quoted", prompt="a", max_tokens="4"), "max_tokens"),
+        (line("quoted", prompt="a", max_tokens="four"), "max_tokens"),
         (line("long", prompt="a" * 600), "512"),
         (line("nan", prompt="a", temperature=float("nan")), "malformed"),
         ('{"deep": ' + "[" * 100_000, "recursion"),

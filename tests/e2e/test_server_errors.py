@@ -242,3 +242,23 @@ def test_errors_do_not_echo_the_input(refusal):
     for path, body in requests:
         assert "secret" not in refusal(path, body)
     assert refusal(NATIVE, with_sampling(NATIVE, **{"name" * 5000: 1}))
+
+
+@pytest.mark.parametrize(
+    ("path", "advice"),
+    [
+        ("/chat/completions", "base URL must end in /v1"),
+        ("/v1/v1/messages", "Leave /v1 out"),
+        (CHAT, "Use POST"),
+    ],
+)
+def test_a_wrong_address_gets_the_way_out(server, path, advice):
+    assert advice in server.http.get(path).json()["message"]
+
+
+def test_values_that_sglang_would_convert_or_pass_over_are_taken(server):
+    loose = {"max_tokens": 3.0, "temperature": "0", "n": "2", "best_of": 2, "functions": []}
+    reply = server.call(CHAT, **VALID[CHAT] | loose | {"ignore_eos": True})
+    assert reply["usage"]["completion_tokens"] == 6
+    for wrong in ({"max_tokens": 2.5}, {"temperature": "nan"}, {"temperature": "warm"}):
+        assert next(iter(wrong)) in message_of(server.post(CHAT, **VALID[CHAT] | wrong), 400)

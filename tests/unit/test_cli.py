@@ -116,7 +116,7 @@ def test_a_command_gets_its_own_options_and_sets_the_status(site, capsys, comman
         ("show --page_size=16", "There is no flag --page_size. Did you mean --page-size?"),
         ("show --zzz", "`graftwork show --help` lists"),
         ("show --cuda-graph-max-bs 8", "needs the package graftwork-hardware-cuda"),
-        ("show stray", "'stray' belongs to no flag"),
+        ("show stray", "'stray' belongs to no flag. If it is the model, put --model"),
         ("show --max 1", "ambiguous"),
         ("show --page-size", "--page-size"),
         ("show --page-size many", "page_size can't be 'many'"),

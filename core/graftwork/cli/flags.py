@@ -138,7 +138,9 @@ class FlagParser(argparse.ArgumentParser):
             options = self._flags | self._bare_words
             given |= {n: _Given(options[n], value, as_flag(n)) for n, value in vars(parsed).items()}
             if extra:
-                self.error(f"{extra[0]!r} belongs to no flag. {self._see_help()}")
+                lacks_model = "model_path" in self._flags and "model_path" not in given
+                hint = "If it is the model, put --model before it. " if lacks_model else ""
+                self.error(f"{extra[0]!r} belongs to no flag. {hint}{self._see_help()}")
         return given
 
     def _see_help(self) -> str:

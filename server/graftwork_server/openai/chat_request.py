@@ -49,7 +49,10 @@ class ChatBody(OpenAIBody, kw_only=True):
             raise unsupported("chat_template", "The operator sets it, with --chat-template.")
         if self.modalities not in (None, ["text"]):
             raise unsupported("modalities", "Only text is generated.")
-        for field in ("functions", "function_call", "audio", "web_search_options"):
+        for field, successor in (("functions", "tools"), ("function_call", "tool_choice")):
+            if getattr(self, field):
+                raise unsupported(field, f"Use {successor}.")
+        for field in ("audio", "web_search_options"):
             if getattr(self, field) is not None:
                 raise unsupported(field)
         if self.top_logprobs and not self.logprobs:

@@ -101,7 +101,7 @@ class OpenAIBody(Routed, kw_only=True):
     def refuse_unsupported(self) -> None:
         """Refuse what would never reach the engine, which refuses the rest."""
         self.refuse_routing()
-        if self.best_of not in (None, 1):
+        if self.best_of not in (None, 1, self.num_samples):
             raise unsupported("best_of", "Use n with logprobs, and choose among the samples.")
 
     def take_adapter_from_model(self, served_model_name: str) -> None:

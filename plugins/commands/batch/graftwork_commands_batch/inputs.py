@@ -103,7 +103,7 @@ def _parse(number: int, line: bytes) -> Request | BadLine:
 
 
 def _url(fields: dict[str, Any]) -> str:
-    if (method := str(fields.get("method", "POST"))).upper() != "POST":
+    if (method := str(fields.get("method") or "POST")).upper() != "POST":
         raise ValueError(f"method must be POST, not {method[:20]!r}.")
     url = fields.get("url")
     if not (isinstance(url, str) and re.fullmatch(r"/generate|/v1(/[a-z_]+)+", url)):
