@@ -284,7 +284,7 @@ def test_an_agent_calls_and_then_answers_in_a_pydantic_model(agent, claude):
 def test_a_call_and_an_answer_may_begin_alike_and_hold_each_other(model):
     call = '{"name": "now", "parameters": {}}'
     replies = {call: CALLS[1:], f'{{"name": "nowhere",  "next": {call}}}': []}
-    with serve_agent(model, tool_call_parser="llama3") as agent:
+    with serve_agent(model, tool_call_parser="llama3", grammar_backend="llguidance") as agent:
         for (said, calls), stream in product(replies.items(), (False, True)):
             agent.says(said)
             reply = chat(agent, stream, tools=TOOLS, response_format={"type": "json_object"})
