@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graftwork.api import CustomLogitProcessor
-    from graftwork.frontend.args import ServerArgs
     from graftwork.frontend.engine import Engine
+    from graftwork.frontend.server_args import ServerArgs
 
     __version__: str
 
@@ -23,7 +23,7 @@ if not TYPE_CHECKING:
             case "Engine":
                 return import_module("graftwork.frontend.engine").Engine
             case "ServerArgs":
-                return import_module("graftwork.frontend.args").ServerArgs
+                return import_module("graftwork.frontend.server_args").ServerArgs
             case "__version__":
                 return metadata.version("graftwork-core")
         raise AttributeError(f"module 'graftwork' has no attribute {name!r}")

@@ -60,7 +60,7 @@ def _take_role(setup: Setup, link: Switchboard, directory: Path, dp_rank: int | 
 
         lead(setup, link, directory, dp_rank or 0, freeze_heap)
         return
-    from graftwork.runner.startup import serve
+    from graftwork.assembly.startup import serve
 
     serve(setup, link, dp_rank or 0, once_ready=freeze_heap)
 

@@ -10,14 +10,7 @@ from tests.gpu.test_disaggregation import check_two_processes
 from tests.support import deferred_ranks
 from tests.support.adapters import Tuned, check_mixed, lora_paths
 from tests.support.checkpoints import write_checkpoint
-from tests.support.disaggregation import (
-    DECODE,
-    Pair,
-    check_retraction,
-    open_pair,
-    states,
-    total,
-)
+from tests.support.disaggregation import DECODE, Pair, check_retraction, open_pair, states, total
 from tests.support.engines import GREEDY, PLATFORMS, small_engine, wait_until
 from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.processes import free_port

@@ -119,7 +119,7 @@ def test_the_watchdog_ends_a_stuck_weight_update(tiny_llama, monkeypatch, after_
     # No time passes in the request's steps, however slow they are.
     unstuck, clock = threading.Event(), SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr("graftwork.runner.watchdog.time", clock)
-    monkeypatch.setattr("graftwork.runner.memory.Memory.write", hang)
+    monkeypatch.setattr("graftwork.runner.rollouts.memory.Memory.write", hang)
     with small_engine(tiny_llama, watchdog_timeout=1, dist_timeout=0.1, **BARE, **ROOMY) as engine:
         if after_a_request:
             long = ENDLESS | {"max_new_tokens": 20000}

@@ -8,13 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from graftwork.api import (
-    ConfigurationError,
-    LoaderContext,
-    RequestError,
-    Source,
-    TokenizerContext,
-)
+from graftwork.api import ConfigurationError, LoaderContext, RequestError, Source, TokenizerContext
 from graftwork.frontend.buckets import staged_bucket
 from graftwork.registry import Setup
 from graftwork_loaders_gguf.reader import read_file

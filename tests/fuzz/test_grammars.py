@@ -3,7 +3,7 @@
 import pytest
 
 from graftwork.api import RequestError
-from graftwork.frontend.grammar_text import read_grammar
+from graftwork.frontend.intake.grammar_text import read_grammar
 from graftwork_grammar_llguidance import graftwork_grammar_backends
 from graftwork_grammar_llguidance.lark import to_lark
 from graftwork_grammar_outlines import schemas as outlines

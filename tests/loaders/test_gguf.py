@@ -11,15 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from graftwork.api import (
-    Chat,
-    ConfigurationError,
-    Matrix,
-    QuantizationContext,
-    StoredTensor,
-)
+from graftwork.api import Chat, ConfigurationError, Matrix, QuantizationContext, StoredTensor
 from graftwork.registry import Setup
-from graftwork.runner.loading import open_loader
+from graftwork.registry.loading import open_loader
 from graftwork.testing import QuantizationContract, TokenizerContract
 from graftwork_loaders_gguf import quantization
 from graftwork_loaders_gguf.blocks import LAYOUTS
@@ -150,7 +144,7 @@ FRONT_END = """
 import json, sys
 from graftwork.api import ConfigurationError, Source, TokenizerContext
 from graftwork.registry import Setup
-from graftwork.runner.loading import open_loader
+from graftwork.registry.loading import open_loader
 
 setup = Setup({"model_path": sys.argv[1]})
 entry = setup.choose("tokenizer", subject=sys.argv[1])

@@ -32,7 +32,7 @@ MISS, STORED = (0, 0, 0), (0, 0, 48)
 
 @pytest.fixture(autouse=True)
 def _time_to_store_at_shutdown(monkeypatch):
-    monkeypatch.setattr("graftwork.runner.tiering._DRAIN_SECONDS", 60)
+    monkeypatch.setattr("graftwork.assembly.tiering._DRAIN_SECONDS", 60)
     monkeypatch.setattr("graftwork.frontend.hosts.STOP_SECONDS", 60)
 
 

@@ -13,7 +13,7 @@ from graftwork import Engine
 from graftwork.api.hookspecs import Hooks
 from graftwork.cli.dispatch import LineOptions
 from graftwork.cli.listing import ListingOptions
-from graftwork.frontend.sampling import SamplingParams
+from graftwork.frontend.intake.sampling import SamplingParams
 from graftwork.registry import Setup, catalog, sglang
 from graftwork.registry.kinds import KINDS
 from graftwork.registry.options import declared_options

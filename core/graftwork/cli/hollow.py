@@ -20,15 +20,15 @@ from graftwork.api import (
     Ranks,
     Stage,
 )
+from graftwork.assembly.disaggregation import check_transferable
+from graftwork.assembly.limits import fit_to_model, scheduler_config
+from graftwork.assembly.providers import Assembly
+from graftwork.assembly.speculation import Speculation, open_draft
+from graftwork.assembly.tiering import tier_entry
 from graftwork.cli.flags import Reading
 from graftwork.registry import Entry, Setup
 from graftwork.registry.settings import MemoryOptions, ReplicaOptions
-from graftwork.runner.assembly import Assembly
-from graftwork.runner.disaggregation import check_transferable
-from graftwork.runner.limits import fit_to_model, scheduler_config
 from graftwork.runner.part import Part, expert_layers
-from graftwork.runner.speculation.setup import Speculation, open_draft
-from graftwork.runner.tiering import tier_entry
 
 
 class _NeedsDevice(EngineError):

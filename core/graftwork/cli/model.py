@@ -15,19 +15,19 @@ from graftwork.api import (
     Stage,
     TokenizerContext,
 )
-from graftwork.frontend.args import engine_options
+from graftwork.assembly.providers import Assembly
+from graftwork.frontend.server_args import engine_options
 from graftwork.registry import Setup
 from graftwork.registry.conflicts import find_conflicts
+from graftwork.registry.loading import open_loader
+from graftwork.registry.prepared import follow_prepared, in_use
 from graftwork.registry.settings import (
     FrontendOptions,
     ModelOptions,
     ProcessOptions,
     ReplicaOptions,
 )
-from graftwork.runner.assembly import Assembly
-from graftwork.runner.loading import open_loader
 from graftwork.runner.part import Part, asks_for_exchange
-from graftwork.runner.prepared import follow_prepared, in_use
 from graftwork.runner.weights import load_weights
 
 

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from graftwork.api import ConfigurationError, Platform, TokenizerContext
+from graftwork.assembly.providers import Assembly, named_dtype
 from graftwork.cli.flags import Reading
 from graftwork.cli.hollow import check_model
+from graftwork.frontend.intake.sampling import check_preferred_ids, parse_preferred
 from graftwork.frontend.parsers import Parsers
-from graftwork.frontend.sampling import check_preferred_ids, parse_preferred
 from graftwork.registry import Registry, Setup
 from graftwork.registry.conflicts import find_conflicts
 from graftwork.registry.grammars import grammar_backend
 from graftwork.registry.kinds import KINDS
+from graftwork.registry.loading import open_loader
 from graftwork.registry.options import build_options, declared_options
 from graftwork.registry.settings import (
     FrontendOptions,
@@ -27,9 +29,7 @@ from graftwork.registry.settings import (
     SchedulingOptions,
 )
 from graftwork.registry.setup import options_classes
-from graftwork.runner.assembly import Assembly, named_dtype
 from graftwork.runner.directories import writable_directory
-from graftwork.runner.loading import open_loader
 from graftwork.runner.sizing import choose_page_size
 
 _BACKEND_OPTIONS = {

@@ -10,7 +10,7 @@ from typing import IO, Any
 import msgspec
 
 from graftwork.api import RequestError
-from graftwork.frontend.checks import convert, plain
+from graftwork.frontend.intake.checks import convert, plain
 from graftwork.transport.commands import Size, TensorInfo
 
 _ALIGNMENT = 64

@@ -9,12 +9,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from graftwork.api import (
-    EngineError,
-    OverloadedError,
-    RequestError,
-    name_failure,
-)
+from graftwork.api import EngineError, OverloadedError, RequestError, name_failure
 from graftwork.frontend.hosts import Host
 from graftwork.frontend.jobs import Job, Sample, Waiter, wake
 from graftwork.frontend.observers import Observers

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 import graftwork
+from graftwork.frontend.intake.sampling import usable_defaults
 from graftwork.frontend.parsers import Parsers
-from graftwork.frontend.sampling import usable_defaults
 from graftwork.internal.urls import without_credentials
 from graftwork.registry import Setup
 from graftwork.registry.settings import ModelOptions

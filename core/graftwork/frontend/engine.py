@@ -14,21 +14,21 @@ import msgspec
 
 from graftwork.api import ConfigurationError, EngineError, RequestError, Tokenizer
 from graftwork.api.observers import Observer
-from graftwork.frontend.args import ServerArgs, engine_options
-from graftwork.frontend.arguments import Arguments, image_list, with_defaults
 from graftwork.frontend.buckets import describe_bucket, staged_bucket
-from graftwork.frontend.checks import check_ids, convert
 from graftwork.frontend.client import Client
 from graftwork.frontend.description import ModelInfo, describe_model, describe_server
-from graftwork.frontend.encoding import Encoding, Task
 from graftwork.frontend.hosts import STOP_SECONDS, GuestHost
+from graftwork.frontend.intake.arguments import Arguments, image_list, with_defaults
+from graftwork.frontend.intake.checks import check_ids, convert
+from graftwork.frontend.intake.encoding import Encoding, Task
+from graftwork.frontend.intake.middleware import Chain
+from graftwork.frontend.intake.scoring import Scores, Scoring
 from graftwork.frontend.jobs import Job, Sample
 from graftwork.frontend.logs import startup_logging
-from graftwork.frontend.middleware import Chain
 from graftwork.frontend.nodes.following import FollowingNode, follow_as_engine
 from graftwork.frontend.observers import Observers
 from graftwork.frontend.parsers import Parsers
-from graftwork.frontend.scoring import Scores, Scoring
+from graftwork.frontend.server_args import ServerArgs, engine_options
 from graftwork.frontend.startup import start
 from graftwork.frontend.streams import AsyncStream, Stream, async_collect, collect
 from graftwork.registry import Setup

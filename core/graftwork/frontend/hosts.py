@@ -75,7 +75,7 @@ class Host(ABC):
 
 class ThreadHost(Host):
     def __init__(self, setup: Setup) -> None:
-        from graftwork.runner.startup import serve
+        from graftwork.assembly.startup import serve
 
         self.link, loop_end = local_links()
         self._thread = threading.Thread(

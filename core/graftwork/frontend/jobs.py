@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from graftwork.frontend.decoding import Decoder, Piece
-from graftwork.frontend.sampling import SamplingParams
+from graftwork.frontend.intake.sampling import SamplingParams
 from graftwork.transport.messages import RequestSpec
 
 Result = dict[str, Any]

@@ -13,8 +13,8 @@ from msgspec.structs import asdict
 from graftwork.api.middleware import Caller
 from graftwork.api.observers import LoopFigures, Observer, RequestRecord
 from graftwork.frontend.decoding import Piece
+from graftwork.frontend.intake.sampling import SamplingParams
 from graftwork.frontend.jobs import Job, Sample
-from graftwork.frontend.sampling import SamplingParams
 from graftwork.registry import Entry
 from graftwork.transport.messages import Timing
 

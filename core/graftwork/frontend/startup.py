@@ -13,19 +13,20 @@ from graftwork.api import (
 )
 from graftwork.api.middleware import Middleware, MiddlewareContext
 from graftwork.api.observers import Observer, ObserverContext
-from graftwork.frontend.grammars import GrammarMenu
 from graftwork.frontend.hosts import Host, ProcessHost, ThreadHost
-from graftwork.frontend.images import Images
-from graftwork.frontend.intake import Intake
+from graftwork.frontend.intake.generation import Intake
+from graftwork.frontend.intake.grammars import GrammarMenu
+from graftwork.frontend.intake.images import Images
+from graftwork.frontend.intake.pairing import Pairing
+from graftwork.frontend.intake.pinning import Pinning
+from graftwork.frontend.intake.processors import ProcessorMenu
+from graftwork.frontend.intake.sampling import check_preferred_ids, parse_preferred
 from graftwork.frontend.nodes.leading import LeadingHost
 from graftwork.frontend.observers import Observers
-from graftwork.frontend.pairing import Pairing
 from graftwork.frontend.parsers import Parsers
-from graftwork.frontend.pinning import Pinning
-from graftwork.frontend.processors import ProcessorMenu
-from graftwork.frontend.sampling import check_preferred_ids, parse_preferred
 from graftwork.registry import Entry, Setup
 from graftwork.registry.conflicts import find_conflicts
+from graftwork.registry.loading import open_loader
 from graftwork.registry.nodes import locate
 from graftwork.registry.settings import (
     AdapterOptions,
@@ -36,7 +37,6 @@ from graftwork.registry.settings import (
     ProcessOptions,
     SchedulingOptions,
 )
-from graftwork.runner.loading import open_loader
 from graftwork.transport.commands import Command
 from graftwork.transport.messages import Call, Failed, Ready, ReplicaChanged, Reply
 from graftwork.transport.sockets import OWNER

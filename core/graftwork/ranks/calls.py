@@ -9,7 +9,7 @@ from graftwork.ranks.channel import RankFailure
 from graftwork.ranks.mesh import Mesh
 from graftwork.ranks.messages import CheckGate, Finish, Perform
 from graftwork.runner.control import Handlers, Later, attempt
-from graftwork.runner.memory import BUSY
+from graftwork.runner.rollouts.memory import BUSY
 from graftwork.scheduler import Scheduler
 from graftwork.transport import commands
 

@@ -12,6 +12,10 @@ import torch
 from msgspec.structs import replace
 
 from graftwork.api import ConfigurationError, name_failure
+from graftwork.assembly.device import DeviceHalf
+from graftwork.assembly.loop import rollout_handlers
+from graftwork.assembly.providers import Assembly
+from graftwork.assembly.startup import build_platform
 from graftwork.ranks.adapters import FollowingAdapters
 from graftwork.ranks.channel import AlteredMessage, Channel, RankFailure
 from graftwork.ranks.member import Member
@@ -32,11 +36,7 @@ from graftwork.ranks.messages import (
 from graftwork.ranks.parcels import FollowingParcels
 from graftwork.ranks.steps import SharedSteps
 from graftwork.registry import Setup
-from graftwork.runner.assembly import Assembly
 from graftwork.runner.control import Handlers, Later, attempt
-from graftwork.runner.device import DeviceHalf
-from graftwork.runner.leader import rollout_handlers
-from graftwork.runner.startup import build_platform
 from graftwork.scheduler.gate import Gate
 from graftwork.transport.commands import Command, JoinGroup
 from graftwork.transport.messages import Failed, sendable

@@ -8,6 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from graftwork.api import Platform, name_failure
+from graftwork.assembly.device import DeviceHalf
+from graftwork.assembly.loop import build_loop
+from graftwork.assembly.providers import Assembly
+from graftwork.assembly.startup import serve
 from graftwork.ranks.adapters import LeadingAdapters
 from graftwork.ranks.calls import SharedCalls
 from graftwork.ranks.channel import RankFailure
@@ -19,13 +23,9 @@ from graftwork.ranks.partners import Partners
 from graftwork.ranks.steps import LeadingSteps
 from graftwork.ranks.tiers import LeadingMover
 from graftwork.registry import Setup
-from graftwork.runner.assembly import Assembly
 from graftwork.runner.control import Control
-from graftwork.runner.device import DeviceHalf
-from graftwork.runner.leader import build_loop
 from graftwork.runner.loop import StepLoop
 from graftwork.runner.stages import Stages
-from graftwork.runner.startup import serve
 from graftwork.runner.watchdog import Watchdog
 from graftwork.scheduler import Scheduler
 from graftwork.transport.link import Link

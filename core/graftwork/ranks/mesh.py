@@ -9,13 +9,7 @@ from typing import Any
 
 import torch
 
-from graftwork.api import (
-    ExchangeContext,
-    Platform,
-    Rendezvous,
-    Stage,
-    TokenExchange,
-)
+from graftwork.api import ExchangeContext, Platform, Rendezvous, Stage, TokenExchange
 from graftwork.api.exchange import ExpertGroup
 from graftwork.ranks.channel import Channel
 from graftwork.ranks.collectives import (

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from graftwork.api import WholePrompts
-from graftwork.runner.logprobs import Scores
 from graftwork.runner.runner import LaunchedStep, Runner
+from graftwork.runner.sampling.logprobs import Scores
 from graftwork.scheduler.plan import StepPlan
 
 

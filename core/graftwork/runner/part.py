@@ -4,14 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from graftwork.api import (
-    Capability,
-    ConfigurationError,
-    ModelConfig,
-    ModelContext,
-    Ranks,
-    Stage,
-)
+from graftwork.api import Capability, ConfigurationError, ModelConfig, ModelContext, Ranks, Stage
 from graftwork.api.exchange import ExpertGroup
 from graftwork.layers import MixtureOfExperts
 from graftwork.registry import Entry, Setup

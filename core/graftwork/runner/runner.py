@@ -12,12 +12,12 @@ from graftwork.runner.attention import AttentionRouter
 from graftwork.runner.hidden import HiddenDownload, HiddenStates
 from graftwork.runner.images import ImageStage
 from graftwork.runner.inputs import StepInputs
-from graftwork.runner.logprobs import ROWS_AT_ONCE, Scores
 from graftwork.runner.pooling import PooledDownload, Pooler
 from graftwork.runner.recurrence import RecurrentStates
 from graftwork.runner.replay import Replayer, bucket
 from graftwork.runner.rows import RowTables
-from graftwork.runner.sampling import Draw, SamplingStage
+from graftwork.runner.sampling.logprobs import ROWS_AT_ONCE, Scores
+from graftwork.runner.sampling.stage import Draw, SamplingStage
 from graftwork.runner.sizing import MAIN
 from graftwork.runner.speculation.drafter import Drafter
 from graftwork.runner.speculation.taps import Taps

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from graftwork.runner.logprobs import ROWS_AT_ONCE
 from graftwork.runner.runner import Runner
+from graftwork.runner.sampling.logprobs import ROWS_AT_ONCE
 from graftwork.scheduler.plan import Admission, Chunk, StepPlan
 from graftwork.transport.messages import LogprobSpec, PoolingSpec, SamplingSpec
 

@@ -9,9 +9,9 @@ import msgspec
 
 from graftwork.internal.urls import without_credentials
 from graftwork.registry import Setup
+from graftwork.registry.loading import open_loader
 from graftwork.registry.options import declared_options
 from graftwork.registry.settings import CORE_OPTIONS, FrontendOptions, HookOptions, ProviderOptions
-from graftwork.runner.loading import open_loader
 
 Facts = dict[str, str]
 

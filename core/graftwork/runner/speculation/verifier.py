@@ -13,7 +13,7 @@ from torch import Tensor
 
 from graftwork.api import Download, DraftRequest, Drafts, Proposer
 from graftwork.runner.runner import LaunchedStep, Runner
-from graftwork.runner.sampling import Draw
+from graftwork.runner.sampling.stage import Draw
 from graftwork.runner.speculation.leniency import Leniency
 from graftwork.scheduler.plan import DraftGrant, DraftRun, StepPlan, StepResult
 from graftwork.transport.messages import SamplingSpec

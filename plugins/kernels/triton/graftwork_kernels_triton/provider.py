@@ -7,12 +7,7 @@ import torch
 from torch import Tensor
 
 from graftwork.api import Batch, Experts, KernelContext, Kernels, Packed, Routing, Sequences
-from graftwork.layers import (
-    AttentionInput,
-    GatedProjection,
-    MixtureOfExperts,
-    ResidualProjection,
-)
+from graftwork.layers import AttentionInput, GatedProjection, MixtureOfExperts, ResidualProjection
 from graftwork_kernels_triton import matvec, rowwise
 from graftwork_kernels_triton.convolution import causal_conv
 from graftwork_kernels_triton.delta import gated_delta

@@ -5,14 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from graftwork.api import (
-    CallRules,
-    ParserContext,
-    ParserStream,
-    PieceKind,
-    Tool,
-    ToolParser,
-)
+from graftwork.api import CallRules, ParserContext, ParserStream, PieceKind, Tool, ToolParser
 from graftwork_text_parsers.arguments import Syntax
 from graftwork_text_parsers.layouts import ARGUMENTS, ID, NAME, ToolFormat, atoms_of
 from graftwork_text_parsers.reader import Reading, ReadingStream

@@ -6,8 +6,8 @@ from typing import Any
 
 from graftwork.api import EngineError, OverloadedError, RequestError
 from graftwork.api.middleware import Caller, IncomingRequest, Middleware
-from graftwork.frontend.arguments import Arguments, PromptOptions
-from graftwork.frontend.checks import plain
+from graftwork.frontend.intake.arguments import Arguments, PromptOptions
+from graftwork.frontend.intake.checks import plain
 from graftwork.registry import Entry
 
 logger = logging.getLogger("graftwork")

@@ -1,8 +1,8 @@
 """What the front end is told once the loop can serve."""
 
+from graftwork.assembly.device import DeviceHalf
+from graftwork.assembly.providers import Assembly
 from graftwork.registry import Setup
-from graftwork.runner.assembly import Assembly
-from graftwork.runner.device import DeviceHalf
 from graftwork.runner.pooling import PoolingModel
 from graftwork.transport.messages import Limits, Ready
 

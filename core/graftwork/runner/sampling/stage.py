@@ -10,11 +10,11 @@ from torch import Tensor
 
 from graftwork.api import Download, Platform, Sampler, SamplingBatch
 from graftwork.runner.grammars.masks import Masks
-from graftwork.runner.logprobs import ROWS_AT_ONCE, Scores
-from graftwork.runner.penalties import Penalties
-from graftwork.runner.processors import Processors, Verdicts
 from graftwork.runner.replay import Replayer, bucket
 from graftwork.runner.rows import RowTables
+from graftwork.runner.sampling.logprobs import ROWS_AT_ONCE, Scores
+from graftwork.runner.sampling.penalties import Penalties
+from graftwork.runner.sampling.processors import Processors, Verdicts
 from graftwork.scheduler.plan import StepPlan, StepResult
 from graftwork.transport.messages import LogprobSpec
 

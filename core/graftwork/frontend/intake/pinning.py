@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from graftwork.api import RequestError
-from graftwork.frontend.checks import plain
+from graftwork.frontend.intake.checks import plain
 from graftwork.registry import Setup
 from graftwork.registry.settings import ReplicaOptions
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from graftwork.api import RequestError, Tokenizer
 from graftwork.api.grammar import Grammar, GrammarKind, GrammarProvider
 from graftwork.api.parsers import Thinking
-from graftwork.frontend.grammar_text import as_text, read_grammar
+from graftwork.frontend.intake.grammar_text import as_text, read_grammar
+from graftwork.frontend.intake.sampling import SamplingParams
 from graftwork.frontend.parsers import Parsers
-from graftwork.frontend.sampling import SamplingParams
 from graftwork.registry import Entry, Setup
 from graftwork.registry.grammars import grammar_backend
 from graftwork.transport.commands import SetVocabulary

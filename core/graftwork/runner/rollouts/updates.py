@@ -11,11 +11,11 @@ from torch import Tensor
 from graftwork.api import ConfigurationError, Model, ModelConfig, RequestError
 from graftwork.api.models import Conversion
 from graftwork.registry import Setup
+from graftwork.registry.loading import open_loader
+from graftwork.registry.prepared import fits
 from graftwork.runner.control import Handlers, Later
-from graftwork.runner.groups import TrainerGroups
-from graftwork.runner.loading import open_loader
-from graftwork.runner.memory import Memory
-from graftwork.runner.prepared import fits
+from graftwork.runner.rollouts.groups import TrainerGroups
+from graftwork.runner.rollouts.memory import Memory
 from graftwork.runner.weights import name_in_model, read_checkpoint
 from graftwork.scheduler import Scheduler
 from graftwork.transport.commands import (

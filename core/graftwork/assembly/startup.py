@@ -7,24 +7,14 @@ from functools import partial
 
 import torch
 
-from graftwork.api import (
-    ConfigurationError,
-    EngineError,
-    Platform,
-    PlatformContext,
-    name_failure,
-)
+from graftwork.api import ConfigurationError, EngineError, Platform, PlatformContext, name_failure
+from graftwork.assembly.device import DeviceHalf
+from graftwork.assembly.loop import build_loop
+from graftwork.assembly.providers import Assembly
 from graftwork.registry import Setup
 from graftwork.registry.nodes import local_devices
-from graftwork.registry.settings import (
-    MemoryOptions,
-    ProcessOptions,
-    RolloutOptions,
-)
-from graftwork.runner.assembly import Assembly
-from graftwork.runner.device import DeviceHalf
+from graftwork.registry.settings import MemoryOptions, ProcessOptions, RolloutOptions
 from graftwork.runner.directories import writable_directory
-from graftwork.runner.leader import build_loop
 from graftwork.runner.loop import StepLoop
 from graftwork.runner.watchdog import Watchdog
 from graftwork.transport.link import Link

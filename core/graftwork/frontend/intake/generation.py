@@ -14,23 +14,23 @@ from msgspec.structs import replace
 from graftwork.api import Detokenizer, RequestError, TextRequest, Tokenizer
 from graftwork.api.failures import name_of
 from graftwork.api.grammar import Grammar
-from graftwork.frontend.arguments import MAX_LOGPROBS, Arguments, CallOptions, PromptOptions
-from graftwork.frontend.checks import check_ids
 from graftwork.frontend.decoding import Decoder, HiddenTable, LogprobTable, OutputText
-from graftwork.frontend.grammars import GrammarMenu
-from graftwork.frontend.images import CallImages, Images
-from graftwork.frontend.jobs import Job, Sample
-from graftwork.frontend.pairing import Pairing
-from graftwork.frontend.parsers import Parsers
-from graftwork.frontend.pinning import Pinning
-from graftwork.frontend.processors import ProcessorMenu
-from graftwork.frontend.sampling import (
+from graftwork.frontend.intake.arguments import MAX_LOGPROBS, Arguments, CallOptions, PromptOptions
+from graftwork.frontend.intake.checks import check_ids
+from graftwork.frontend.intake.grammars import GrammarMenu
+from graftwork.frontend.intake.images import CallImages, Images
+from graftwork.frontend.intake.pairing import Pairing
+from graftwork.frontend.intake.pinning import Pinning
+from graftwork.frontend.intake.processors import ProcessorMenu
+from graftwork.frontend.intake.sampling import (
     SamplingParams,
     check_bounds,
     parse_params,
     sample_seed,
     sampling_spec,
 )
+from graftwork.frontend.jobs import Job, Sample
+from graftwork.frontend.parsers import Parsers
 from graftwork.registry.building import naming_failures
 from graftwork.registry.settings import FrontendOptions
 from graftwork.transport.messages import (

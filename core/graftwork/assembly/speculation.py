@@ -16,11 +16,11 @@ from graftwork.api import (
     Proposer,
     ProposerContext,
 )
+from graftwork.assembly.providers import Assembly
 from graftwork.registry import Setup
+from graftwork.registry.loading import open_loader
 from graftwork.registry.settings import DeterminismOptions, SpeculationOptions
-from graftwork.runner.assembly import Assembly
 from graftwork.runner.attention import AttentionRouter
-from graftwork.runner.loading import open_loader
 from graftwork.runner.pooling import PoolingModel
 from graftwork.runner.runner import Runner
 from graftwork.runner.sizing import Sizes

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from graftwork.api import EngineError, RequestError
-from graftwork.frontend.arguments import MAX_LOGPROBS
-from graftwork.frontend.checks import check_ids, convert, plain
+from graftwork.frontend.intake.arguments import MAX_LOGPROBS
+from graftwork.frontend.intake.checks import check_ids, convert, plain
 
 # Spelt out, so that preferred_sampling_params can't change a score.
 _UNALTERED = {

@@ -5,30 +5,23 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from graftwork.api import (
-    CacheTier,
-    Capability,
-)
+from graftwork.api import CacheTier, Capability
+from graftwork.assembly.device import DeviceHalf
+from graftwork.assembly.disaggregation import attach_handover
+from graftwork.assembly.providers import Assembly
+from graftwork.assembly.ready import ready
+from graftwork.assembly.tiering import Tiering
 from graftwork.registry import Setup
-from graftwork.registry.settings import (
-    ProcessOptions,
-    RolloutOptions,
-    SchedulingOptions,
-)
-from graftwork.runner.assembly import Assembly
+from graftwork.registry.settings import ProcessOptions, RolloutOptions, SchedulingOptions
 from graftwork.runner.control import Control, Handlers
-from graftwork.runner.device import DeviceHalf
-from graftwork.runner.disaggregation import attach_handover
 from graftwork.runner.grammars.library import GrammarLibrary
-from graftwork.runner.groups import TrainerGroups
 from graftwork.runner.loop import StepLoop
-from graftwork.runner.memory import Memory
-from graftwork.runner.ready import ready
-from graftwork.runner.sampling import SamplingStage
+from graftwork.runner.rollouts.groups import TrainerGroups
+from graftwork.runner.rollouts.memory import Memory
+from graftwork.runner.rollouts.updates import Updates
+from graftwork.runner.sampling.stage import SamplingStage
 from graftwork.runner.stages import Stages, StageTimer
-from graftwork.runner.tiering import Tiering
 from graftwork.runner.tracing import Tracer
-from graftwork.runner.updates import Updates
 from graftwork.runner.warmup import Warmup
 from graftwork.runner.watchdog import Watchdog
 from graftwork.scheduler import Scheduler

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from graftwork.api import RequestError
-from graftwork.frontend.arguments import PromptOptions
-from graftwork.frontend.checks import portable
+from graftwork.frontend.intake.arguments import PromptOptions
+from graftwork.frontend.intake.checks import portable
 from graftwork.registry import Setup
 from graftwork.registry.settings import FrontendOptions
 from graftwork.transport.messages import ProcessorSpec

@@ -31,7 +31,12 @@ from graftwork.api import (
     Sampler,
     SamplerContext,
 )
+from graftwork.assembly.expert_kernels import WithExpertsFrom
+from graftwork.assembly.offload import Offload
+from graftwork.assembly.quantization import choose_quantization, require_packed, with_quantization
 from graftwork.registry import Entry, Setup
+from graftwork.registry.loading import open_loader
+from graftwork.registry.prepared import follow_prepared
 from graftwork.registry.settings import (
     AdapterOptions,
     DeterminismOptions,
@@ -39,13 +44,8 @@ from graftwork.registry.settings import (
     ModelOptions,
     ProviderOptions,
 )
-from graftwork.runner.expert_kernels import WithExpertsFrom
-from graftwork.runner.loading import open_loader
-from graftwork.runner.offload import Offload
 from graftwork.runner.part import Part
 from graftwork.runner.pooling import PoolingModel
-from graftwork.runner.prepared import follow_prepared
-from graftwork.runner.quantization import choose_quantization, require_packed, with_quantization
 from graftwork.runner.sizing import MAIN, SLIDING, Sizes
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
 from graftwork.scheduler.tiered import TieredPool

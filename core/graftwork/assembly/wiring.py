@@ -12,7 +12,7 @@ from graftwork.api import (
     Model,
     Platform,
 )
-from graftwork.runner.assembly import Assembly
+from graftwork.assembly.providers import Assembly
 from graftwork.runner.attention import AttentionRouter
 from graftwork.runner.early import EarlyRunner
 from graftwork.runner.grammars.library import GrammarLibrary
@@ -21,15 +21,13 @@ from graftwork.runner.hidden import HiddenStates
 from graftwork.runner.images import ImageStage
 from graftwork.runner.inputs import StepInputs
 from graftwork.runner.pooling import Pooler, PoolingModel
-from graftwork.runner.processors import Processors
 from graftwork.runner.recurrence import RecurrentStates
 from graftwork.runner.replay import Replayer
 from graftwork.runner.rows import RowTables
 from graftwork.runner.runner import Runner
-from graftwork.runner.sampling import SamplingStage
-from graftwork.runner.sizing import (
-    Sizes,
-)
+from graftwork.runner.sampling.processors import Processors
+from graftwork.runner.sampling.stage import SamplingStage
+from graftwork.runner.sizing import Sizes
 
 
 def build_router(

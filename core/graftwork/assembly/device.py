@@ -6,9 +6,13 @@ from dataclasses import replace
 from functools import partial
 from operator import mul
 
-from graftwork.api import (
-    Platform,
-)
+from graftwork.api import Platform
+from graftwork.assembly.disaggregation import check_transferable
+from graftwork.assembly.limits import fit_to_model, scheduler_config, step_sizes
+from graftwork.assembly.providers import Assembly
+from graftwork.assembly.speculation import Speculation
+from graftwork.assembly.tiering import build_tier, tier_entry
+from graftwork.assembly.wiring import build_router, build_runner
 from graftwork.registry import Setup
 from graftwork.registry.settings import (
     DisaggregationOptions,
@@ -17,26 +21,15 @@ from graftwork.registry.settings import (
     SchedulingOptions,
 )
 from graftwork.runner.adapters import AdapterStage
-from graftwork.runner.assembly import Assembly
-from graftwork.runner.disaggregation import check_transferable
 from graftwork.runner.grammars.library import GrammarLibrary
-from graftwork.runner.limits import fit_to_model, scheduler_config, step_sizes
 from graftwork.runner.parcels import Parcels
 from graftwork.runner.recurrence import RecurrentStates
 from graftwork.runner.runner import Runner
-from graftwork.runner.sizing import (
-    MAIN,
-    choose_page_size,
-    pool_pages,
-    recurrent_rows,
-)
-from graftwork.runner.speculation.setup import Speculation
+from graftwork.runner.sizing import MAIN, choose_page_size, pool_pages, recurrent_rows
 from graftwork.runner.speculation.taps import Taps
 from graftwork.runner.speculation.verifier import Verifier
-from graftwork.runner.tiering import build_tier, tier_entry
 from graftwork.runner.warmup import Warmup
 from graftwork.runner.weights import load_weights
-from graftwork.runner.wiring import build_router, build_runner
 
 logger = logging.getLogger("graftwork")
 

@@ -3,22 +3,11 @@
 import logging
 from dataclasses import replace
 
-from graftwork.api import (
-    Capability,
-    ConfigurationError,
-    Model,
-    Platform,
-)
+from graftwork.api import Capability, ConfigurationError, Model, Platform
 from graftwork.registry import Setup
-from graftwork.registry.settings import (
-    MemoryOptions,
-    SchedulingOptions,
-)
+from graftwork.registry.settings import MemoryOptions, SchedulingOptions
 from graftwork.runner.pooling import PoolingModel
-from graftwork.runner.sizing import (
-    Sizes,
-    sliding_window,
-)
+from graftwork.runner.sizing import Sizes, sliding_window
 from graftwork.scheduler import SchedulerConfig
 
 logger = logging.getLogger("graftwork")

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from graftwork.api import ConfigurationError, RequestError
-from graftwork.frontend.checks import check_ids, convert, plain
+from graftwork.frontend.intake.checks import check_ids, convert, plain
 from graftwork.registry.settings import FrontendOptions
 from graftwork.transport.messages import SamplingSpec
 

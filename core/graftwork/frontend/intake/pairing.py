@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from graftwork.api import Capability, OverloadedError, RequestError
-from graftwork.frontend.arguments import BOOTSTRAP_NAMES, Arguments
-from graftwork.frontend.checks import convert, plain
+from graftwork.frontend.intake.arguments import BOOTSTRAP_NAMES, Arguments
+from graftwork.frontend.intake.checks import convert, plain
 from graftwork.registry import Setup
 from graftwork.registry.settings import DisaggregationOptions, ProviderOptions
 from graftwork.transport.messages import Bootstrap, Ending, RequestSpec

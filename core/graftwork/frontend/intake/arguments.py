@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from graftwork.api import Caller, RequestError
-from graftwork.frontend.checks import convert, is_blank, plain, portable, refuse_unsupported
-from graftwork.frontend.pinning import RANK_NAMES
+from graftwork.frontend.intake.checks import convert, is_blank, plain, portable, refuse_unsupported
+from graftwork.frontend.intake.pinning import RANK_NAMES
 
 MAX_LOGPROBS = 1024
 MAX_PROCESSORS = 16

@@ -22,8 +22,8 @@ from graftwork.api import (
     Tokenizer,
 )
 from graftwork.registry import Setup
+from graftwork.registry.loading import open_loader
 from graftwork.registry.settings import FrontendOptions, ModelOptions
-from graftwork.runner.loading import open_loader
 from graftwork.transport.messages import Frame, ImageSpec, Ready
 
 logger = logging.getLogger("graftwork")

@@ -9,13 +9,13 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from graftwork.api import Encoded, EngineError, RequestError
-from graftwork.frontend.arguments import Arguments, PromptOptions, with_defaults
-from graftwork.frontend.checks import check_ids, convert, plain, refuse_unsupported
 from graftwork.frontend.decoding import Decoder, Piece
-from graftwork.frontend.intake import Intake, blame, in_portions
+from graftwork.frontend.intake.arguments import Arguments, PromptOptions, with_defaults
+from graftwork.frontend.intake.checks import check_ids, convert, plain, refuse_unsupported
+from graftwork.frontend.intake.generation import Intake, blame, in_portions
+from graftwork.frontend.intake.middleware import Chain
+from graftwork.frontend.intake.sampling import SamplingParams
 from graftwork.frontend.jobs import Result, Sample
-from graftwork.frontend.middleware import Chain
-from graftwork.frontend.sampling import SamplingParams
 from graftwork.transport.messages import PoolingSpec, Progress, RequestSpec
 
 logger = logging.getLogger("graftwork")

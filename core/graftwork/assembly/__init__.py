@@ -1,0 +1,1 @@
+"""Builds a step loop from the options, once: providers, model, pools, runner and scheduler."""

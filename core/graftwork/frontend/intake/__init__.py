@@ -1,0 +1,1 @@
+"""Turns a call's arguments into checked requests, which the step loop can trust."""

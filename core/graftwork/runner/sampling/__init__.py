@@ -1,0 +1,1 @@
+"""From logits to tokens: penalties, logit processors, the draw and its logprobs."""
