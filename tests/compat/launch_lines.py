@@ -136,7 +136,7 @@ REFUSED = {
     "--load-format sharded_state": "graftwork shard",
     "--load-format gguf": "holds no .gguf file",
     "--load-format remote": "is not a URL",
-    "--chat-template llama-2": "one of: default, chatml",
+    "--chat-template llama-4": "one of: default, chatml",
     "--schedule-policy {routing-key,hrrn,shortest-prefill-first,uniboost}": "Usable here: dfs",
     "--enable-priority-scheduling --schedule-policy lpm": "ignores priorities",
     "--cpu-offload-gb 1": "can't do cpu_offload_gb",

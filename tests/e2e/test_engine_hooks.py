@@ -120,6 +120,11 @@ def test_middleware_rewrites_each_prompt_in_the_order_given(screened, tiny_llama
         assert engine.observers["diary"].ended[-1].metadata == {"by": ["cap"]}
 
 
+def test_vectors_cannot_slip_past_middleware(screened):
+    with pytest.raises(RequestError, match="can't read input_embeds"):
+        screened.generate(input_embeds=[[0.0] * 64])
+
+
 def test_a_rewritten_prompt_is_used_and_checked(screened):
     assert screened.generate("swap", GREEDY)["output_ids"][:3] == plain_request(screened)
     with pytest.raises(RequestError, match="token ids"):

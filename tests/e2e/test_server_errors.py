@@ -222,7 +222,7 @@ def test_the_bound_on_prompts(refusal, path, field, prompt):
 
 def test_generate_asks_for_its_prompt_by_the_name_that_it_takes(refusal):
     for body in ({"prompt": "Hi"}, {"text": "Hi", "input_ids": [1]}):
-        assert "text and input_ids" in refusal(NATIVE, body)
+        assert "one of text, input_ids" in refusal(NATIVE, body)
 
 
 def test_the_body_limit_is_exact_and_holds_without_a_length(server):

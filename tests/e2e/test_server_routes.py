@@ -5,6 +5,7 @@ import json
 
 import openai
 import pytest
+from safetensors.torch import load_file
 
 from tests.support.checkpoints import BOS_ID, EOS_ID, TURN_START_ID
 from tests.support.servers import Server, read_events
@@ -60,6 +61,14 @@ def test_server_info_has_the_options_of_engine_and_server(server, served_model, 
     info = server.http.get(path).json()
     assert (info["model_path"], info["max_running_requests"]) == (served_model, 4)
     assert (info["host"], info["port"], info["log_level"]) == ("127.0.0.1", server.port, "info")
+
+
+def test_generate_takes_vectors(server, served_model):
+    rows = load_file(f"{served_model}/model.safetensors")["model.embed_tokens.weight"][[5, 6]]
+    params = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
+    by_id = server.call("/generate", input_ids=[5, 6], sampling_params=params)
+    by_vector = server.call("/generate", input_embeds=rows.tolist(), sampling_params=params)
+    assert by_vector["output_ids"] == by_id["output_ids"]
 
 
 def test_generate_matches_transformers(server, reference):

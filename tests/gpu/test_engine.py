@@ -11,6 +11,7 @@ import torch
 from graftwork import Engine
 from tests.gpu.checkpoints import FAMILIES, HYBRIDS, SIZED, VOCAB_SIZE
 from tests.support.determinism import DeterminismSuite
+from tests.support.input_embeds import check_embeds
 from tests.support.parity import assert_no_page_lost, check_greedy
 from tests.support.reference import Reference
 from tests.support.rollouts import run_trainer_loop
@@ -98,6 +99,14 @@ VARIATIONS = {
 def test_other_paths_match_too(sized, reference, variation):
     with open_engine(sized("llama"), **VARIATIONS[variation]) as engine:
         check(engine, reference("llama"), forest())
+
+
+def test_input_embeds(sized, reference):
+    llama = reference("llama")
+    table = llama.model.get_input_embeddings().weight.detach()
+    with open_engine(sized("llama")) as engine:
+        check_embeds(engine, llama, [table[:3], table[10:310]], tolerance=TOLERANCE)
+        check(engine, llama, forest())
 
 
 @pytest.mark.skipif(not find_spec("flashinfer"), reason="needs the flashinfer extra")

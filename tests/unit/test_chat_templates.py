@@ -99,6 +99,21 @@ def test_a_model_without_a_template_names_the_option(renderer):
     assert renderer("", chat_template="chatml")(USER) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("llama-2", "<s>[INST] <<SYS>>\nObey\n<</SYS>>\n\nHi [/INST] Yo </s><s>[INST] Hi [/INST]"),
+        ("vicuna_v1.1", "<s>Obey USER: Hi ASSISTANT: Yo</s>USER: Hi ASSISTANT:"),
+    ],
+)
+def test_the_built_in_templates(renderer, name, expected):
+    render, system = renderer("", chat_template=name), {"role": "system", "content": "Obey"}
+    assert render(system, USER, {"role": "assistant", "content": "Yo"}, USER) == expected
+    assert render(USER).endswith(("<s>[INST] Hi [/INST]", "questions. USER: Hi ASSISTANT:"))
+    with pytest.raises(RequestError, match="turns of user and assistant"):
+        render(USER, {"role": "tool", "content": "4"})
+
+
 def test_named_templates(renderer, tmp_path):
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools|length }} tools")

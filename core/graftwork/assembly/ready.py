@@ -26,6 +26,7 @@ def ready(setup: Setup, assembly: Assembly, device: DeviceHalf, *, overlap: bool
             vocab_size=config.vocab_size,
             context_length=model.context.context_length,
             pool_tokens=device.pool_tokens,
+            embedding_width=device.runner.input_embeds.width,
             pooling=model.info if isinstance(model, PoolingModel) else None,
         ),
         architecture=config.architecture,

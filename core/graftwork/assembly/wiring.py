@@ -19,6 +19,7 @@ from graftwork.runner.grammars.library import GrammarLibrary
 from graftwork.runner.grammars.masks import Masks
 from graftwork.runner.hidden import HiddenStates
 from graftwork.runner.images import ImageStage
+from graftwork.runner.input_embeds import InputEmbeds
 from graftwork.runner.inputs import StepInputs
 from graftwork.runner.pooling import Pooler, PoolingModel
 from graftwork.runner.recurrence import RecurrentStates
@@ -97,6 +98,7 @@ def build_runner(
         sampling,
         replayer,
         hidden_states,
+        InputEmbeds(platform, model),
         pooler,
         images,
         states,

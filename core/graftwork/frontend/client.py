@@ -183,7 +183,7 @@ class Client:
         frames = {image.pixels for sample in samples for image in sample.spec.images}
         if sum(frame.data.nbytes for frame in frames) > self._max_image_bytes:
             raise OverloadedError(
-                "The images of live requests leave no room for these "
+                "The images and input_embeds of live requests leave no room for these "
                 f"(max_image_memory_mb={self._max_image_bytes >> 20}). Try again later."
             )
 

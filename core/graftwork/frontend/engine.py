@@ -204,8 +204,9 @@ class Engine:
         continues_prompt: bool = True,
         fit_max_new_tokens: bool = False,
         return_prompt_token_ids: bool = False,
+        input_embeds: Any = None,
     ) -> Any:
-        """Continue one prompt or a batch, given as text or as `input_ids`.
+        """Continue one prompt or a batch, given as text, `input_ids` or `input_embeds`.
 
         Returns a dict of `text`, `output_ids` and `meta_info`; a list of them for a batch or for
         `n` above one; or with `stream`, an iterator of them that has `close()`. Raises
@@ -255,6 +256,7 @@ class Engine:
         continues_prompt: bool = True,
         fit_max_new_tokens: bool = False,
         return_prompt_token_ids: bool = False,
+        input_embeds: Any = None,
     ) -> Any:
         """As `generate`. With `stream`, awaiting it gives an async iterator with `aclose()`."""
         given: Mapping[str, Any] = locals()

@@ -11,6 +11,7 @@ from graftwork.runner.adapters import AdapterStage
 from graftwork.runner.attention import AttentionRouter
 from graftwork.runner.hidden import HiddenDownload, HiddenStates
 from graftwork.runner.images import ImageStage
+from graftwork.runner.input_embeds import InputEmbeds
 from graftwork.runner.inputs import StepInputs
 from graftwork.runner.pooling import PooledDownload, Pooler
 from graftwork.runner.recurrence import RecurrentStates
@@ -50,6 +51,7 @@ class Runner:
     sampling: SamplingStage
     replayer: Replayer
     hidden_states: HiddenStates
+    input_embeds: InputEmbeds
     pooler: Pooler | None = None
     images: ImageStage | None = None
     states: RecurrentStates | None = None
@@ -80,6 +82,8 @@ class Runner:
         forward = partial(self._forward if plan.chunks else self._decode, size)
         if self.pooler and (whole_prompts := self.pooler.prepare(plan)):
             forward = partial(self._forward, size, whole_prompts)
+        if unrecorded := self.input_embeds.wrap(plan, forward):
+            forward, padded = unrecorded, None
         hidden = self.replayer.run((size, variant), forward) if padded else forward()
         scores = self._finish_chunks(plan, hidden) if plan.chunks else []
         if self.adapters:

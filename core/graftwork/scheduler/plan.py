@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from graftwork.transport.messages import (
     Ending,
+    Frame,
     ImageSpec,
     LogprobSpec,
     PoolingSpec,
@@ -31,6 +32,7 @@ class Admission(Struct, array_like=True):
     pooling: PoolingSpec | None = None
     images: tuple[ImageSpec, ...] = ()
     adapter_slot: int = -1
+    input_embeds: Frame | None = None
 
 
 class Chunk(Struct, array_like=True):

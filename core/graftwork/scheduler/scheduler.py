@@ -414,6 +414,7 @@ class Scheduler:
 
 def _admission(request: Request) -> Admission:
     spec = request.spec
+    embeds = spec.images[0].pixels if spec.images and spec.images[0].is_input_embeds else None
     return Admission(
         request.row,
         request.pages.copy(),
@@ -425,8 +426,9 @@ def _admission(request: Request) -> Admission:
         spec.token_ids if spec.processors else b"",
         spec.id if spec.guide else "",
         spec.pooling,
-        spec.images,
+        () if embeds else spec.images,
         request.adapter_slot,
+        embeds,
     )
 
 

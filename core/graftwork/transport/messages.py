@@ -92,6 +92,8 @@ class ImageSpec(Struct, frozen=True, kw_only=True):
     """The SHA-256 of its tokens, its shape and its pixels."""
     shape: tuple[int, ...]
     pixels: Frame
+    is_input_embeds: bool = False
+    """Then it is no image but the whole prompt, and `pixels` has its vectors as float32."""
 
 
 class Ending(Struct, array_like=True):
@@ -297,6 +299,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     vocab_size: int
     context_length: int
     pool_tokens: int
+    embedding_width: int = 0
+    """That of `input_embeds`, if the model can take them."""
     pooling: PoolingInfo | None = None
     """Set if the engine encodes, and so doesn't generate."""
 

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from graftwork.api import RequestError
-from graftwork_server.bodies import Routed, check_batch_size, read_body, unsupported
+from graftwork_server.bodies import Routed, check_batch_size, read_body
 from graftwork_server.errors import SchemaError, shorten
 from graftwork_server.responses import EventStream, Json, while_connected
 from graftwork_server.routes.common import NativeRoute
@@ -44,10 +44,8 @@ class GenerateBody(Routed, kw_only=True):
     def keywords(self) -> dict[str, Any]:
         """The arguments for the engine, which has the same names for all but the prompt."""
         self.refuse_routing()
-        if self.input_embeds is not None:
-            raise unsupported("input_embeds", "Send text or input_ids.")
-        if (self.text is None) == (self.input_ids is None):
-            raise RequestError("Give exactly one of text and input_ids.")
+        if sum(given is not None for given in (self.text, self.input_ids, self.input_embeds)) != 1:
+            raise RequestError("Give exactly one of text, input_ids and input_embeds.")
         check_batch_size("text", self.text)
         check_batch_size("input_ids", self.input_ids)
         names = set(self.__struct_fields__) - set(Routed.__struct_fields__)

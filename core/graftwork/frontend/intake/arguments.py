@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from graftwork.api import Caller, RequestError
 from graftwork.frontend.intake.checks import convert, is_blank, plain, portable, refuse_unsupported
+from graftwork.frontend.intake.input_embeds import split_input_embeds
 from graftwork.frontend.intake.pinning import RANK_NAMES
 
 MAX_LOGPROBS = 1024
@@ -18,6 +19,7 @@ MAX_CUSTOM_PROCESSOR_LENGTH = 2**21
 
 BOOTSTRAP_NAMES = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 
+_PROMPT_NAMES = ("prompt", "input_ids", "input_embeds")
 _UNSUPPORTED = ("audio_data", "video_data")
 _LISTS = ("token_ids_logprob", "logit_processors")
 _SCHEMAS = ("json_schema", "structural_tag")
@@ -71,11 +73,18 @@ class Arguments:
         self._given = given
         self.call = convert(_given_for(CallOptions, given), CallOptions)
         self.is_text = given["prompt"] is not None
-        if self.is_text == (given["input_ids"] is not None):
-            raise RequestError("Give exactly one of prompt and input_ids.")
-        inputs = plain(given["prompt" if self.is_text else "input_ids"])
-        self.is_batch = isinstance(inputs, list | tuple) if self.is_text else _is_nested(inputs)
-        self.prompts: Sequence[Any] = inputs if self.is_batch else [inputs]
+        if sum(given[name] is not None for name in _PROMPT_NAMES) != 1:
+            raise RequestError("Give exactly one of prompt, input_ids and input_embeds.")
+        self.input_embeds: Sequence[Any] = ()
+        self.prompts: Sequence[Any]
+        if given["input_embeds"] is not None:
+            self.is_batch, self.input_embeds = split_input_embeds(given["input_embeds"])
+            self.prompts = [[0] * len(vectors) for vectors in self.input_embeds]
+            self.call.continues_prompt = False
+        else:
+            inputs = plain(given["prompt" if self.is_text else "input_ids"])
+            self.is_batch = isinstance(inputs, list | tuple) if self.is_text else _is_nested(inputs)
+            self.prompts = inputs if self.is_batch else [inputs]
         self.shares_rid = isinstance(given["rid"], str)
         if not self.prompts:
             raise RequestError("The batch is empty. Give at least one prompt.")
@@ -89,6 +98,8 @@ class Arguments:
         """Whether preparing the call takes about a millisecond at most."""
         params = self._given["sampling_params"]
         if isinstance(params, Mapping) and any(params.get(name) is not None for name in _SCHEMAS):
+            return False
+        if self.input_embeds:
             return False
         return not self.is_batch and not (self.is_text and len(self.prompts[0]) > 2048)
 
@@ -132,7 +143,7 @@ def image_list(data: Any) -> list[Any]:
 def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """The parameters of a call that has fewer than `generate`, as `Arguments` takes them."""
     names = (*CallOptions.__struct_fields__, *PromptOptions.__struct_fields__, *_UNSUPPORTED)
-    others = (*RANK_NAMES, *BOOTSTRAP_NAMES, "prompt", "input_ids", "image_data")
+    others = (*RANK_NAMES, *BOOTSTRAP_NAMES, *_PROMPT_NAMES, "image_data")
     return dict.fromkeys((*names, *others)) | dict(given)
 
 

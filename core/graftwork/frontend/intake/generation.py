@@ -19,6 +19,7 @@ from graftwork.frontend.intake.arguments import MAX_LOGPROBS, Arguments, CallOpt
 from graftwork.frontend.intake.checks import check_ids
 from graftwork.frontend.intake.grammars import GrammarMenu
 from graftwork.frontend.intake.images import CallImages, Images
+from graftwork.frontend.intake.input_embeds import embeds_spec
 from graftwork.frontend.intake.pairing import Pairing
 from graftwork.frontend.intake.pinning import Pinning
 from graftwork.frontend.intake.processors import ProcessorMenu
@@ -115,7 +116,8 @@ class Intake:
         for place, (ids, its) in enumerate(zip(self._tokenize(arguments), settings, strict=True)):
             with blame(place, arguments):
                 prompt = check_ids(what, ids, self.limits.vocab_size)
-                placed = images.place(prompt, arguments.images[place] if arguments.images else ())
+                sources = arguments.images[place] if arguments.images else ()
+                placed = self._input_embeds(arguments, place, its) or images.place(prompt, sources)
                 template = self._template(prompt, placed, its, call)
                 template = self.grammars.guided(template, its.grammars, its.params, prompt)
                 n, group = its.params.n, its.options.rid
@@ -133,6 +135,20 @@ class Intake:
                     if call.return_prompt_token_ids:
                         sample.report_prompt(prompt.tolist())
                     yield sample
+
+    def _input_embeds(
+        self, arguments: Arguments, place: int, its: _Settings
+    ) -> tuple[ImageSpec, ...]:
+        if not arguments.input_embeds:
+            return ()
+        if arguments.images:
+            raise RequestError("input_embeds is the whole prompt. Leave out image_data.")
+        if its.options.return_logprob and its.options.logprob_start_len >= 0:
+            raise RequestError("input_embeds has no tokens to score. Leave out logprob_start_len.")
+        vectors = arguments.input_embeds[place]
+        if len(vectors) + (its.params.max_new_tokens != 0) > self.limits.max_request_tokens:
+            raise RequestError(f"{_too_long(len(vectors), 1, self.limits)} Send fewer vectors.")
+        return (embeds_spec(vectors, self.limits.embedding_width, self.images.max_bytes),)
 
     def _all_settings(self, arguments: Arguments) -> Iterator[_Settings]:
         each, last = arguments.per_prompt(), None

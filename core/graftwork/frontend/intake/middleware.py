@@ -24,6 +24,8 @@ class Chain:
         caller = Caller.current()
         if caller.is_probe:
             return given
+        if given["input_embeds"] is not None:
+            raise RequestError("Middleware can't read input_embeds. Send text or input_ids.")
         arguments = Arguments(given)
         pairs = zip(arguments.prompts, arguments.per_prompt(), strict=True)
         requests = [self._process(_incoming(*pair, caller)) for pair in pairs]

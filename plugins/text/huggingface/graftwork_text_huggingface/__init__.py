@@ -15,7 +15,9 @@ class TokenizerOptions:
         "auto", "slow runs the checkpoint's SentencePiece model instead of the Rust tokenizer."
     )
     chat_template: str | None = option(
-        None, "A .jinja or .json file, the name of one of the tokenizer's templates, or chatml."
+        None,
+        "A .jinja or .json file, one of the tokenizer's templates by name, or chatml, llama-2 or "
+        "vicuna_v1.1.",
     )
 
 

@@ -11,14 +11,9 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from graftwork.api import Chat, ConfigurationError, RequestError
+from graftwork_text_huggingface.built_in import BUILT_IN
 from graftwork_text_huggingface.messages import normalize_messages, with_parts, with_text_arguments
 
-_CHATML = (
-    "{% for message in messages %}"
-    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 _MAX_ERROR_LENGTH = 200
 _PROBE = "Is this shown?"
 
@@ -109,8 +104,8 @@ class ChatTemplate:
     def _choose(self, choice: str, adds_bos: bool) -> dict[str, str]:
         if choice in self._templates:
             return {"default": self._templates[choice]}
-        if choice == "chatml":
-            return {"default": "{{ bos_token }}" + _CHATML if adds_bos else _CHATML}
+        if choice in BUILT_IN:
+            return {"default": "{{ bos_token }}" * adds_bos + BUILT_IN[choice]}
         path = Path(choice).expanduser()
         try:
             return _read(path)
@@ -125,7 +120,7 @@ class ChatTemplate:
             raise ConfigurationError(f"The chat template {path} is not valid: {error}.") from None
 
     def _choices(self) -> str:
-        return f"a .jinja or .json file, or one of: {', '.join([*self._templates, 'chatml'])}"
+        return f"a .jinja or .json file, or one of: {', '.join([*self._templates, *BUILT_IN])}"
 
     def _check_syntax(self, choice: str) -> None:
         for template in self._templates.values():
