@@ -17,7 +17,6 @@ from graftwork.api import (
     Platform,
     PlatformContext,
     ProposerContext,
-    Ranks,
     Stage,
 )
 from graftwork.assembly.disaggregation import check_transferable
@@ -28,7 +27,7 @@ from graftwork.assembly.tiering import tier_entry
 from graftwork.cli.flags import Reading
 from graftwork.registry import Entry, Setup
 from graftwork.registry.settings import MemoryOptions, ReplicaOptions
-from graftwork.runner.part import Part, expert_layers
+from graftwork.runner.part import Part, Unconnected, expert_layers
 
 
 class _NeedsDevice(EngineError):
@@ -47,13 +46,6 @@ class _NoDevice(Platform):
         return torch.bfloat16
 
 
-class _NoRanks(Ranks):
-    all_reduce = all_gather = all_to_all = _needs_device
-
-    def __init__(self, size: int) -> None:
-        self.rank, self.size = 0, size
-
-
 class _HollowAssembly(Assembly):
     def kernels(self, platform: Platform, dtype: torch.dtype) -> Kernels:
         return Kernels(KernelContext(platform=platform, dtype=dtype))
@@ -68,7 +60,7 @@ def check_model(setup: Setup, config: ModelConfig, reading: Reading) -> None:
     layout, platform = setup.get(ReplicaOptions), _NoDevice(PlatformContext())
     width = max(layout.tp_size // layout.num_partners, 1)
     part = Part(
-        ranks=_NoRanks(width) if width > 1 else None,
+        ranks=Unconnected(0, width) if width > 1 else None,
         stage=Stage(layout.pp_size - 1, layout.pp_size),
     )
     assembly = _HollowAssembly(Setup({**setup.given, "cpu_offload_gb": 0}), part)

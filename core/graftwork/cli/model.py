@@ -2,19 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from graftwork.api import (
-    ConfigurationError,
-    LoadedModel,
-    PlatformContext,
-    Ranks,
-    Stage,
-    TokenizerContext,
-)
+from graftwork.api import ConfigurationError, LoadedModel, PlatformContext, Stage, TokenizerContext
 from graftwork.assembly.providers import Assembly
 from graftwork.frontend.server_args import engine_options
 from graftwork.registry import Setup
@@ -27,7 +19,7 @@ from graftwork.registry.settings import (
     ProcessOptions,
     ReplicaOptions,
 )
-from graftwork.runner.part import Part, asks_for_exchange
+from graftwork.runner.part import Part, Unconnected, asks_for_exchange
 from graftwork.runner.weights import load_weights
 
 
@@ -54,17 +46,6 @@ def load_model(options: Mapping[str, Any], rank: int) -> Iterator[LoadedModel]:
         yield LoadedModel(context=model.context, prepared=in_use(setup), tokenizer=tokenizer)
 
 
-@dataclass
-class _Unconnected(Ranks):
-    rank: int
-    size: int
-
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise RuntimeError("A rank that is loaded alone can't run.")
-
-    all_reduce = all_gather = all_to_all = _refuse
-
-
 def _part(setup: Setup, rank: int) -> Part:
     layout = setup.get(ReplicaOptions)
     if layout.ep_size * layout.num_partners > 1 or asks_for_exchange(setup):
@@ -73,5 +54,5 @@ def _part(setup: Setup, rank: int) -> Part:
             "moe_a2a_backend and DP attention."
         )
     stage, place = divmod(rank, layout.tp_size)
-    ranks = _Unconnected(place, layout.tp_size) if layout.tp_size > 1 else None
+    ranks = Unconnected(place, layout.tp_size) if layout.tp_size > 1 else None
     return Part(ranks=ranks, stage=Stage(index=stage, count=layout.pp_size))

@@ -33,8 +33,8 @@ class InputEmbeds:
         for admission in plan.admissions:
             self._unread.pop(admission.row, None)
             if self._layer and (frame := admission.input_embeds):
-                vectors = np.frombuffer(frame.data, np.float32)
-                self._unread[admission.row] = vectors.reshape(-1, self.width)
+                flat = np.frombuffer(frame.data, np.float32)
+                self._unread[admission.row] = flat.reshape(-1, self.width)
         if not self._unread:
             return None
         offset, parts = len(plan.rows), []

@@ -3,8 +3,17 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NoReturn
 
-from graftwork.api import Capability, ConfigurationError, ModelConfig, ModelContext, Ranks, Stage
+from graftwork.api import (
+    Capability,
+    ConfigurationError,
+    EngineError,
+    ModelConfig,
+    ModelContext,
+    Ranks,
+    Stage,
+)
 from graftwork.api.exchange import ExpertGroup
 from graftwork.layers import MixtureOfExperts
 from graftwork.registry import Entry, Setup
@@ -60,6 +69,19 @@ class Part:
             logger.warning("%s has no experts to share. dp_size alone is faster.", architecture)
         if self.leads and asks_for_exchange(setup):
             logger.warning("moe_a2a_backend has no effect, as no experts lie on other ranks.")
+
+
+@dataclass
+class Unconnected(Ranks):
+    """For a part that is built only to be checked or saved."""
+
+    rank: int
+    size: int
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise EngineError("A rank that is built alone can't run.")
+
+    all_reduce = all_gather = all_to_all = _refuse
 
 
 def asks_for_exchange(setup: Setup) -> bool:

@@ -83,8 +83,9 @@ class Runner:
         if self.pooler and (whole_prompts := self.pooler.prepare(plan)):
             forward = partial(self._forward, size, whole_prompts)
         if unrecorded := self.input_embeds.wrap(plan, forward):
-            forward, padded = unrecorded, None
-        hidden = self.replayer.run((size, variant), forward) if padded else forward()
+            hidden = unrecorded()
+        else:
+            hidden = self.replayer.run((size, variant), forward) if padded else forward()
         scores = self._finish_chunks(plan, hidden) if plan.chunks else []
         if self.adapters:
             self.adapters.deselect()
