@@ -133,10 +133,9 @@ class MixtureOfExperts(Block):
         # The shares of an expert are summed, so only one of them has the bias.
         index, _ = place_in_expert(context)
         self.experts = replace(experts, down_bias=None) if index else experts
-        self.routes = group and ExpertRoutes(
-            context, group, self.experts, router.outputs, routing.top_k
-        )
-        """Internal."""
+        self.routes: ExpertRoutes | None = None
+        if group:
+            self.routes = ExpertRoutes(context, group, self.experts, router.outputs, routing.top_k)
         super().__init__(context, reduces=bool(self._ranks or group))
 
     def run_by_ops(self, hidden: Tensor) -> Tensor:
