@@ -58,6 +58,8 @@ def instruction_sets() -> list[str]:
 def build(instructions: str, directory: Path) -> Path:
     """The library's file in `directory`. Processes may build it side by side."""
     command = [*_command(), *FLAGS, *(f"-m{feature}" for feature in FEATURES[instructions])]
+    if "__znver" in (_macros(_command()) or ""):
+        command.append("-DZEN")
     sources = [file.read_bytes() for file in sorted(SOURCES.iterdir())]
     system = platform.system(), platform.machine(), platform.libc_ver()
     digest = hashlib.sha256(repr((command, system, sources)).encode()).hexdigest()

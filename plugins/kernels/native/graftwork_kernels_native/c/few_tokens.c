@@ -1,10 +1,10 @@
 // Projects a few tokens. Memory is the limit, so the weights are read once, front to back.
 //
-// A strip of the upper half of the matrix is taken with one of the lower half. Two streams keep
-// more loads under way than one, and they are what a gate needs.
+// Strips are taken in twos. For a gate they come from the upper and the lower half of the matrix,
+// as do packed ones, whose two streams keep more loads under way. Others lie side by side.
 #include "project.h"
 
-enum { PREFETCH_BYTES = 2048 };
+enum { PREFETCH_BYTES = 2048, STREAM_BYTES = 4096 };
 
 struct strips {
     int64_t first[2], count[2];
@@ -20,31 +20,39 @@ INLINE vec input(const struct strips *strips, int token, int64_t index) {
     return *(const vec *)(strips->x + token * strips->x_stride + index);
 }
 
-// The second strip may be a row shorter, or even empty. Then the row before stands in.
+// The second strip may be shorter, or even empty. Then the row before stands in.
 INLINE int64_t row_number(const struct strips *strips, int i, int64_t r) {
     return strips->first[i] + least(r, strips->count[i] - 1);
 }
 
+// These need little work, and come fastest as one stream: a strip, the other, and then the next.
 INLINE void plain_rows(int64_t type, int tokens, const struct matrix *matrix, struct strips *strips) {
-    int64_t inputs = matrix->inputs;
-    for (int64_t r = 0; r < strips->count[0]; r++) {
-        const char *rows[2];
-        FOR_BOTH rows[i] = row_of(matrix, row_number(strips, i, r));
-        vec sums[2][FEW_TOKENS][2] = {0};
-        int64_t at = 0;
-        for (; at + 32 <= inputs; at += 32) {
-            UNROLLED for (int line = 0; line < bytes_of(type, 32); line += 64)
-                FOR_BOTH prefetch(rows[i], bytes_of(type, at) + line + PREFETCH_BYTES);
-            UNROLLED for (int v = 0; v < 32 / LANES; v++) FOR_BOTH {
-                vec weights = load(type, rows[i], at + v * LANES);
-                FOR_TOKENS sums[i][t][v % 2 / tokens] += weights * input(strips, t, at + v * LANES);
+    int64_t inputs = matrix->inputs, row_bytes = bytes_of(type, inputs);
+    bool adjacent = strips->first[1] == strips->first[0] + LANES;
+    for (int i = 0; i < 2; i++) {
+        int64_t end = (strips->first[i] + strips->count[i]) * row_bytes;
+        int64_t next = i ? strips->first[0] + LANES : strips->first[1];
+        int64_t jump = adjacent ? 0 : next * row_bytes - end;
+        for (int64_t r = 0; r < strips->count[0]; r++) {
+            int64_t number = row_number(strips, i, r), at = 0;
+            const char *row = row_of(matrix, number);
+            vec sums[FEW_TOKENS][2] = {0};
+            for (; at + 32 <= inputs; at += 32) {
+                UNROLLED for (int line = 0; line < bytes_of(type, 32); line += 64) {
+                    int64_t ahead = number * row_bytes + bytes_of(type, at) + line + STREAM_BYTES;
+                    prefetch_once(matrix->data, ahead < end ? ahead : ahead + jump);
+                }
+                UNROLLED for (int v = 0; v < 32 / LANES; v++) {
+                    vec weights = load(type, row, at + v * LANES);
+                    FOR_TOKENS sums[t][v % 2] += weights * input(strips, t, at + v * LANES);
+                }
             }
+            for (; at < inputs; at += LANES) {
+                vec weights = load_until(type, row, at, inputs);
+                FOR_TOKENS sums[t][0] += weights * input(strips, t, at);
+            }
+            FOR_TOKENS strips->sums[i][t][r] = sums[t][0] + sums[t][1];
         }
-        for (; at < inputs; at += LANES) FOR_BOTH {
-            vec weights = load_until(type, rows[i], at, inputs);
-            FOR_TOKENS sums[i][t][0] += weights * input(strips, t, at);
-        }
-        FOR_BOTH FOR_TOKENS strips->sums[i][t][r] = sums[i][t][0] + sums[i][t][1];
     }
 }
 
@@ -135,9 +143,10 @@ static void project_strips(const void *argument, int64_t item) {
     const void *bias = op->bias;
     struct strips strips;
     strips.x = op->scratch, strips.x_stride = padded_inputs(op);
+    bool adjacent = !op->gating.activation && !is_packed(matrix.type);
     FOR_BOTH {
-        strips.first[i] = first + i * upper;
-        strips.count[i] = least(LANES, (i ? matrix.rows : upper) - strips.first[i]);
+        strips.first[i] = adjacent ? least(2 * first + i * LANES, matrix.rows) : first + i * upper;
+        strips.count[i] = least(LANES, (i || adjacent ? matrix.rows : upper) - strips.first[i]);
     }
     if (op->experts) {
         matrix = expert_of(matrix, op->experts[choice]);

@@ -50,6 +50,15 @@ INLINE void prefetch(const void *base, int64_t offset) {
     __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, 2);
 }
 
+// For what is read once, and soon. Zen streams fastest if that bypasses its larger caches.
+INLINE void prefetch_once(const void *base, int64_t offset) {
+#ifdef ZEN
+    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, 0);
+#else
+    prefetch(base, offset);
+#endif
+}
+
 // For a loop that waits for another thread.
 INLINE void relax(void) {
 #if defined(__x86_64__)
