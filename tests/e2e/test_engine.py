@@ -66,6 +66,7 @@ def test_a_result(engine, reference):
         "finish_reason": {"type": "length", "length": 8, "ignored_stop": None},
         "prompt_tokens": 3,
         "completion_tokens": 8,
+        "reasoning_tokens": 0,
         "cached_tokens": 0,
         "weight_version": "default",
         "num_retractions": 0,

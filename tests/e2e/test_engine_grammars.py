@@ -20,6 +20,7 @@ from tests.support.schemas import BOOLEAN, INTEGER, array, record
 BACKENDS = ("llguidance", "xgrammar", "outlines")
 SCHEMA = record(ok=BOOLEAN, city={"enum": ["東京", "Zürich"]})
 TAG = {"structures": [{"begin": "<a>", "schema": {"const": 1}}], "triggers": ["<a"]}
+ONE = {"type": "json_schema", "json_schema": {"const": 1}}
 SPACES = dict.fromkeys(b" \t\r\n", 100)
 
 
@@ -168,6 +169,11 @@ def test_unusable_whitespace_patterns_are_refused_at_start_up(tiny_llama, option
         ({"ebnf": 'start ::= "a'}, "ebnf can't be used"),
         ({"structural_tag": {"structures": []}}, "structural_tag is invalid"),
         ({"structural_tag": {"structures": [{"begin": "a"}], "triggers": ["b"]}}, "exactly one"),
+        ({"structural_tag": {"format": ONE}}, "this format .* grammar_backend=xgrammar"),
+        ({"structural_tag": {"format": ONE | {"json_schema": {"not": {}}}}}, "No installed"),
+        ({"structural_tag": {"format": ONE | {"json_schema": {"$ref": "#/a"}}}}, "points to"),
+        ({"structural_tag": {"format": {"type": "token", "token": 5}}}, "No installed"),
+        ({"structural_tag": {"format": "json"}}, "structural_tag is invalid"),
         ({"thinking_budget": -1}, "thinking_budget is invalid"),
     ],
 )
@@ -197,6 +203,41 @@ def test_beside_a_tag_that_must_open_the_answer_either_grammar_is_followed(engin
     batch = [either | {"logit_bias": {ord(letter): 100}} for letter in "abc"]
     results = engine.generate(["<think></think>"] * 3, batch)
     assert [result["text"] for result in results] == ["<a>1", "<b>", "<c>"]
+
+
+def test_triggered_json_tags_in_a_format_need_no_special_backend(engine):
+    layout = {"type": "triggered_tags", "triggers": ["<a"], "at_least_one": True}
+    layout |= {"tags": [{"begin": "<a>", "content": ONE, "end": "</a>"}], "stop_after_first": True}
+    tag = {"type": "structural_tag", "format": layout}
+    assert answer(engine, structural_tag=json.dumps(tag)) == "<a>1</a>"
+
+
+@pytest.mark.full
+def test_xgrammar_takes_other_formats(tiny_llama):
+    word = {"type": "const_string", "value": "so "}
+    xml = {"type": "json_schema", "style": "qwen_xml", "json_schema": record(ok={"const": 1})}
+    with small_engine(tiny_llama, grammar_backend="xgrammar") as engine:
+
+        def follow(layout, **parameters):
+            return answer(engine, structural_tag={"format": layout}, **parameters)
+
+        assert follow({"type": "sequence", "elements": [word, ONE]}) == "so 1"
+        assert re.fullmatch(r"\s*<parameter=ok>\s*1\s*</parameter>\s*", follow(xml))
+        spacious = {"type": "json_schema", "json_schema": SCHEMA, "max_whitespace_cnt": 2}
+        jsonschema.validate(json.loads(follow(spacious, logit_bias=SPACES)), SCHEMA)
+        for layout, cause in [
+            ({"type": "poem"}, "poem"),
+            ({}, "type"),
+            (ONE | {"any_order": True}, "together with any_order"),
+            ({"type": "sequence"}, "elements: Field required"),
+            (word | {"valeu": "a"}, "field 'valeu'"),
+            (ONE | {"json_schema": {"not": {}}}, "can't enforce not"),
+        ]:
+            with pytest.raises(RequestError, match=cause):
+                follow(layout)
+        with pytest.raises(RequestError, match="Put regex within"):
+            follow(word, regex="a")
+        assert_at_rest(engine)
 
 
 def test_eos_waits_for_the_minimum_unless_the_grammar_is_over(engine):
@@ -257,6 +298,27 @@ def test_a_budget_ends_thinking_without_a_grammar(engine):
     parameters = {"thinking_budget": 3, "max_new_tokens": 14, "logit_bias": {ord("z"): 100}}
     assert engine.generate("<think>", parameters)["text"] == "zzz</think>zzz"
     assert engine.generate("<think></think>", parameters)["text"] == "z" * 14
+
+
+@pytest.mark.parametrize(
+    ("prompt", "first", "count"),
+    [
+        ("<think>", "z", len("zzz</think>")),
+        ("<think></think>", "z", 0),
+        ("Unset", "<", len("<think><<<</think>")),
+        ("Unset", "z", 0),
+    ],
+)
+def test_thinking_is_counted_up_to_its_end_marker(engine, prompt, first, count):
+    parameters = {"thinking_budget": 3, "regex": "z{4}", "logit_bias": {ord(first): 100}}
+    assert engine.generate(prompt, parameters)["meta_info"]["reasoning_tokens"] == count
+    *_, last = engine.generate(prompt, parameters, stream=True, incremental=True)
+    assert last["meta_info"]["reasoning_tokens"] == count
+
+
+def test_thinking_that_is_cut_off_counts_whole(engine):
+    result = engine.generate("<think>", {"max_new_tokens": 4, "logit_bias": {ord("z"): 100}})
+    assert result["meta_info"]["reasoning_tokens"] == 4
 
 
 def test_a_slow_compile_holds_only_its_own_requests(moody, tmp_path):

@@ -27,6 +27,8 @@ class Grammar:
     `ebnf` is GBNF with a rule `root`. A `structural_tag` is an object with all of `structures`
     (each with `begin`, `schema` and `end`), `triggers`, `at_least_one` and `stop_after_first`.
     Each `begin` starts with exactly one trigger, and each trigger starts some `begin`.
+    For a backend with `TAG_FORMATS` it may instead have a `format`, as XGrammar defines that, of
+    which only the schemas have been checked.
     """
 
     kind: GrammarKind
@@ -34,9 +36,23 @@ class Grammar:
 
     def schemas(self) -> list[Any]:
         """The JSON schemas in it."""
+        if parts := self.formats():
+            return [part["json_schema"] for part in parts if "json_schema" in part]
         if self.kind == "structural_tag":
             return [structure["schema"] for structure in json.loads(self.text)["structures"]]
         return [json.loads(self.text)] if self.kind == "json_schema" else []
+
+    def formats(self) -> list[dict[str, Any]]:
+        """A structural tag's `format`, if it has one, and then each format within that one."""
+        found = []
+        values = [json.loads(self.text).get("format")] if self.kind == "structural_tag" else []
+        for value in values:
+            if isinstance(value, dict):
+                found.append(value)
+                values += (part for name, part in value.items() if name != "json_schema")
+            elif isinstance(value, list):
+                values += value
+        return found
 
 
 @dataclass(frozen=True, kw_only=True)

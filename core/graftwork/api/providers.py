@@ -50,6 +50,8 @@ class Capability(StrEnum):
     """Proposer: loads a `DraftHead`, for which the leader of several ranks has to prepare."""
     WHITESPACE_PATTERNS = "whitespace_patterns"
     """Grammar: honours `GrammarContext.whitespace_pattern`."""
+    TAG_FORMATS = "tag_formats"
+    """Grammar: takes a `structural_tag` that has a `format`."""
     ROLLBACK = "rollback"
     """Grammar: its matchers have `rollback`."""
     PRIORITIES = "priorities"

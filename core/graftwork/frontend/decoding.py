@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from graftwork.api import Detokenizer, TextDelta, TextRequest, Tokenizer
+from graftwork.frontend.parsers import ThinkingCount
 from graftwork.transport.messages import DraftTally, Ending, LogprobSpec, Progress, TokenLogprobs
 
 Entry = tuple[float | None, int, str | None]
@@ -24,6 +25,8 @@ class Piece(Struct):
     finish_reason: dict[str, Any] | None
     draft_tally: DraftTally | None = None
     cached_details: dict[str, int] | None = None
+    reasoning_tokens: int = 0
+    """So far."""
 
 
 class OutputText:
@@ -128,11 +131,13 @@ class Decoder:
         table: LogprobTable | None,
         hidden: HiddenTable | None,
         ignored_eos: frozenset[int],
+        thinking: ThinkingCount | None = None,
     ) -> None:
         self._text = text
         self._table = table
         self._hidden = hidden
         self._ignored_eos = ignored_eos
+        self._thinking = thinking
         self._output: list[int] = []
 
     def decode(self, progress: Progress) -> Piece:
@@ -154,6 +159,7 @@ class Decoder:
             self._finish_reason(ending, matched),
             progress.draft_tally,
             progress.cached_details,
+            self._thinking.after(ids) if self._thinking else 0,
         )
 
     def _finish_reason(self, ending: Ending | None, matched: str | None) -> dict[str, Any] | None:

@@ -48,6 +48,7 @@ class Sample:
             "finish_reason": None,
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": 0,
+            "reasoning_tokens": 0,
             "dp_rank": None,
         }
 
@@ -65,6 +66,7 @@ class Sample:
             self._lists[key] += rows
         meta = self._meta
         meta["completion_tokens"] += len(piece.token_ids)
+        meta["reasoning_tokens"] = piece.reasoning_tokens
         meta["weight_version"] = weight_version
         meta["cached_tokens"] = piece.cached_tokens
         meta["num_retractions"] = meta["total_retractions"] = piece.num_retractions

@@ -17,6 +17,35 @@ _PROMPT_TAIL = 2048
 """The tokens in which the start of the model's turn is looked for."""
 
 
+class ThinkingCount:
+    """Counts a reply's tokens up to the one that completes the end marker, if it thinks at all."""
+
+    def __init__(self, tokenizer: Tokenizer, parser: ReasoningParser, state: Thinking) -> None:
+        self._tokenizer = tokenizer
+        self._start, self._end = parser.start_marker.encode(), parser.end_marker.encode()
+        self._state = state
+        self._tail = b""
+        self._seen = self._total = 0
+
+    def after(self, token_ids: Sequence[int]) -> int:
+        for token_id in token_ids:
+            if self._state is Thinking.CLOSED:
+                break
+            self._take(self._tail + self._tokenizer.token_bytes(token_id))
+        return self._total
+
+    def _take(self, text: bytes) -> None:
+        self._seen += 1
+        if self._state is Thinking.POSSIBLE:
+            self._tail = text = text.lstrip()
+            if not text.startswith(self._start):
+                self._state = Thinking.POSSIBLE if self._start.startswith(text) else Thinking.CLOSED
+                return
+            text = text.removeprefix(self._start)
+        self._state = Thinking.CLOSED if self._end in text else Thinking.OPEN
+        self._total, self._tail = self._seen, text[-len(self._end) :]
+
+
 class Parsers:
     """`tool` and `reasoning` are those that the options chose, if any."""
 

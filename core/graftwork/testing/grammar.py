@@ -223,6 +223,19 @@ class GrammarContract(Contract):
         for text in ("<f=b>", "so <f=a>{}</f>", '<f=a>{"a":1}', '<f=a>{"a":       1}</f>'):
             assert not accepts(new_matcher(), text)
 
+    def test_the_format_of_a_structural_tag(self) -> None:
+        if Capability.TAG_FORMATS not in self.entry.provider.capabilities:
+            pytest.skip("It doesn't declare TAG_FORMATS.")
+        content = {"type": "json_schema", "json_schema": RECORD}
+        call = {"type": "tag", "begin": "<f>", "content": content, "end": "</f>"}
+        either = {"type": "or", "elements": [call, {"type": "regex", "pattern": "n+o"}]}
+        layout = {"type": "sequence", "elements": [{"type": "const_string", "value": "é"}, either]}
+        new_matcher = self.compiled("structural_tag", {"type": "structural_tag", "format": layout})
+        for text in ('é<f>{"a": 1}</f>', "énno"):
+            assert accepts(new_matcher(), text)
+        for text in ("nno", "é<f>{}</f>", 'é<f>{"a":       1}</f>'):
+            assert not accepts(new_matcher(), text)
+
     @pytest.mark.parametrize(
         ("kind", "text"), [("regex", "(a"), ("regex", "a)(b"), ("ebnf", "root ::= missing")]
     )

@@ -1,6 +1,5 @@
 """Reads the engine's text as thinking, an answer and tool calls."""
 
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -67,11 +66,7 @@ class ReplyParser:
         self._thoughts = plan.reasoning.open(plan.thinking) if plan.reasoning else None
         self._calls = plan.tool_use.open() if plan.tool_use else None
         self._strays: deque[str] = deque()
-        self._ids: list[int] = []
         self._unshown = ""
-        self._has_thought = False
-        self._is_answering = False
-        self._reasoning_tokens = 0
         self._num_calls = 0
 
     def take(self, result: Result) -> ChatUpdate:
@@ -82,7 +77,6 @@ class ReplyParser:
         shown = ""
         if self._thoughts:
             separated = self._thoughts.push(text, final=bool(ending))
-            self._count_thinking(result["output_ids"], separated, final=bool(ending))
             if self._plan.separates:
                 pieces = separated
             elif self._calls:
@@ -104,7 +98,7 @@ class ReplyParser:
             prompt_tokens=meta["prompt_tokens"],
             cached_tokens=meta["cached_tokens"],
             completion_tokens=meta["completion_tokens"],
-            reasoning_tokens=self._reasoning_tokens,
+            reasoning_tokens=meta["reasoning_tokens"],
         )
 
     def _ahead_of_answer(self, text: str, separated: list[Piece], *, final: bool) -> str:
@@ -139,21 +133,3 @@ class ReplyParser:
             kept.append(text[start:found])
             start = found + len(self._strays.popleft())
         return "".join([*kept, text[start:]])
-
-    def _count_thinking(self, new_ids: list[int], pieces: list[Piece], *, final: bool) -> None:
-        """All tokens up to the one that completes the end marker."""
-        plan, ids = self._plan, self._ids
-        if self._is_answering or plan.reasoning is None:
-            return
-        ids += new_ids
-        self._has_thought |= any(piece.kind is PieceKind.THOUGHT for piece in pieces)
-        self._is_answering = final or any(piece.kind is PieceKind.TEXT for piece in pieces)
-        if not self._has_thought:
-            return
-        self._reasoning_tokens, marker = len(ids), plan.reasoning.end_marker
-
-        def has_ended(count: int) -> bool:
-            return marker in plan.tokenizer.decode(ids[:count], skip_special_tokens=False)
-
-        if self._is_answering:
-            self._reasoning_tokens = bisect_left(range(len(ids)), True, key=has_ended)

@@ -163,7 +163,7 @@ class Encoding:
 
     def _read(self, result: Result) -> Result:
         meta = result["meta_info"]
-        del meta["completion_tokens"]
+        del meta["completion_tokens"], meta["reasoning_tokens"]
         if not (vectors := meta.pop("vectors")):
             raise EngineError("The request was aborted before it was encoded.")
         vector: Any = np.frombuffer(vectors[0], np.float32)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from graftwork.api import Detokenizer, RequestError, TextRequest, Tokenizer
 from graftwork.api.failures import name_of
 from graftwork.api.grammar import Grammar
+from graftwork.api.parsers import Thinking
 from graftwork.frontend.decoding import Decoder, HiddenTable, LogprobTable, OutputText
 from graftwork.frontend.intake.arguments import MAX_LOGPROBS, Arguments, CallOptions, PromptOptions
 from graftwork.frontend.intake.checks import check_ids
@@ -31,7 +32,7 @@ from graftwork.frontend.intake.sampling import (
     sampling_spec,
 )
 from graftwork.frontend.jobs import Job, Sample
-from graftwork.frontend.parsers import Parsers
+from graftwork.frontend.parsers import Parsers, ThinkingCount
 from graftwork.registry.building import naming_failures
 from graftwork.registry.settings import FrontendOptions
 from graftwork.transport.messages import (
@@ -119,7 +120,8 @@ class Intake:
                 sources = arguments.images[place] if arguments.images else ()
                 placed = self._input_embeds(arguments, place, its) or images.place(prompt, sources)
                 template = self._template(prompt, placed, its, call)
-                template = self.grammars.guided(template, its.grammars, its.params, prompt)
+                thinking = self.parsers.thinking_after(prompt)
+                template = self.grammars.guided(template, its.grammars, its.params, thinking)
                 n, group = its.params.n, its.options.rid
                 if self.pinning.num_replicas > 1:
                     family = uuid.uuid4().hex if n > 1 else ""
@@ -130,7 +132,7 @@ class Intake:
                         rid += f"_{index if arguments.shares_rid else j}"
                     spec = self._instance(template, its.params.sampling_seed, j)
                     spec = self.pairing.half(spec, arguments, place, j, n)
-                    decoder = self._decoder(spec, prompt, its, call)
+                    decoder = self._decoder(spec, prompt, its, call, thinking)
                     sample = Sample(index, rid, group, spec, its.params, decoder)
                     if call.return_prompt_token_ids:
                         sample.report_prompt(prompt.tolist())
@@ -250,7 +252,12 @@ class Intake:
         return replace(template, id=uuid.uuid4().hex, sampling=sampling)
 
     def _decoder(
-        self, spec: RequestSpec, prompt: "array[int]", its: _Settings, call: CallOptions
+        self,
+        spec: RequestSpec,
+        prompt: "array[int]",
+        its: _Settings,
+        call: CallOptions,
+        thinking: Thinking,
     ) -> Decoder:
         params, text, table = its.params, None, None
         if self.tokenizer and self.detokenizer:
@@ -270,7 +277,10 @@ class Intake:
             table = LogprobTable(spec.logprobs, prompt[start:] if start >= 0 else (), speller)
         ignored = self.eos_token_ids if params.ignore_eos else frozenset()
         hidden = HiddenTable(len(prompt)) if spec.return_hidden_states else None
-        return Decoder(text, table, hidden, ignored)
+        parser, count = self.parsers.reasoning, None
+        if self.tokenizer and parser:
+            count = ThinkingCount(self.tokenizer, parser, thinking)
+        return Decoder(text, table, hidden, ignored, count)
 
 
 def in_portions(samples: Iterable[Sample]) -> Iterator[list[Sample]]:

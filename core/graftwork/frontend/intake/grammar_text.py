@@ -45,6 +45,38 @@ class _StructuralTag(Struct, forbid_unknown_fields=True):
     type: Literal["structural_tag"] = "structural_tag"
 
 
+class _Formatted(Struct, forbid_unknown_fields=True):
+    format: dict[str, Any]
+    type: Literal["structural_tag"] = "structural_tag"
+
+
+class _JsonFormat(Struct, forbid_unknown_fields=True):
+    type: Literal["json_schema"]
+    json_schema: Any
+    style: Literal["json"] = "json"
+
+
+class _JsonTag(Struct, forbid_unknown_fields=True):
+    begin: _Text
+    content: _JsonFormat
+    end: str
+    type: Literal["tag"] = "tag"
+
+
+class _TriggeredJsonTags(Struct, forbid_unknown_fields=True):
+    """The format that says what `structures` can, and that so needs no special backend."""
+
+    type: Literal["triggered_tags"]
+    tags: Annotated[list[_JsonTag], Meta(min_length=1)]
+    triggers: list[_Text]
+    at_least_one: bool = False
+    stop_after_first: bool = False
+
+    def as_structures(self) -> _StructuralTag:
+        structures = [_Structure(tag.begin, tag.content.json_schema, tag.end) for tag in self.tags]
+        return _StructuralTag(structures, self.triggers, self.at_least_one, self.stop_after_first)
+
+
 def as_text(kind: GrammarKind, value: Any) -> str:
     """JSON may be given as the data itself."""
     if not isinstance(value, str):
@@ -89,7 +121,14 @@ def _check_depth(data: Any) -> None:
 
 
 def _structural_tag(data: Any) -> Any:
-    tag = msgspec.convert(data, _StructuralTag)
+    if isinstance(data, dict) and "format" in data:
+        formatted = msgspec.convert(data, _Formatted)
+        try:
+            tag = msgspec.convert(formatted.format, _TriggeredJsonTags).as_structures()
+        except msgspec.ValidationError:
+            return msgspec.to_builtins(formatted)
+    else:
+        tag = msgspec.convert(data, _StructuralTag)
     used = {}
     for structure in tag.structures:
         triggers = {trigger for trigger in tag.triggers if structure.begin.startswith(trigger)}

@@ -1,13 +1,12 @@
 """Checks a request's grammar and thinking budget. Nothing is compiled here."""
 
 import json
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import get_args
 
 from msgspec.structs import replace
 
-from graftwork.api import RequestError, Tokenizer
+from graftwork.api import Capability, RequestError, Tokenizer
 from graftwork.api.grammar import Grammar, GrammarKind, GrammarProvider
 from graftwork.api.parsers import Thinking
 from graftwork.frontend.intake.grammar_text import as_text, read_grammar
@@ -56,6 +55,8 @@ class GrammarMenu:
         if (kinds or params.thinking_budget is not None) and not self._eos:
             raise RequestError("Grammars and thinking budgets need a model with an EOS token.")
         grammars = tuple(self._checked(kind, as_text(kind, given[kind])) for kind in kinds)
+        if len(grammars) > 1 and grammars[-1].formats():
+            raise RequestError(f"Put {kinds[0]} within the structural_tag's format, not beside it.")
         if len(grammars) > 1 and not json.loads(grammars[-1].text)["at_least_one"]:
             raise RequestError(
                 f"{kinds[0]} would have no effect beside a structural_tag that allows any text. "
@@ -68,12 +69,12 @@ class GrammarMenu:
         spec: RequestSpec,
         grammars: tuple[Grammar, ...],
         params: SamplingParams,
-        prompt: Sequence[int],
+        state: Thinking,
     ) -> RequestSpec:
         """`spec`, held to one of its grammars and to its thinking budget."""
         if not grammars and params.thinking_budget is None:
             return spec
-        thinking = self._thinking(prompt, params.thinking_budget)
+        thinking = self._thinking(state, params.thinking_budget)
         if not grammars:
             return replace(spec, guide=GuideSpec(thinking=thinking)) if thinking else spec
         # A grammar with nothing left to say must end, so it takes over these two rules.
@@ -85,8 +86,8 @@ class GrammarMenu:
             guide=GuideSpec(grammars=grammars, thinking=thinking, min_new_tokens=least),
         )
 
-    def _thinking(self, prompt: Sequence[int], budget: int | None) -> ThinkingSpec | None:
-        parser, state = self._parsers.reasoning, self._parsers.thinking_after(prompt)
+    def _thinking(self, state: Thinking, budget: int | None) -> ThinkingSpec | None:
+        parser = self._parsers.reasoning
         if parser is None or state == Thinking.CLOSED:
             return None
         return ThinkingSpec(
@@ -127,4 +128,6 @@ class GrammarMenu:
 
 def _objection(entry: Entry, grammar: Grammar) -> str | None:
     provider = entry.provider
+    if grammar.formats() and Capability.TAG_FORMATS not in provider.capabilities:
+        return "this format of a structural_tag"
     return provider.objection(grammar) if isinstance(provider, GrammarProvider) else None

@@ -15,5 +15,5 @@ def graftwork_grammar_backends() -> Iterator[Provider]:
         summary="Works out most of each mask while it compiles",
         check=lambda: None if find_spec("xgrammar") else "xgrammar is not installed",
         objection=objection,
-        capabilities={Capability.ROLLBACK},
+        capabilities={Capability.ROLLBACK, Capability.TAG_FORMATS},
     )

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 import xgrammar
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
 from graftwork.api import Grammar, GrammarBackend, GrammarContext, Matcher
 from graftwork.internal.schemas import subschemas
@@ -19,6 +20,7 @@ _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 # In a string with a length limit the library allows control characters, which JSON forbids.
 _COUNTED_CHARACTER, _VALID_CHARACTER = r"[^\"\\\r\n]", r"[^\"\\\0-\x1f]"
 _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|.)")
+_PLAIN_JSON = {"type": "json_schema", "style": "json", "max_whitespace_cnt": None}
 _MAX_THREADS = 8
 # Fewer masks take less time than starting the threads.
 _MIN_PARALLEL = 16
@@ -52,6 +54,8 @@ class XGrammarBackend(GrammarBackend):
                 compiled = compiler.compile_regex(grammar.text)
             case "ebnf":
                 compiled = compiler.compile_grammar(grammar.text)
+            case "structural_tag" if parts := grammar.formats():
+                compiled = compiler.compile_structural_tag(self._format(parts))
             case "structural_tag":
                 compiled = compiler.compile_structural_tag(self._tags(json.loads(grammar.text)))
         return str(compiled.serialize_json()).encode()
@@ -96,6 +100,35 @@ class XGrammarBackend(GrammarBackend):
         rules = {name: tag[name] for name in ("triggers", "at_least_one", "stop_after_first")}
         layout = {"type": "triggered_tags", "tags": tags, **rules}
         return json.dumps({"type": "structural_tag", "format": layout}, ensure_ascii=False)
+
+    def _format(self, parts: list[dict[str, Any]]) -> str:
+        """The first of `parts`, with the JSON in any of them held to the rules of all our JSON."""
+        tag = {"type": "structural_tag", "format": parts[0]}
+        _check_format(tag, parts)
+        for part in parts:
+            if "json_schema" not in part:
+                continue
+            schema = {} if part["json_schema"] is True else part["json_schema"]
+            if all(part.get(name, plain) == plain for name, plain in _PLAIN_JSON.items()):
+                part.clear()
+                part |= {"type": "grammar", "grammar": self._json(schema)}
+                continue
+            part["json_schema"] = adapted(schema)
+            if part["type"] == "json_schema" and part.get("max_whitespace_cnt") is None:
+                part["max_whitespace_cnt"] = max(self.context.max_whitespace, 1)
+        return json.dumps(tag, ensure_ascii=False)
+
+
+def _check_format(tag: dict[str, Any], parts: list[dict[str, Any]]) -> None:
+    """The library skips a field that it doesn't know."""
+    try:
+        known = xgrammar.StructuralTag.model_validate(tag).model_dump_json()
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    names = {name for part in Grammar("structural_tag", known).formats() for name in part}
+    if unknown := {name for part in parts for name in part} - names:
+        raise ValueError(f"None of its formats has a field {min(unknown)[:80]!r}.")
 
 
 def _check_pattern(pattern: str) -> None:

@@ -15,6 +15,7 @@ _FORMATS = {
     *("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"),
     *("uri", "uri-reference", "uri-template", "json-pointer", "relative-json-pointer"),
 }
+_TOKEN_FORMATS = ("token", "exclude_token", "any_tokens", "token_triggered_tags", "token_dispatch")
 _LENGTHS = {"minLength", "maxLength"}
 _PROPERTY_RULES = {"properties", "patternProperties", "propertyNames", "unevaluatedProperties"}
 _MAX_MULTIPLES_RANGE = 1000
@@ -24,6 +25,14 @@ _WIDE_OR_ESCAPE = re.compile(r"\\?([^\0-\x7f])|\\.")
 
 
 def objection(grammar: Grammar) -> str | None:
+    for part in grammar.formats():
+        # Special tokens are allowed by their text, so one that is named otherwise stays masked.
+        if part.get("type") in _TOKEN_FORMATS:
+            return f"the format {part['type']}, which names tokens"
+        # With these the library skips required, and the lengths and patterns of strings.
+        for name in ("any_order", "excludes"):
+            if "json_schema" in part and part.get(name):
+                return f"a schema together with {name}"
     return first_objection(grammar.schemas(), _unenforced)
 
 
