@@ -52,7 +52,8 @@ def stack_experts(
             for index in indices
             for part in each
         ]
-        return _stack(context, Cut(whole, all_rows, inputs, held), parts, mixed)
+        paired = Cut(whole, own * 2, inputs, held) if mixed else None
+        return _stack(context, Cut(whole, all_rows, inputs, held), parts, paired)
 
     return Experts(
         gate_up=stack("gate_up_proj", [own, own], full, names[:2] if names else (), interleaved),
@@ -61,7 +62,8 @@ def stack_experts(
     )
 
 
-def _stack(context: ModelContext, whole: Cut, parts: list[Cut], interleaved: bool) -> Weight:
+def _stack(context: ModelContext, whole: Cut, parts: list[Cut], paired: Cut | None) -> Weight:
+    """`paired` finds this rank's rows in a stack whose gate and up rows alternate."""
     stored_as = whole.matrix
     recipe, *recipes = (matrices.recipe_for(context, cut.matrix) for cut in (whole, *parts))
     packing = _common_packing(whole, [recipe] if recipe or not parts else recipes)
@@ -74,9 +76,9 @@ def _stack(context: ModelContext, whole: Cut, parts: list[Cut], interleaved: boo
         return [weight[i, at : at + height] for i in range(count) for at in range(0, rows, height)]
 
     def divide(made: Weight) -> list[Tensor]:
-        if interleaved:
+        made = matrices.part_for(stacked, paired or whole, made)
+        if paired:
             made = _gates_first(made) if isinstance(made, Tensor) else made.map_rows(_gates_first)
-        made = matrices.part_for(stacked, whole, made)
         return [value for piece in pieces(made) for value in matrices.tensors_like(stacked, piece)]
 
     def divide_plain(stored: Tensor) -> list[Tensor]:
@@ -134,6 +136,7 @@ class MixtureOfExperts(Block):
         index, _ = place_in_expert(context)
         self.experts = replace(experts, down_bias=None) if index else experts
         self.routes: ExpertRoutes | None = None
+        """Internal."""
         if group:
             self.routes = ExpertRoutes(context, group, self.experts, router.outputs, routing.top_k)
         super().__init__(context, reduces=bool(self._ranks or group))
