@@ -9,8 +9,12 @@ from contextlib import chdir
 from pathlib import Path
 
 from graftwork.cli import main
+from graftwork.cli.config import VERSION as CONFIG_VERSION
+from graftwork.cli.dispatch import _parser_for
+from graftwork.registry import Setup
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import small_engine
+from tests.support.mock_server import event, mock_server
 from tests.support.tiers import ask, flush, stored_in, tiered_engine
 from tools.public_surface.current import FORMAT_VERSIONS
 
@@ -19,6 +23,19 @@ MODEL = STORED / "model"
 PROMPT = list(range(3, 12))
 PLAIN = {"skip_tokenizer_init": True, "dtype": "float32"}
 FLAGS = ["--device=cpu", "--skip-tokenizer-init", "--dtype=float32"]
+CONFIG_FILE = f"""\
+version: {CONFIG_VERSION}
+model: org/model  # an alias
+revision: 007
+tp-size: 2
+max_running_requests: 64
+mem-fraction-static: 0.5
+enable-cache-report: true
+page-size:
+lora-paths: [sql=./sql, chat=./chat]
+preferred-sampling-params: {{temperature: 0.7}}
+port: 8000
+"""
 
 
 def logprobs(path, **options):
@@ -37,6 +54,23 @@ def run_batch(folder):
     flags = [f"--model={MODEL}", "--served-model-name=sample", "--in-process", *FLAGS]
     with chdir(folder):
         return main(["batch", "in.jsonl", "-o", "out.jsonl", "--max-total-tokens=256", *flags])
+
+
+def run_bench(folder):
+    chunk = event({"choices": [{"text": "a"}]})
+    last = event({"choices": [{"text": "b", "finish_reason": "length"}]})
+    with chdir(folder), mock_server(lambda _: (200, [chunk, last, b"data: [DONE]\n\n"])) as server:
+        return main(["bench", "--url", server.url, "--num-prompts=2", "--output-file=runs.jsonl"])
+
+
+def configured(folder):
+    """The options that `graftwork serve` takes from the file, as JSON holds them."""
+    setup = Setup({})
+    parser = _parser_for(setup, setup.lookup("command", "serve"))
+    reading = parser.read(["--config", str(folder / "serve.yaml")])
+    reading.require_no_problems()
+    del reading.values["config"]
+    return json.loads(json.dumps(reading.values))
 
 
 def write_sharded_state(folder):
@@ -62,6 +96,15 @@ def write_batch_results(folder):
     (folder / "in.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     assert run_batch(folder) == 0
     (folder / "out.jsonl").write_text((folder / "out.jsonl").read_text().splitlines(True)[0])
+
+
+def write_bench_results(folder):
+    assert run_bench(folder) == 0
+
+
+def write_config_file(folder):
+    (folder / "serve.yaml").write_text(CONFIG_FILE)
+    (folder / "expected.json").write_text(json.dumps(configured(folder)))
 
 
 if __name__ == "__main__":

@@ -5,8 +5,18 @@ import shutil
 
 import pytest
 
-from tests.compatibility.samples import PROMPT, STORED, engine_with_pages_in, logprobs, run_batch
+from tests.compatibility import held_weights
+from tests.compatibility.samples import (
+    PROMPT,
+    STORED,
+    configured,
+    engine_with_pages_in,
+    logprobs,
+    run_batch,
+    run_bench,
+)
 from tests.support.tiers import ask, close_to
+from tools.public_surface import read
 from tools.public_surface.current import FORMAT_VERSIONS
 
 
@@ -49,3 +59,25 @@ def test_a_batch_resumes(sample):
     first, second = (sample / "out.jsonl").read_text().splitlines()
     assert first == done
     assert {json.loads(row)["custom_id"] for row in (first, second)} == {"a", "b"}
+
+
+@each_version("bench_results")
+def test_a_benchmark_adds_a_line_with_the_keys_of_the_old_one(sample):
+    before = (sample / "runs.jsonl").read_text()
+    assert run_bench(sample) == 0
+    first, second = (sample / "runs.jsonl").read_text().splitlines(True)
+    assert first == before
+    old, new = json.loads(first), json.loads(second)
+    assert old.keys() <= new.keys()
+    assert old["settings"].keys() <= new["settings"].keys()
+
+
+@each_version("config_file")
+def test_a_config_file_means_what_it_did(sample):
+    assert configured(sample) == expected(sample)
+
+
+@pytest.mark.parametrize("architecture", held_weights.ARCHITECTURES)
+def test_weights_are_held_as_sharded_states_have_them(architecture, tmp_path):
+    recorded = read(held_weights.SNAPSHOT)[architecture]
+    assert held_weights.held_by(architecture, tmp_path) == recorded

@@ -11,6 +11,7 @@ import msgspec
 
 from graftwork import Engine
 from graftwork.api.hookspecs import Hooks
+from graftwork.cli import config as config_file
 from graftwork.cli.dispatch import LineOptions
 from graftwork.cli.listing import ListingOptions
 from graftwork.frontend.intake.sampling import SamplingParams
@@ -20,9 +21,10 @@ from graftwork.registry.options import declared_options
 from graftwork.registry.settings import CORE_OPTIONS
 from graftwork_cache_hierarchical import _format as kv_page
 from graftwork_commands_batch import results as batch_results
+from graftwork_commands_bench import report as bench_results
 from graftwork_loaders_standard import sharded
 from graftwork_server.api import Access, RoutesContext, ServerOptions, Service
-from tools.members import installed_with
+from tools.members import ROOT, all_members, installed_with, read_project
 from tools.public_surface import Surface
 from tools.public_surface.python import Part, class_parts, module_parts, signature_facts
 from tools.public_surface.values import value_parts
@@ -39,13 +41,15 @@ FORMAT_VERSIONS = {
     "sharded_state": sharded.VERSION,
     "kv_page": kv_page.VERSION,
     "batch_results": batch_results.VERSION,
+    "bench_results": bench_results.VERSION,
+    "config_file": int(config_file.VERSION),
 }
 
 
 def current_surface() -> Surface:
     setup = Setup({})
     surface: Surface = defaultdict(set)
-    for name, facts in chain(_python(), _providers(setup), _routes(setup), _formats()):
+    for name, facts in chain(_python(), _providers(setup), _routes(setup), _formats(), _packages()):
         surface[name] |= facts
     return dict(surface)
 
@@ -126,6 +130,12 @@ def _bodies(function: Callable[..., object], owner: type, seen: set[object]) -> 
             yield value
         elif inspect.isfunction(value) and value.__module__ == function.__module__:
             yield from _bodies(value, owner, seen) if value not in seen else ()
+
+
+def _packages() -> Iterator[Part]:
+    yield from ((f"package {name}", set()) for name in all_members())
+    extras = read_project(ROOT)["project"]["optional-dependencies"]
+    yield from ((f"extra {name}", set()) for name in extras)
 
 
 def _formats() -> Iterator[Part]:

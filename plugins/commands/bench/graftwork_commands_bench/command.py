@@ -11,7 +11,7 @@ from graftwork import Engine
 from graftwork.api import Command, ConfigurationError
 from graftwork_commands_bench import offline
 from graftwork_commands_bench.options import BenchOptions, TrafficOptions
-from graftwork_commands_bench.report import Report, as_table, summarize
+from graftwork_commands_bench.report import VERSION, Report, as_table, summarize
 from graftwork_commands_bench.traffic import Traffic
 from graftwork_commands_bench.workload import Prompt, dataset_prompts, random_prompts
 
@@ -49,7 +49,7 @@ class Bench(Command):
         else:
             report = self._online(options.url, options, prompts)
         settings = {name: value for name, value in asdict(options).items() if name != "api_key"}
-        report = {"version": 1, **report, "settings": settings}
+        report = {"version": VERSION, **report, "settings": settings}
         print(json.dumps(report, indent=2) if options.json else as_table(report))
         _append(options.output_file, json.dumps(report) + "\n")
         for error, count in report.get("errors", {}).items():

@@ -9,6 +9,8 @@ import numpy as np
 
 from graftwork_commands_bench.streams import Trace
 
+VERSION = 1
+
 Report = dict[str, Any]
 
 PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
