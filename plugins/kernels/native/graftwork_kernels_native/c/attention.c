@@ -6,7 +6,7 @@
 #include "stages.h"
 #include "tiles.h"
 
-enum { TOP, TOTAL, WEIGHTED, KEYS_AT_ONCE = 32 };
+enum { TOP, TOTAL, WEIGHTED, KEYS_AT_ONCE = 64 };
 // Finite, so that a query that has seen no key yet makes no NaN.
 #define NO_SCORE -1e30f
 #define NONE (struct ahead){0}
@@ -22,10 +22,11 @@ struct query {
     int64_t head;
 };
 
-// Up to TILE_TOKENS queries that read one KV head. Each sees the positions `from` to `to`.
+// Up to TILE_TOKENS queries that read one KV head. Each sees the positions `from` to `to`, and
+// all of them see those from `all_from` to `all_to`.
 struct tile {
     struct span span;
-    int64_t kv_head, count;
+    int64_t kv_head, count, all_from, all_to;
     struct query queries[TILE_TOKENS];
     _Alignas(64) int32_t from[TILE_TOKENS], to[TILE_TOKENS];
 };
@@ -42,7 +43,8 @@ static void merge_parts(
     int64_t stride = op->heads * part_size(op), width = op->out_dim;
     float sink = op->sinks ? load_until(op->type, op->sinks, head, head + 1)[0] : NO_SCORE;
     float top = sink, shares[count];
-    for (int64_t p = 0; p < count; p++) top = fmaxf(top, parts[p * stride + TOP]);
+    for (int64_t p = 0; p < count; p++)
+        if (parts[p * stride + TOP] > top) top = parts[p * stride + TOP];
     float total = op->sinks ? expf(sink - top) : 0;
     for (int64_t p = 0; p < count; p++) {
         float own = parts[p * stride + TOP];
@@ -200,6 +202,40 @@ INLINE void attend_alone(bool paired, const struct attend *op, const struct job 
     }
 }
 
+// Turns the products with `count` keys from `start` on into weights, in vector `v` of each tile.
+// It returns how much of the sums so far is kept.
+INLINE vec weigh(
+    bool paired, const struct attend *op, const struct tile *q, int v, int64_t start, int64_t count,
+    token_tile *scores, vec *top, vec *total
+) {
+    float scale = op->scale;
+    if (op->softcap || scale <= 0 || start < q->all_from || start + count > q->all_to) {
+        ivec from = ((const ivec *)q->from)[v], to = ((const ivec *)q->to)[v];
+        for (int32_t key = 0; key < count; key++)
+            scores[key][v] = visible(op, scores[key][v], (ivec){0} + (int32_t)start + key, from, to);
+        scale = 1;
+    }
+    vec largest[2] = {scores[0][v], scores[1][v]}, sum = {0};
+    for (int64_t key = 2; key < count; key += 2)
+        UNROLLED for (int i = 0; i < 2; i++) largest[i] = larger(scores[key + i][v], largest[i]);
+    vec new_top = larger(larger(largest[0], largest[1]) * scale, *top);
+    for (int64_t key = 0; key < count; key += 2) {
+        vec two[2];
+        UNROLLED for (int i = 0; i < 2; i++) {
+            vec below = scores[key + i][v] * scale - new_top;
+            two[i] = paired ? rough_exponential(below) : exponential(below);
+        }
+        sum += two[0] + two[1];
+        if (paired)
+            scores[key / 2][v] = join(two[0], two[1]);
+        else
+            scores[key][v] = two[0], scores[key + 1][v] = two[1];
+    }
+    vec kept = exponential(*top - new_top);
+    *top = new_top, *total = *total * kept + sum;
+    return kept;
+}
+
 // Queries lie across the lanes.
 INLINE void attend_tile(int vectors, bool paired, const struct attend *op, const struct tile *q) {
     int64_t depth = divide_up(depth_of(paired, op), LANES), width = divide_up(op->out_dim, LANES);
@@ -221,30 +257,16 @@ INLINE void attend_tile(int vectors, bool paired, const struct attend *op, const
         locate(op, q->span, start, 2 * count, places);
         gather_keys(paired, op, q->kv_head, places, count, keys[0]);
         gather_values(paired, op, q->kv_head, places, count, values[0]);
-        memset(scores, 0, sizeof scores);
         for (int64_t key = 0; key < count; key += TILE_ROWS) {
             struct factors rows = {(const any_float *)keys[key], depth * LANES, 1};
-            add_products(vectors, paired, scores + key, rows, queries, depth_of(paired, op), NONE);
+            add_products(vectors, paired, scores + key, NULL, rows, queries, depth_of(paired, op), NONE);
         }
-        UNROLLED for (int v = 0; v < vectors; v++) {
-            ivec from = ((const ivec *)q->from)[v], to = ((const ivec *)q->to)[v];
-            vec top = tops[v], total = {0};
-            for (int32_t key = 0; key < count; key++) {
-                ivec position = (ivec){0} + (int32_t)(start + key);
-                scores[key][v] = visible(op, scores[key][v], position, from, to);
-                top = larger(scores[key][v], top);
-            }
-            for (int64_t key = 0; key < count; key++)
-                total += scores[key][v] = exponential(scores[key][v] - top);
-            for (int64_t key = 0; paired && key < count; key += 2)
-                scores[key / 2][v] = join(scores[key][v], scores[key + 1][v]);
-            vec kept = exponential(tops[v] - top);
-            tops[v] = top, totals[v] = totals[v] * kept + total;
-            for (int64_t at = 0; at < width * LANES; at++) weighted[at][v] *= kept;
-        }
+        token_tile kept;
+        UNROLLED for (int v = 0; v < vectors; v++)
+            kept[v] = weigh(paired, op, q, v, start, count, scores, &tops[v], &totals[v]);
         for (int64_t at = 0; at < width * LANES; at += TILE_ROWS) {
             struct factors columns = {(const any_float *)values + at, 1, width * LANES};
-            add_products(vectors, paired, weighted + at, columns, scores, count >> paired, NONE);
+            add_products(vectors, paired, weighted + at, kept, columns, scores, count >> paired, NONE);
         }
     }
     float parts[LANES][WEIGHTED + width * LANES];
@@ -268,13 +290,14 @@ INLINE void attend_in_tiles(
     const struct member *members = op->plan->members + job->first_member;
     for (int64_t first = 0; first < total; first += TILE_TOKENS) {
         struct span span = {op->pages + job->row * op->pages_per_row, job->end, 0};
-        struct tile q = {span, kv_head, least(TILE_TOKENS, total - first)};
+        struct tile q = {span, kv_head, least(TILE_TOKENS, total - first), 0, job->end};
         for (int64_t i = 0; i < q.count; i++) {
             const struct member *member = &members[(first + i) / sharing];
             q.queries[i] = (struct query){member, kv_head * sharing + (first + i) % sharing};
             q.from[i] = most(job->start, op->window ? member->position + 1 - op->window : 0);
             q.to[i] = least(job->end, member->position + 1);
             q.span.start = least(q.span.start, q.from[i]), q.span.end = most(q.span.end, q.to[i]);
+            q.all_from = most(q.all_from, q.from[i]), q.all_to = least(q.all_to, q.to[i]);
         }
         if (q.count <= LANES)
             attend_tile(1, paired, op, &q);

@@ -3,11 +3,13 @@
 
 #include "vectors.h"
 
-// For `x` up to 88. It is zero below -87.
+// Adding it leaves the nearest integer in the lowest bits, biased as a float's exponent is.
+#define TO_EXPONENT (0x1.8p23f + 127)
+
+// For `x` up to 88. It is zero below -88.
 INLINE vec exponential(vec x) {
-    vec bounded = larger(splat(-87), x);
-    // Adding this leaves the nearest integer in the lowest bits.
-    vec shifted = bounded * 1.44269504f + 0x1.8p23f, whole = shifted - 0x1.8p23f;
+    vec bounded = larger(splat(-88), x);
+    vec shifted = bounded * 1.44269504f + TO_EXPONENT, whole = shifted - TO_EXPONENT;
     vec rest = bounded - whole * 0x1.62e4p-1f - whole * 0x1.7f7d1cp-20f;
     vec series = splat(1.f / 720);
     series = series * rest + 1.f / 120;
@@ -16,7 +18,15 @@ INLINE vec exponential(vec x) {
     series = series * rest + 0.5f;
     series = series * rest + 1;
     series = series * rest + 1;
-    return choose(x < -87, (vec){0}, series * (vec)(((uvec)shifted + 127) << 23));
+    return series * (vec)((uvec)shifted << 23);
+}
+
+// Within 0.0002 of it, for what is then rounded to bfloat16.
+INLINE vec rough_exponential(vec x) {
+    vec power = larger(splat(-127), x * 1.44269504f), shifted = power + TO_EXPONENT;
+    vec rest = power - (shifted - TO_EXPONENT);
+    vec series = ((0.05500893f * rest + 0.24221096f) * rest + 0.69328293f) * rest + 1;
+    return series * (vec)((uvec)shifted << 23);
 }
 
 INLINE vec times_sigmoid(vec x, vec argument) {
@@ -62,7 +72,7 @@ struct normed {
     float scale;
 };
 
-static inline struct normed normed(
+INLINE struct normed normed(
     int64_t type, const void *x, int64_t width, const void *weight, float eps
 ) {
     vec squares = {0};

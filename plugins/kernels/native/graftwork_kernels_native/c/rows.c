@@ -24,23 +24,21 @@ struct stages rowwise_stages(const struct rowwise *op) {
     return (struct stages){.first = {op->kind == NORM ? norm_row : gate_row, op->tokens}};
 }
 
-static void rotate(const struct heads *op, struct normed head, const float *angles, void *out) {
+INLINE void rotate(const struct heads *op, struct normed head, const float *angles, void *out) {
     int64_t half = op->table_width / 2;
-    float x[op->head_dim + LANES];
-    store_normed(FLOAT32, x, head);
     for (int64_t at = 0; at < half; at += LANES) {
-        vec first = load_until(FLOAT32, x, at, half), cos = load_until(FLOAT32, angles, at, half);
-        vec second = load_until(FLOAT32, x, half + at, 2 * half);
+        vec first = load_normed(&head, at), cos = load_until(FLOAT32, angles, at, half);
+        vec second = load_normed(&head, half + at);
         vec sin = load_until(FLOAT32, angles, half + at, 2 * half);
         store_until(op->type, out, at, half, first * cos - second * sin);
         store_until(op->type, out, half + at, 2 * half, second * cos + first * sin);
     }
     for (int64_t at = 2 * half; at < op->head_dim; at += LANES)
-        store_until(op->type, out, at, op->head_dim, load_until(FLOAT32, x, at, op->head_dim));
+        store_until(op->type, out, at, op->head_dim, load_normed(&head, at));
 }
 
 static void finish_heads(const void *argument, int64_t token) {
-    const struct heads *op = argument;
+    const struct heads copy = *(const struct heads *)argument, *op = &copy;
     int64_t type = op->type, width = op->head_dim, bytes = width * size_of(type);
     const char *x = element(type, op->qkv, token * (op->heads + 2 * op->kv_heads) * width);
     const float *angles = op->table + op->positions[token] * op->table_width;

@@ -23,14 +23,15 @@ struct ahead {
     int64_t bytes;
 };
 
-// `sums[r] += factors[r][k] * tokens[k]` for TILE_ROWS rows, in the first `vectors` of each tile.
+// `sums[r] = kept * sums[r] + factors[r][k] * tokens[k]` for TILE_ROWS rows, in the first `vectors`
+// of each tile. Without `kept`, the sums start at zero.
 INLINE void add_products(
-    int vectors, bool paired, token_tile *sums, struct factors factors, const token_tile *tokens,
-    int64_t depth, struct ahead ahead
+    int vectors, bool paired, token_tile *sums, const vec *kept, struct factors factors,
+    const token_tile *tokens, int64_t depth, struct ahead ahead
 ) {
     vec held[TILE_ROWS][2];
     UNROLLED for (int r = 0; r < TILE_ROWS; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) held[r][v] = sums[r][v];
+        UNROLLED for (int v = 0; v < vectors; v++) held[r][v] = kept ? kept[v] * sums[r][v] : (vec){0};
     for (int64_t k = 0; k < depth; k++) {
         if (ahead.bytes) prefetch(ahead.data, k * ahead.bytes);
         UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
