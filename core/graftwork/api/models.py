@@ -167,6 +167,8 @@ class Batch:
     """For a `DraftHead`: `[tokens, hidden_size]`, which it may overwrite."""
     carried: Tensor | None = None
     """For a stage after the first: what the one before returned, which it may overwrite."""
+    wanted: Tensor | None = None
+    """int64 indices, perhaps repeated. If given, the other tokens' final states are never read."""
 
 
 class Model(ABC):

@@ -82,6 +82,8 @@ class Runner:
         forward = partial(self._forward if plan.chunks else self._decode, size)
         if self.pooler and (whole_prompts := self.pooler.prepare(plan)):
             forward = partial(self._forward, size, whole_prompts)
+        elif plan.chunks and not padded and not self._reads_all_states(plan):
+            forward = partial(self._forward, size, wanted=self._wanted(plan))
         if unrecorded := self.input_embeds.wrap(plan, forward):
             hidden = unrecorded()
         else:
@@ -111,7 +113,24 @@ class Runner:
             result.prompt_logprobs.setdefault(index, []).extend(scores.wait())
         return result
 
-    def _forward(self, size: int, whole_prompts: WholePrompts | None = None) -> Tensor:
+    def _reads_all_states(self, plan: StepPlan) -> bool:
+        """Or needs them all in place, as adapters and exchanges between ranks do."""
+        if self.pooler or self.drafter or self.adapters or self.hidden_states.enabled:
+            return True
+        exchanges = bool(self.model.context.ranks or plan.common_size)
+        return exchanges or any(chunk.score_ids for chunk in plan.chunks)
+
+    def _wanted(self, plan: StepPlan) -> Tensor | None:
+        """As many as a decode step could have, so that no kernel is compiled for them alone."""
+        tokens = _sampled_tokens(plan) or [0]
+        count = bucket(self.replayer.decode_sizes, len(tokens)) or len(tokens)
+        if 2 * count > plan.num_tokens:
+            return None
+        return self.platform.upload(np.array(tokens + tokens[-1:] * (count - len(tokens))))
+
+    def _forward(
+        self, size: int, whole_prompts: WholePrompts | None = None, wanted: Tensor | None = None
+    ) -> Tensor:
         token_ids, positions, slots = self.inputs.read(size)
         images, coordinates = self.images.read(size) if self.images else (None, None)
         batch = Batch(
@@ -126,6 +145,7 @@ class Runner:
             recur=self.states.recur if self.states else None,
             tap=self.taps.keep if self.taps else None,
             carried=None if self.carried is None else self.carried[:size],
+            wanted=wanted,
         )
         if self.drafter:
             earlier = self.taps.read(size) if self.taps else {}
@@ -141,17 +161,14 @@ class Runner:
     def _finish_chunks(self, plan: StepPlan, hidden: Tensor) -> list[tuple[int, Scores]]:
         """Compute logits for just the tokens that sample, and score the prompts that ask for it."""
         end = len(plan.rows)
-        sampled = list(range(end))
         scored = []
         for index, chunk in enumerate(plan.chunks):
             start, end = end, end + chunk.num_tokens
-            if chunk.samples:
-                sampled.append(end - 1)
             for offset in range(0, len(chunk.score_ids), ROWS_AT_ONCE):
                 targets = chunk.score_ids[offset : offset + ROWS_AT_ONCE]
                 states = hidden[start + chunk.score_offset + offset :][: len(targets)]
                 scored.append((index, self._score(chunk.row, states, targets)))
-        if sampled:
+        if sampled := _sampled_tokens(plan):
             last = hidden.index_select(0, self.platform.upload(np.array(sampled)))
             if self.adapters:
                 self.adapters.select(self.inputs.token_rows[sampled], len(sampled))
@@ -165,3 +182,13 @@ class Runner:
         self.model.logits(hidden, logits)
         specs = [self.sampling.logprob_specs[row]] * len(targets)
         return Scores(self.platform, logits, self.platform.upload(np.array(targets)), specs)
+
+
+def _sampled_tokens(plan: StepPlan) -> list[int]:
+    end = len(plan.rows)
+    sampled = list(range(end))
+    for chunk in plan.chunks:
+        end += chunk.num_tokens
+        if chunk.samples:
+            sampled.append(end - 1)
+    return sampled

@@ -108,7 +108,11 @@ class Decoder(Model, Generic[Config]):
         for index, (attention, feed_forward) in enumerate(self.layers, self._first_layer):
             if batch.tap:
                 batch.tap(index, hidden)
-            hidden = feed_forward(attention(hidden, batch))
+            hidden = attention(hidden, batch)
+            if batch.wanted is not None and index == self.config.num_hidden_layers - 1:
+                final = self.norm(feed_forward(hidden.index_select(0, batch.wanted)))
+                return hidden.index_copy_(0, batch.wanted, final)
+            hidden = feed_forward(hidden)
         return self.norm(hidden) if self.context.stage.is_last else hidden
 
     def embed(self, token_ids: Tensor) -> Tensor:
