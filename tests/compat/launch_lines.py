@@ -113,6 +113,7 @@ WARNED_OF = """
 --enable-piecewise-cuda-graph false
 --base-gpu-id 1
 --enable-multimodal
+--abort-on-priority-when-disabled
 --enable-dp-attention
 --load-balance-method {round_robin,shortest_queue,minimum_tokens,follow_bootstrap_room}
 --load-balance-method {total_requests,total_tokens}

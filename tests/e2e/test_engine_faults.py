@@ -274,6 +274,8 @@ def test_invalid_parameters_get_a_short_message(engine, params, message):
         ({"metadata": {"f": print}}, "JSON data"),
         ({"metadata": {"f": "\ud83d"}}, "JSON data"),
         ({"image_data": "cat.png"}, "Images are not supported.*LlamaForCausalLM"),
+        ({"audio_data": "cat.wav"}, "audio_data is not supported"),
+        ({"video_data": "cat.mp4"}, "video_data is not supported"),
         ({"lora_path": "adapter"}, "lora_path.* needs an engine with enable_lora"),
         ({"custom_logit_processor": "{}"}, "enable_custom_logit_processor"),
     ],

@@ -101,6 +101,13 @@ def test_other_paths_match_too(sized, reference, variation):
         check(engine, reference("llama"), forest())
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_the_transformers_fallback(sized, reference, name):
+    with open_engine(sized(name), model_impl="transformers") as engine:
+        assert engine.get_server_info()["model_impl"] == "transformers"
+        check(engine, reference(name), forest())
+
+
 def test_input_embeds(sized, reference):
     llama = reference("llama")
     table = llama.model.get_input_embeddings().weight.detach()
