@@ -34,7 +34,7 @@ RUNS = {
     "loads-large": _throughput("large", f"{_SHARING} single-long users --repeats 1"),
     "loads-small": _throughput("small", f"{_SHARING} single-long users"),
     "unshared-large": _throughput(
-        "large", f"{_SHARING} --repeats 1", disable_shared_prefix_attention=True
+        "large", f"{_SHARING} batch --repeats 1", disable_shared_prefix_attention=True
     ),
     "unshared-small": _throughput(
         "small", f"{_SHARING} batch", disable_shared_prefix_attention=True
