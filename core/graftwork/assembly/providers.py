@@ -94,17 +94,6 @@ class Assembly:
         wanted = self._model.kv_cache_dtype
         return None if wanted == "auto" or named_dtype(wanted) == dtype else named_dtype(wanted)
 
-    def fit_for_pool(self, entries: list[Entry], dtype: torch.dtype) -> list[Entry]:
-        """Those of the attention or kernel providers that can use the pool."""
-        if not self.kv_dtype(dtype):
-            return entries
-        if able := [e for e in entries if Capability.KV_DTYPES in e.provider.capabilities]:
-            return able
-        raise ConfigurationError(
-            f"The {entries[0]} can't use kv_cache_dtype={self._model.kv_cache_dtype}. Choose "
-            "another, or leave kv_cache_dtype at auto."
-        )
-
     def choose_model(self, config: ModelConfig) -> tuple[Entry, PoolingConfig | None]:
         self._setup = follow_prepared(self._setup, config)
         [entry] = self.suitable([self._setup.choose("model", subject=config.architecture)])
@@ -211,7 +200,7 @@ class Assembly:
         else:
             entries = self._setup.candidates("attention", role=f"{context.phase}_attention")
         refusals = []
-        for entry in self.suitable(self.fit_for_pool(entries, context.dtype)):
+        for entry in self.suitable(entries, context.dtype):
             if lacking := context.spec.needs.difference(entry.provider.capabilities):
                 refusals.append(
                     f"The {entry} lacks {' and '.join(sorted(lacking))}, which this model needs. "
@@ -287,14 +276,14 @@ class Assembly:
 
     def kernels(self, platform: Platform, dtype: torch.dtype) -> Kernels:
         """A chain: the chosen provider, with the platform's other preferences behind it."""
-        first = self.suitable(self.fit_for_pool(self._setup.candidates("kernels"), dtype))[0]
+        first = self.suitable(self._setup.candidates("kernels"), dtype)[0]
         preferred = self._setup.preferred("kernels")
         rest = preferred[preferred.index(first) + 1 :] if first in preferred else preferred
         self.resolved["kernel_backend"] = first.name
         self._setup.warn_if_best_is_unusable("kernels", first)
         context = KernelContext(platform=platform, dtype=dtype, deterministic=self.deterministic)
         context = replace(context, kv_dtype=self.kv_dtype(dtype))
-        for entry in reversed(self.suitable(self.fit_for_pool([first, *rest], dtype))):
+        for entry in reversed(self.suitable([first, *rest], dtype)):
             context = replace(context, fallback=self._setup.build(entry, context))
         name = self._setup.get(ProviderOptions).moe_runner_backend
         if name in (None, "auto"):
@@ -302,15 +291,23 @@ class Assembly:
         [entry] = self.suitable([self._setup.lookup("kernels", name)])
         return WithExpertsFrom(context, self._setup.build(entry, replace(context, kv_dtype=None)))
 
-    def suitable(self, entries: list[Entry]) -> list[Entry]:
-        if not self.deterministic:
-            return entries
-        if able := [e for e in entries if Capability.DETERMINISTIC in e.provider.capabilities]:
-            return able
-        raise ConfigurationError(
-            f"The {entries[0]} isn't deterministic. Choose another, or turn off "
-            "enable_deterministic_inference."
-        )
+    def suitable(self, entries: list[Entry], dtype: torch.dtype | None = None) -> list[Entry]:
+        """Those that can do as the options ask. For users of the pool, give the model's `dtype`."""
+        refusals = {}
+        if dtype and self.kv_dtype(dtype):
+            refusals[Capability.KV_DTYPES] = (
+                f"can't use kv_cache_dtype={self._model.kv_cache_dtype}. Choose another, or leave "
+                "kv_cache_dtype at auto."
+            )
+        if self.deterministic:
+            refusals[Capability.DETERMINISTIC] = (
+                "isn't deterministic. Choose another, or turn off enable_deterministic_inference."
+            )
+        for needed, refusal in refusals.items():
+            if not (able := [e for e in entries if needed in e.provider.capabilities]):
+                raise ConfigurationError(f"The {entries[0]} {refusal}")
+            entries = able
+        return entries
 
 
 def named_dtype(dtype: str) -> Any:

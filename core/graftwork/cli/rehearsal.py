@@ -132,7 +132,7 @@ def _check_pool_type(setup: Setup) -> None:
         ("attention", providers.decode_attention_backend or providers.attention_backend),
     ):
         if name and (entry := setup.registry.find(kind, name)):
-            assembly.fit_for_pool([entry], dtype)
+            assembly.suitable([entry], dtype)
 
 
 def _check_model(setup: Setup, reading: Reading) -> None:
