@@ -12,7 +12,7 @@ import pytest
 
 from graftwork.api import Grant, Meeting, Outcome, Setback, TransferContext
 from graftwork.transport import commands, messages
-from graftwork.transport.sockets import Decoder, encode
+from graftwork.transport.codec import Decoder, encode
 from graftwork_distributed_nodes.messages import Answer
 from graftwork_distributed_nodes.wire import Wire
 from graftwork_distributed_zmq import _messages as wire

@@ -4,10 +4,8 @@ import hmac
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,7 +13,7 @@ from torch import Tensor
 from graftwork.api import Rendezvous
 from graftwork.ranks.collectives import SIGNATURE_BYTES, Outbox, host_group, section, signature
 from graftwork.ranks.messages import Order
-from graftwork.transport.messages import Frame
+from graftwork.transport.codec import Decoder, pack
 
 _HEADER = 8
 _FIRST_BYTES = 4096
@@ -73,25 +71,21 @@ class Channel:
         self.rank, self.size = rank, size
         self._signer = _Signer(section(rendezvous, name).key, rank) if rendezvous.key else None
         self._outboxes = [Outbox(group, peer, _UNREAD_PIECES) for peer in range(size)]
-        self._frames: list[Frame] = []
-        self._decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(
-            Order, dec_hook=partial(_unpack_frame, self._frames)
-        )
+        self._orders, self._reports = Decoder[Order](Order), Decoder[Any](Any)
 
     def send(self, order: Order, ranks: Iterable[int] | None = None) -> None:
         """From the leader, to all the others unless it names some."""
         self._send(order, range(1, self.size) if ranks is None else ranks)
 
     def receive(self) -> Order:
-        self._frames.clear()
-        return self._decoder.decode(self._receive(0))
+        return self._orders.unpack(self._receive(0))
 
     def report(self, value: object) -> None:
         """To the leader, which takes each rank's in order."""
         self._send(value, [0])
 
     def take_report(self, rank: int) -> Any:
-        return msgspec.msgpack.decode(self._receive(rank))
+        return self._reports.unpack(self._receive(rank))
 
     def carry(self, tensors: Iterable[tuple[Tensor, int]], *, sends: bool) -> Callable[[], None]:
         """Starts sending or receiving each host tensor, with its rank. Gives what waits for all."""
@@ -132,7 +126,7 @@ class Channel:
         return [signer.check(row, rank, None) for rank, row in enumerate(rows)] if signer else rows
 
     def _send(self, message: object, ranks: Iterable[int]) -> None:
-        payload = msgspec.msgpack.encode(message, enc_hook=partial(_pack_frame, []))
+        payload = pack(message)
         pieces = [] if self._signer else _pieces(payload)
         with _reaching():
             for rank in ranks:
@@ -155,23 +149,6 @@ class Channel:
 def _pieces(payload: bytes | bytearray) -> list[Tensor]:
     framed = bytearray(len(payload).to_bytes(_HEADER) + payload).ljust(_FIRST_BYTES)
     return [_view(piece) for piece in (framed[:_FIRST_BYTES], framed[_FIRST_BYTES:]) if piece]
-
-
-def _pack_frame(earlier: list[Frame], frame: object) -> memoryview | int:
-    """Its bytes, or if the message has them already, their index."""
-    if not isinstance(frame, Frame):
-        raise TypeError(f"A {type(frame).__name__} can't be sent to a rank.")
-    if frame in earlier:
-        return earlier.index(frame)
-    earlier.append(frame)
-    return frame.data
-
-
-def _unpack_frame(earlier: list[Frame], _: type, packed: bytes | int) -> Frame:
-    if isinstance(packed, int):
-        return earlier[packed]
-    earlier.append(Frame(memoryview(bytearray(packed))))
-    return earlier[-1]
 
 
 def _view(data: bytearray) -> Tensor:

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from graftwork.api import EngineError, NodeLink
-from graftwork.transport.messages import Frame, Timings
-from graftwork.transport.sockets import index_among
+from graftwork.transport.codec import Decoder, pack
+from graftwork.transport.messages import Timings
 
 _MAX_DRIFT = 1e-4
 """Seconds that one machine's clock may lose on another's in a second."""
@@ -19,22 +19,18 @@ _MAX_DRIFT = 1e-4
 class _Letter(msgspec.Struct, array_like=True):
     dp_rank: int
     sent_at: float
-    payload: bytes
-    frames: list[memoryview]
+    packed: memoryview
 
 
 class Post:
     def __init__(self, link: NodeLink, received: Any) -> None:
         self.link = link
-        self._frames: list[Frame] = []
-        self._decoder = msgspec.msgpack.Decoder(received, dec_hook=lambda _, i: self._frames[i])
+        self._decoder = Decoder[Any](received)
         self._lags: dict[int, tuple[float, float]] = {}
         """How far each node's clock is behind this one's, and as of when."""
 
     def send(self, node: int, dp_rank: int, message: object) -> None:
-        frames: dict[Frame, int] = {}
-        payload = msgspec.msgpack.encode(message, enc_hook=partial(index_among, frames))
-        letter = _Letter(dp_rank, time.monotonic(), payload, [frame.data for frame in frames])
+        letter = _Letter(dp_rank, time.monotonic(), memoryview(pack(message)))
         self.link.send(node, msgspec.msgpack.encode(letter))
 
     def receive(self) -> Iterator[tuple[int, int | None, Any]]:
@@ -44,8 +40,7 @@ class Post:
                 yield node, None, data
                 continue
             letter = msgspec.msgpack.decode(data, type=_Letter)
-            self._frames = [Frame(frame) for frame in letter.frames]
-            message, self._frames = self._decoder.decode(letter.payload), []
+            message = self._decoder.unpack(letter.packed)
             lag = self._lag(node, letter.sent_at)
             for timing in message.timings if isinstance(message, Timings) else ():
                 timing.start += lag

@@ -5,13 +5,12 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import msgspec
 import zmq
 
+from graftwork.transport.codec import Decoder, encode
 from graftwork.transport.messages import Frame, FromLoop, ToLoop
 
 Sent = TypeVar("Sent")
@@ -22,30 +21,6 @@ OWNER = 0
 
 # A Unix socket's path has at most 103 bytes on macOS, and ours add up to 29 to this.
 _MAX_TEMP_PATH = 74
-
-
-def encode(message: object) -> tuple[bytes, list[Frame]]:
-    """The payload holds the indices of the frames."""
-    frames: dict[Frame, int] = {}
-    return msgspec.msgpack.encode(message, enc_hook=partial(index_among, frames)), list(frames)
-
-
-class Decoder(Generic[Received]):
-    def __init__(self, received: Any) -> None:
-        frames: dict[int, Frame] = {}
-        self._frames = frames
-        self._decoder: msgspec.msgpack.Decoder[Received] = msgspec.msgpack.Decoder(
-            received, dec_hook=lambda _, index: frames.get(index)
-        )
-
-    def decode(self, payload: bytes, frames: Iterable[Frame]) -> Received:
-        self._frames.update(enumerate(frames))
-        try:
-            return self._decoder.decode(payload)
-        except (UnicodeError, RecursionError) as error:
-            raise msgspec.DecodeError(error) from None
-        finally:
-            self._frames.clear()
 
 
 class SocketLink(Generic[Sent, Received]):
@@ -85,12 +60,6 @@ class SocketLink(Generic[Sent, Received]):
     def close(self) -> None:
         with self._sending:
             self._context.destroy()
-
-
-def index_among(frames: dict[Frame, int], value: object) -> int:
-    if not isinstance(value, Frame):
-        raise TypeError(f"A link can't carry a {type(value).__name__}.")
-    return frames.setdefault(value, len(frames))
 
 
 def wait_for_any(links: Iterable[SocketLink[Any, Any] | int], timeout: float | None) -> bool:
