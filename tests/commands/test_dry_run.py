@@ -1,8 +1,14 @@
+import subprocess
+import sys
+from importlib.util import find_spec
+
 import pytest
 
 from graftwork import Engine
 from graftwork.api import ConfigurationError
 from graftwork.cli import main
+from tests.support.adapters import Tuned
+from tests.support.reference import Reference
 from tests.support.variants import ALL, HYBRIDS, write_variant
 
 NGRAM = {"speculative_algorithm": "NGRAM"}
@@ -10,7 +16,9 @@ DETERMINISTIC = {"enable_deterministic_inference": True}
 
 
 def dry_run(model, options):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags = []
+    for name, value in options.items():
+        flags += [f"--{name.replace('_', '-')}", *(value if type(value) is list else [str(value)])]
     return main(["serve", "--model", model, "--device=cpu", "--port=0", "--dry-run", *flags])
 
 
@@ -46,6 +54,14 @@ def test_a_served_name_is_not_taken_for_a_checkpoint(command, tmp_path, capsys):
         ({"modelopt_quant": "int4_awq"}, "must be fp8 or nvfp4"),
         ({"json_model_override_args": '{"rope_scaling": {"rope_type": "nope"}}'}, "'nope'"),
         ({"load_format": "pt"}, "load_format"),
+        ({"lora_paths": ["a=/no/adapter"]}, "no such directory"),
+        ({"lora_paths": ["{bad"]}, "Each of lora_paths must be"),
+        ({"enable_lora": True, "lora_target_modules": ["nope"]}, "names nope"),
+        ({"enable_hicache": True, "hicache_storage_backend": "nope"}, "no page storage named"),
+        (
+            {"grammar_backend": "llguidance", "constrained_json_whitespace_pattern": "("},
+            "doesn't compile",
+        ),
     ],
 )
 def test_a_dry_run_refuses_what_a_start_does(tiny_llama, capsys, options, cause):
@@ -53,6 +69,36 @@ def test_a_dry_run_refuses_what_a_start_does(tiny_llama, capsys, options, cause)
         Engine(model_path=tiny_llama, device="cpu", in_process=True, **options)
     assert dry_run(tiny_llama, options) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+def test_a_dry_run_refuses_a_backend_that_needs_a_gpu(tiny_llama, monkeypatch):
+    """In a process of its own, since other tests turn on Triton's interpreter."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    script = "import sys, graftwork.cli as cli; [cli.main(line.split()) for line in sys.argv[1:]]"
+    line = f"serve --model {tiny_llama} --device cpu --port 0 --dry-run --enable-lora"
+    lines = [f"{line} --{k}-backend triton" for k in ("attention", "sampling", "kernel", "lora")]
+    ended = subprocess.run([sys.executable, "-c", script, *lines], capture_output=True, text=True)
+    assert (ended.stdout, ended.stderr.count("need a GPU")) == ("", len(lines)), ended.stderr
+
+
+def test_a_dry_run_reports_plugins_problems_together(tiny_llama, capsys):
+    options = {"lora_paths": ["{bad"], "speculative_algorithm": "EAGLE", "enable_hicache": True}
+    assert dry_run(tiny_llama, options | {"hicache_storage_backend": "nope"}) == 2
+    report = capsys.readouterr().err
+    for cause in ("Each of lora_paths", "speculative_draft_model_path", "no page storage"):
+        assert cause in report
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", [{}, {"tp_size": 2}, {"pp_size": 2}], ids=["whole", "tp", "pp"])
+def test_a_dry_run_checks_an_adapter_against_the_model(tiny_llama, tmp_path, capsys, layout):
+    tuned = Tuned(Reference(tiny_llama), tmp_path, r=4, target_modules=["q_proj"])
+    options = layout | {"lora_paths": [str(tuned.path)]}
+    assert dry_run(tiny_llama, options | {"lora_target_modules": ["q_proj", "embed_tokens"]}) == 0
+    assert dry_run(tiny_llama, options | {"max_lora_rank": 2}) == 2
+    assert "Raise max_lora_rank" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,8 @@ _DTYPES = {
     "fp8_e5m2": "float8_e5m2",
 }
 
+DeviceContext = AttentionContext | KernelContext | LoraContext | SamplerContext
+
 
 class Assembly:
     def __init__(self, setup: Setup, part: Part | None = None) -> None:
@@ -187,7 +189,7 @@ class Assembly:
             initial=self._setup.get(AdapterOptions).lora_paths,
             download_dir=self._model.download_dir,
         )
-        return cast(LoraBackend, self._setup.build(self._lora, context))
+        return cast(LoraBackend, self._build_on_device(self._lora, context))
 
     def attention(self, context: AttentionContext) -> tuple[AttentionBackend, Collection[str]]:
         """The first candidate for the context's phase that accepts it."""
@@ -208,7 +210,7 @@ class Assembly:
                 )
                 continue
             try:
-                backend = self._setup.build(entry, context)
+                backend = self._build_on_device(entry, context)
             except ConfigurationError as error:
                 refusals.append(f"The {entry} can't serve this model: {error}")
             else:
@@ -220,7 +222,7 @@ class Assembly:
         entry = self.suitable(self._setup.candidates("sampler"))[0]
         self.resolved["sampling_backend"] = entry.name
         context = SamplerContext(platform=platform, vocab_size=vocab_size)
-        return self._setup.build(entry, context), entry.provider.capabilities
+        return self._build_on_device(entry, context), entry.provider.capabilities
 
     def logit_processor(self, context: LogitProcessorContext, name: str) -> LogitProcessor:
         entry = self._setup.lookup("logit_processor", name)
@@ -284,12 +286,13 @@ class Assembly:
         context = KernelContext(platform=platform, dtype=dtype, deterministic=self.deterministic)
         context = replace(context, kv_dtype=self.kv_dtype(dtype))
         for entry in reversed(self.suitable([first, *rest], dtype)):
-            context = replace(context, fallback=self._setup.build(entry, context))
+            context = replace(context, fallback=self._build_on_device(entry, context))
         name = self._setup.get(ProviderOptions).moe_runner_backend
         if name in (None, "auto"):
             return cast(Kernels, context.fallback)
         [entry] = self.suitable([self._setup.lookup("kernels", name)])
-        return WithExpertsFrom(context, self._setup.build(entry, replace(context, kv_dtype=None)))
+        experts = self._build_on_device(entry, replace(context, kv_dtype=None))
+        return WithExpertsFrom(context, experts)
 
     def suitable(self, entries: list[Entry], dtype: torch.dtype | None = None) -> list[Entry]:
         """Those that can do as the options ask. For users of the pool, give the model's `dtype`."""
@@ -308,6 +311,10 @@ class Assembly:
                 raise ConfigurationError(f"The {entries[0]} {refusal}")
             entries = able
         return entries
+
+    def _build_on_device(self, entry: Entry, context: DeviceContext) -> Any:
+        """Where a dry run parts from a start."""
+        return self._setup.build(entry, context)
 
 
 def named_dtype(dtype: str) -> Any:

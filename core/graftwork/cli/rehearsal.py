@@ -1,18 +1,19 @@
 """What `--dry-run` checks of the engine: all that needs neither weights nor the device."""
 
 import os
-import pkgutil
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from graftwork.api import ConfigurationError, Platform, TokenizerContext
+from graftwork.api import ConfigurationError, ModelConfig, Tokenizer, TokenizerContext
 from graftwork.assembly.providers import Assembly, named_dtype
 from graftwork.cli.flags import Reading
-from graftwork.cli.hollow import check_model
+from graftwork.cli.hollow import NoDevice, check_model
+from graftwork.frontend.intake.grammars import GrammarMenu
 from graftwork.frontend.intake.sampling import check_preferred_ids, parse_preferred
 from graftwork.frontend.parsers import Parsers
+from graftwork.frontend.startup import end_token_ids
 from graftwork.registry import Registry, Setup
 from graftwork.registry.conflicts import find_conflicts
 from graftwork.registry.grammars import grammar_backend
@@ -21,6 +22,7 @@ from graftwork.registry.loading import open_loader
 from graftwork.registry.options import build_options, declared_options
 from graftwork.registry.settings import (
     FrontendOptions,
+    GrammarOptions,
     HookOptions,
     MemoryOptions,
     ModelOptions,
@@ -30,6 +32,7 @@ from graftwork.registry.settings import (
 )
 from graftwork.registry.setup import options_classes
 from graftwork.runner.directories import writable_directory
+from graftwork.runner.grammars.library import GrammarLibrary
 from graftwork.runner.sizing import choose_page_size
 
 _BACKEND_OPTIONS = {
@@ -70,7 +73,10 @@ def check_engine(registry: Registry, options: Mapping[str, Any], reading: Readin
                 with reading.noting_problems():
                     Assembly(setup).suitable([setup.lookup(kind_name, name)])
         with reading.noting_problems():
-            _check_page_size(setup)
+            choose_page_size(setup.get(MemoryOptions), NoDevice(setup).defaults)
+        with reading.noting_problems():
+            if setup.named("tier") and (name := setup.values().get("hicache_storage_backend")):
+                setup.lookup("storage", name)
         with reading.noting_problems():
             _check_pool_type(setup)
         with reading.noting_problems():
@@ -79,14 +85,17 @@ def check_engine(registry: Registry, options: Mapping[str, Any], reading: Readin
             Assembly(setup).policy_entry(setup.get(SchedulingOptions).enable_priority_scheduling)
         if not model.model_path:
             return
+        config, tokenizer = None, None
         with reading.noting_problems():
-            _check_model(setup, reading)
-        tokenizer = None
+            config = _read_config(setup, reading)
+            check_model(setup, config, reading)
         if not frontend.skip_tokenizer_init:
             source = model.source(frontend.tokenizer_path)
             entry = setup.choose("tokenizer", subject=source.path)
             tokenizer = setup.build(entry, TokenizerContext(source=source))
-        Parsers(setup, tokenizer)
+        parsers = Parsers(setup, tokenizer)
+        if config and setup.get(GrammarOptions).constrained_json_whitespace_pattern is not None:
+            _check_grammars(setup, config, tokenizer, parsers)
 
 
 def _sound_options(
@@ -110,15 +119,6 @@ def _nearest_existing(path: str) -> str:
     return str(next(place for place in (directory, *directory.parents) if os.path.exists(place)))
 
 
-def _check_page_size(setup: Setup) -> None:
-    """Against the defaults of the platform's class, since building it would open the device."""
-    memory = setup.get(MemoryOptions)
-    if memory.max_total_tokens:
-        target = setup.platform.provider.target
-        platform = pkgutil.resolve_name(target) if isinstance(target, str) else target
-        choose_page_size(memory, getattr(platform, "defaults", Platform.defaults))
-
-
 def _check_pool_type(setup: Setup) -> None:
     """Only the device can tell what `dtype=auto` means, so that gets the benefit of the doubt."""
     assembly, providers = Assembly(setup), setup.get(ProviderOptions)
@@ -135,7 +135,7 @@ def _check_pool_type(setup: Setup) -> None:
             assembly.suitable([entry], dtype)
 
 
-def _check_model(setup: Setup, reading: Reading) -> None:
+def _read_config(setup: Setup, reading: Reading) -> ModelConfig:
     name, loader = open_loader(setup)
     config = loader.config()
     if not loader.has_weights():
@@ -145,4 +145,13 @@ def _check_model(setup: Setup, reading: Reading) -> None:
         preferred = parse_preferred(setup.get(FrontendOptions))
         with reading.noting_problems():
             check_preferred_ids(preferred, config.vocab_size)
-    check_model(setup, config, reading)
+    return config
+
+
+def _check_grammars(
+    setup: Setup, config: ModelConfig, tokenizer: Tokenizer | None, parsers: Parsers
+) -> None:
+    ends = end_token_ids(config.eos_token_ids, tokenizer, config.vocab_size)
+    if vocabulary := GrammarMenu(setup, tokenizer, parsers, ends).vocabulary(config.vocab_size):
+        with closing(GrammarLibrary(setup)) as library:
+            library.set_vocabulary(vocabulary)

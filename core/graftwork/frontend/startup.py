@@ -1,6 +1,7 @@
 """Starts the step loop and loads the tokenizer."""
 
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from graftwork.api import (
@@ -84,8 +85,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         for entry in observer_entries:
             observers[entry] = setup.build(entry, _observer_context(setup, tokenizer, host))
         on_demand = {("logit_processor", name) for name in processors.names}
-        eos = (*ready.eos_token_ids, *(tokenizer.eos_token_ids if tokenizer else ()))
-        eos_token_ids = frozenset(id_ for id_ in eos if 0 <= id_ < ready.limits.vocab_size)
+        eos_token_ids = end_token_ids(ready.eos_token_ids, tokenizer, ready.limits.vocab_size)
         grammars = GrammarMenu(setup, tokenizer, parsers, eos_token_ids)
         on_demand |= {("grammar", grammars.backend.name)} if grammars.backend else set()
         images = Images(setup, ready, tokenizer)
@@ -115,6 +115,13 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         Observers(observers).close()
         raise
     return Started(host, ready, intake, middleware, observers)
+
+
+def end_token_ids(
+    configured: Iterable[int], tokenizer: Tokenizer | None, vocab_size: int
+) -> frozenset[int]:
+    ids = (*configured, *(tokenizer.eos_token_ids if tokenizer else ()))
+    return frozenset(id_ for id_ in ids if 0 <= id_ < vocab_size)
 
 
 def _new_host(setup: Setup) -> Host:
