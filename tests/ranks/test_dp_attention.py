@@ -1,21 +1,23 @@
 """Two replicas of one rank each, which hold half the experts. The last test kills one."""
 
+import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 from safetensors.torch import load_file
 
 from graftwork.api import RequestError
 from tests.support.adapters import Tuned, check_mixed
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine
+from tests.support.engines import ENDLESS, GREEDY, PROMPT, ROOMY, small_engine, wait_until
 from tests.support.parity import branching_prompts, check_greedy
 from tests.support.processes import descendants, free_port
-from tests.support.ranks import check_killing
+from tests.support.ranks import Partners, check_killing
 from tests.support.reference import Reference
 from tests.support.variants import FAMILIES
 
@@ -58,23 +60,27 @@ def test_it_takes_no_more_ranks_than_tp_size(started):
     assert (info["ep_size"], len(info["internal_states"])) == (2, 2)
 
 
-def test_both_replicas_match_transformers(engine, reference):
-    metas = check_greedy(engine, reference, branching_prompts(), 6, logprob_start_len=0)
-    assert {meta["dp_rank"] for meta in metas} == {0, 1}
+class TestOnOneStage(Partners):
+    pass
 
 
-@pytest.mark.parametrize("dp_rank", [0, 1])
-def test_an_idle_replica_lends_its_experts(engine, reference, dp_rank):
-    check_greedy(engine, reference, branching_prompts()[:2], 4, routed_dp_rank=dp_rank)
-
-
+@pytest.mark.skipif(not psutil.LINUX, reason="elsewhere, the counts take in every thread")
 def test_idle_replicas_sleep(started):
-    def seconds():
-        return sum(process.cpu_times().user for process in started[1])
+    """A loop that spins or polls never passes, and a slow machine only makes the wait longer."""
+    processes = started[1]
+    replicas = [process for process in processes if process.ppid() != os.getpid()]
+    assert len(replicas) == 2
 
-    before = seconds()
-    time.sleep(0.3)
-    assert seconds() - before < 0.05
+    def wake_ups():
+        return [sum(replica.num_ctx_switches()) for replica in replicas]
+
+    def none_stirs():
+        before = wake_ups()
+        time.sleep(0.25)
+        asleep = all(process.status() == psutil.STATUS_SLEEPING for process in processes)
+        return asleep and wake_ups() == before
+
+    wait_until(none_stirs)
 
 
 def test_ranks_listen_on_loopback_alone(started):

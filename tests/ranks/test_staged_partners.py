@@ -11,7 +11,7 @@ from tests.support.disaggregation import states
 from tests.support.engines import ENDLESS, GREEDY, PLATFORMS, PROMPT, small_engine, wait_until
 from tests.support.parity import branching_prompts, check_greedy
 from tests.support.processes import descendants
-from tests.support.ranks import check_killing, followers
+from tests.support.ranks import Partners, check_killing, followers
 from tests.support.reference import Reference
 from tests.support.tiers import ask, close_to, prompt
 from tests.support.variants import FAMILIES
@@ -77,14 +77,8 @@ def keep_busy(engine, dp_rank):
     return stream
 
 
-def test_both_replicas_match_transformers(engine, reference):
-    metas = check_greedy(engine, reference, branching_prompts(), 7, logprob_start_len=0)
-    assert {meta["dp_rank"] for meta in metas} == {0, 1}
-
-
-@pytest.mark.parametrize("dp_rank", [0, 1])
-def test_an_idle_replica_lends_the_experts_of_every_stage(engine, reference, dp_rank):
-    check_greedy(engine, reference, branching_prompts()[:3], 5, routed_dp_rank=dp_rank)
+class TestOverTwoStages(Partners):
+    pass
 
 
 def test_a_replica_retracts_while_the_other_keeps_the_stages_full(engine, reference):

@@ -6,7 +6,7 @@ import pytest
 
 from graftwork.api import EngineError
 from tests.support.engines import wait_until
-from tests.support.parity import open_engine
+from tests.support.parity import branching_prompts, check_greedy, open_engine
 from tests.support.processes import have_ended, is_running
 
 
@@ -27,6 +27,18 @@ def check_killing(victim, streams, processes, message="signal 9"):
     for stream in streams:
         with pytest.raises(EngineError, match=message):
             list(stream)
+
+
+class Partners:
+    """Tests for any layout of two replicas that share experts, as `engine` and `reference`."""
+
+    def test_both_replicas_match_transformers(self, engine, reference):
+        metas = check_greedy(engine, reference, branching_prompts(), 7, logprob_start_len=0)
+        assert {meta["dp_rank"] for meta in metas} == {0, 1}
+
+    @pytest.mark.parametrize("dp_rank", [0, 1])
+    def test_an_idle_replica_lends_its_experts(self, engine, reference, dp_rank):
+        check_greedy(engine, reference, branching_prompts()[:3], 5, routed_dp_rank=dp_rank)
 
 
 def with_last_row(change):
