@@ -6,6 +6,8 @@ import pytest
 from tests.support.checkpoints import write_checkpoint
 from tests.support.servers import Server
 
+pytest.register_assert_rewrite("tests.e2e.agents")
+
 TEMPLATE = """{{ bos_token }}
 {%- if peek %}{{ messages.__class__.__name__ }}{% endif %}
 {%- if mood %}Be {{ mood }}.{% endif %}
