@@ -164,7 +164,7 @@ CHECKED_DRY = """
 --{ep,ep-size,expert-parallel-size,attn-dp-size} 2 --tp 2 --model $EXPERTS
 --enable-dp-attention --dp 2 --tp 2 --model $EXPERTS
 --disaggregation-mode {prefill,decode}
---lora-paths {a,name=a}
+--lora-paths {$ADAPTER,name=$ADAPTER}
 --{tool-call-parser,reasoning-parser} auto
 --enable-trace
 """

@@ -8,7 +8,7 @@ from string import Template
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from graftwork import Engine
 from graftwork.api import Command, Provider, hookimpl
@@ -44,6 +44,17 @@ def graftwork_commands():
     yield Provider("start", Start)
 
 
+def write_adapter(folder, model):
+    """Without PEFT, whose import takes seconds."""
+    module = "model.layers.0.self_attn.q_proj"
+    outputs, inputs = load_file(f"{model}/model.safetensors")[f"{module}.weight"].shape
+    halves = {"A": torch.ones(1, inputs), "B": torch.ones(outputs, 1)}
+    tensors = {f"{module}.lora_{name}.weight": half for name, half in halves.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"r": 1}')
+    return folder
+
+
 @pytest.fixture(scope="module")
 def places(tiny_llama, variant, tmp_path_factory):
     folder = tmp_path_factory.mktemp("places")
@@ -55,6 +66,7 @@ def places(tiny_llama, variant, tmp_path_factory):
         "EXPERTS": variant("mixtral"),
         "PICKLED": pickled,
         "WORDS": write_sentencepiece(tmp_path_factory.mktemp("words")),
+        "ADAPTER": write_adapter(tmp_path_factory.mktemp("adapter"), tiny_llama),
         "TMP": folder,
         "CONFIG": folder / "flags.yaml",
         "PREFETCHING": '{"prefetch_threshold": 64}',
