@@ -67,7 +67,8 @@ class TestOnOneStage(Partners):
 @pytest.mark.skipif(not psutil.LINUX, reason="elsewhere, the counts take in every thread")
 def test_idle_replicas_sleep(started):
     """A loop that spins or polls never passes, and a slow machine only makes the wait longer."""
-    processes = started[1]
+    engine, processes = started
+    engine.generate(None, GREEDY, PROMPT)
     replicas = [process for process in processes if process.ppid() != os.getpid()]
     assert len(replicas) == 2
 
