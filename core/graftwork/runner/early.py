@@ -19,7 +19,10 @@ class EarlyRunner(Runner):
     def sample(self, step: LaunchedStep) -> None:
         step.marker = self.platform.download(self.inputs.last_tokens[:1])
 
-    def _forward(self, size: int, whole_prompts: WholePrompts | None = None) -> Tensor:
+    def _forward(
+        self, size: int, whole_prompts: WholePrompts | None = None, wanted: Tensor | None = None
+    ) -> Tensor:
+        """The next stage wants every token."""
         return self.result[:size].copy_(super()._forward(size, whole_prompts))
 
     def _decode(self, size: int) -> Tensor:
