@@ -83,6 +83,7 @@ def assert_refused(path, complaint, **options):
         ("gptq-reordered", "qwen2", "deferred"),
         ("fp8-blocks", "deepseek_v3", "cpu"),
         ("mxfp4", "gpt_oss", "cpu"),
+        ("modelopt-int4-awq", "mixtral", "cpu"),
         full("modelopt-nvfp4", "mixtral", "deferred"),
         *(full(name, "llama", "deferred") for name in FORMATS if name != "mxfp4"),
         *(
@@ -113,6 +114,7 @@ def test_the_head_the_embedding_and_routers_may_be_quantized(quantized, name):
         full("qwen3_5_moe_text", "compressed-int4"),
         full("gemma3_text", "compressed-fp8"),
         full("phi3", "gptq"),
+        full("phi3", "modelopt-int4-awq"),
     ],
 )
 def test_other_architectures_answer_as_if_dequantized(variant, tmp_path, model, name):
@@ -236,6 +238,7 @@ def changing(name, change):
         ("gptq-symmetric", changing("qzeros", lambda t: t - 1), "weight are off centre"),
         ("gptq", changing("bias", lambda _: torch.ones(256)), "bias"),
         ("modelopt-nvfp4", changing("pre_quant_scale", lambda _: torch.ones(128)), "pre_quant"),
+        ("modelopt-int4-awq", changing("pre_quant_scale", lambda _: torch.ones(7)), r"pre.*\(7,\)"),
     ],
 )
 def test_a_bad_tensor_is_named(copy_of, name, edit, complaint):
@@ -253,7 +256,7 @@ def test_a_bad_tensor_is_named(copy_of, name, edit, complaint):
         (method("gptq", bits=4, adapter={"name": "lora"}), "adapter="),
         (method("auto-round", bits=4, data_type="mx_fp"), "data_type=mx_fp.*llm_compressor"),
         (method("fp8", fmt="e5m2"), r"\$.fmt"),
-        (method("modelopt", quant_algo="NVFP4_AWQ"), "quant_algo=NVFP4_AWQ"),
+        (method("modelopt", quant_algo="NVFP4_SVD"), "quant_algo=NVFP4_SVD"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (compressed() | {"format": "marlin-24"}, "format=marlin-24"),
@@ -267,7 +270,11 @@ def test_what_is_not_applied_is_refused_by_name(plain, settings, complaint):
     ("name", "options", "complaint"),
     [
         (None, {"quantization": "gptq_marlin"}, "no quantization_config.*int4"),
-        (None, {"modelopt_quant": "int4_awq"}, "calibration.*ahead of time"),
+        (None, {"modelopt_quant": "int4_awq"}, "calibration.*pip install.*ahead of time"),
+        (None, {"modelopt_quant": "int4_awq", "load_format": "dummy"}, "disagree"),
+        (None, {"load_format": "modelopt"}, "needs a modelopt_quant"),
+        ("modelopt-nvfp4", {"modelopt_quant": "nvfp4_awq"}, "already quantized as NVFP4"),
+        ("modelopt-int4-awq", {"modelopt_quant": "nvfp4"}, "already quantized as W4A16_AWQ"),
         (None, {"modelopt_quant": "fp8", "quantization": "int4"}, "disagree"),
         ("awq", {"quantization": "fp8"}, "already quantized with awq"),
         ("compressed-int4", {"quantization": "w8a8_int8"}, "already quantized"),

@@ -120,6 +120,23 @@ def nvfp4(name, weight):
     return by_part(name, **parts, input_scale=torch.tensor(0.1)), stands_for
 
 
+def modelopt_int4(name, weight, width=32):
+    scales = largest(weight.abs(), 1, width).clamp(min=1e-6) / 7
+    scale = spread(scales, weight, 1, width)
+    values = (weight / scale).round()
+    codes = (values[0::2] % 16 + 16 * (values[1::2] % 16)).byte()
+    return by_part(name, weight=codes, weight_scale=scales), values * scale
+
+
+def smoothed(store, name, weight):
+    """ModelOpt's AWQ, which leaves a scale on the inputs that come from no norm."""
+    if not re.search(r"(o_proj|down_proj|w2)\.weight$", name):
+        return store(name, weight)
+    scale = torch.linspace(0.5, 2, weight.shape[1])
+    tensors, stands_for = store(name, weight / scale)
+    return tensors | by_part(name, pre_quant_scale=scale), stands_for * scale
+
+
 def mxfp4(name, stack):
     """gpt-oss's experts, as transformers dequantizes them. Both weights are transposed."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -187,6 +204,11 @@ FORMATS = {
         partial(eight_bits, block=WHOLE, shape=()),
     ),
     "modelopt-nvfp4": (method("modelopt", quant_algo="NVFP4", group_size=16), nvfp4),
+    "modelopt-int4-awq": (
+        method("modelopt", quant_algo="W4A16_AWQ", group_size=32),
+        partial(smoothed, modelopt_int4),
+    ),
+    "modelopt-nvfp4-awq": (method("modelopt", quant_algo="NVFP4_AWQ"), partial(smoothed, nvfp4)),
     "mxfp4": (method("mxfp4"), mxfp4),
 }
 

@@ -76,7 +76,7 @@ class Provider:
     options: type | None = None
     """A dataclass of `option` fields. An instance arrives as `context.options`."""
     selected_by: str | None = None
-    """One of its boolean options which, when true, counts as naming this provider."""
+    """One of its options, or a property of their class. When true, it names this provider."""
     check: Callable[[], str | None] | None = None
     """Returns why it can't run on this machine, or None if it can. Must be cheap."""
     handles: Callable[[str], bool] | None = None

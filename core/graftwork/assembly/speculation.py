@@ -150,6 +150,9 @@ def open_draft(
         )
     own = _TARGET_ONLY | {"model_path": checkpoint.path, "revision": checkpoint.revision}
     own |= {"dtype": str(theirs.dtype).removeprefix("torch."), "enable_multimodal": False}
+    named = setup.named("quantization")
+    if named and (switch := named.provider.selected_by) and switch in setup.given:
+        own[switch] = getattr(named.provider.options, switch)  # Its default.
     if checkpoint.load_format:
         own["load_format"] = checkpoint.load_format
     _, loader = open_loader(Setup({**setup.given, **own}))

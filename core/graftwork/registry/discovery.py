@@ -167,8 +167,9 @@ def _collect(plugin: object, package: str) -> list[Entry]:
 
 def _check_options(record: Provider) -> None:
     names = [option.name for option in declared_options(record.options)] if record.options else []
-    if record.selected_by and record.selected_by not in names:
-        raise TypeError(f"{record.name!r} is selected by {record.selected_by}, not its own option")
+    switch = record.selected_by
+    if switch and switch not in names and not hasattr(record.options, switch):
+        raise TypeError(f"{record.name!r} is selected by {switch}, not its own option")
 
 
 def _normalize(name: str) -> str:

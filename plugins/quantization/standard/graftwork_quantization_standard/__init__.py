@@ -8,12 +8,21 @@ from graftwork.api import Provider, hookimpl, option
 _COMPRESSED = ("compressed-tensors", "compressed_tensors")
 _MODELOPT = ("modelopt", "modelopt_fp8", "modelopt_fp4")
 
+AWQ_RECIPES = {"int4_awq": "W4A16_AWQ", "w4a8_awq": "W4A8_AWQ", "nvfp4_awq": "NVFP4_AWQ"}
+"""The `quant_algo` of each recipe that calibrates."""
+
 
 @dataclass(frozen=True)
 class ModelOptOptions:
     modelopt_quant: str | None = option(
-        None, "Pack plain weights as this recipe of ModelOpt's does: fp8 or nvfp4."
+        None,
+        "Pack plain weights by this recipe of ModelOpt's: fp8 or nvfp4, or with its library to "
+        "calibrate, int4_awq, w4a8_awq or nvfp4_awq.",
     )
+
+    @property
+    def modelopt_awq(self) -> bool:
+        return self.modelopt_quant in AWQ_RECIPES
 
 
 @hookimpl
@@ -72,7 +81,7 @@ def graftwork_quantizations() -> Iterator[Provider]:
     yield Provider(
         "modelopt",
         f"{__name__}.modelopt:build",
-        summary="ModelOpt's FP8 and NVFP4, from a checkpoint or packed on load",
+        summary="ModelOpt's FP8, NVFP4 and AWQ, from a checkpoint or packed on load",
         options=ModelOptOptions,
         selected_by="modelopt_quant",
         handles=_one_of(*_MODELOPT),
@@ -84,6 +93,17 @@ def graftwork_quantizations() -> Iterator[Provider]:
             summary=f"The {kind.upper()} half of modelopt",
             handles=_one_of(*_MODELOPT),
         )
+
+
+@hookimpl
+def graftwork_loaders() -> Iterator[Provider]:
+    yield Provider(
+        "modelopt",
+        f"{__name__}.calibrated:CalibratedLoader",
+        summary="safetensors or pt, calibrated once for an AWQ recipe of modelopt_quant",
+        options=ModelOptOptions,
+        selected_by="modelopt_awq",
+    )
 
 
 def _one_of(*methods: str) -> Callable[[str], bool]:
