@@ -49,7 +49,7 @@ RUNS = {
     "grammar": Run("grammar", "large", "--length 256"),
     "lora": Run("lora", "large"),
     "host-tier": Run("host_tier", "large"),
-    "speculation": Run("speculation", "large"),
+    "speculation": Run("speculation", "large", "--repeats 1"),
     "startup": Run("startup", "small"),
     "host-cost": Run("host_cost", "small"),
 }

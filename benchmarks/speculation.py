@@ -1,27 +1,21 @@
 """Prints a line of JSON with what speculation costs where it doesn't help, or gains where it does.
 
-Given a shape, one engine runs with a proposer that is always wrong. Its choice of draft length is
-switched between runs, so that plain, pinned and adaptive steps share one start-up. Given
-`copy-and-edit`, NGRAM and a plain engine take turns on real weights.
+Given a shape, three engines run in turn: a plain one, and two with a proposer that is always wrong,
+its draft length pinned or adaptive. Given `copy-and-edit`, NGRAM and a plain engine take turns on
+real weights.
 """
 
 import argparse
 import json
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from random import Random
 from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 from benchmarks.engines import open_engine, shape_argument
-from benchmarks.throughput import measure
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.throughput import run
 from graftwork import Engine
 from graftwork.api import DraftRequest, Drafts, Proposer, Provider, hookimpl
-from graftwork.scheduler import Scheduler
-from graftwork.scheduler.draft_length import AdaptiveLength, DraftLength
 
 DRAFTS = 4
 CODE = '''def summarize(orders, tax_rate):
@@ -51,51 +45,30 @@ class Wrong(Proposer):
         return Drafts(counts=counts, token_ids=[3] * sum(counts))
 
 
-class Plugin:
-    @hookimpl
-    def graftwork_proposers(self) -> Iterator[Provider]:
-        yield Provider("wrong", Wrong)
+@hookimpl
+def graftwork_proposers() -> Iterator[Provider]:
+    yield Provider("wrong", Wrong)
 
 
-class Switchable:
-    """An engine whose idle scheduler is told anew how to draft, or to run without that half."""
+def costs(shape: str, options: dict[str, Any], repeats: int) -> dict[str, Any]:
+    def rates(own: dict[str, Any], **counts: int) -> dict[str, float]:
+        with open_engine(shape, own | options) as engine:
+            found = {name: median(run(engine, name, count)) for name, count in counts.items()}
+            state = engine.get_server_info()["internal_states"][0]
+            return found | {"accept_length": state.get("avg_spec_accept_length", 1)}
 
-    def __init__(self, shape: str, options: dict[str, Any]) -> None:
-        own = {"speculative_algorithm": "wrong", "speculative_num_steps": DRAFTS}
-        own |= {"plugins": [Plugin()], "in_process": True, "context_length": 2304}
-        with patch.object(Scheduler, "draft", autospec=True) as draft:
-            self.engine = open_engine(shape, own | options)
-        self._scheduler, _, self._max_queries, _ = draft.call_args.args
-
-    def rate(self, workload: Workload, length: type[DraftLength] | None) -> float:
-        self.engine.flush_cache()
-        self._scheduler._drafting = None
-        if length:
-            self._scheduler.draft(length(DRAFTS), self._max_queries)
-        return measure(self.engine, workload)
-
-
-def costs(shape: str, options: dict[str, Any], scale: float) -> dict[str, Any]:
-    def workload(name: str, share: float) -> Workload:
-        whole = WORKLOADS[name](Random(name))
-        return replace(whole, output_lengths=[max(int(n * share), 2) for n in whole.output_lengths])
-
-    subject = Switchable(shape, options)
-    single, batch = workload("single", scale), workload("batch", scale / 2)
-    with subject.engine as engine:
-        subject.rate(single.shortened(), DraftLength)
-        plain, pinned = subject.rate(single, None), subject.rate(single, DraftLength)
-        accept_length = engine.get_server_info()["internal_states"][0]["avg_spec_accept_length"]
-        adaptive = subject.rate(single, AdaptiveLength)
-        subject.rate(batch.shortened(), None)
-        batch_plain, batch_adaptive = subject.rate(batch, None), subject.rate(batch, AdaptiveLength)
+    wrong = {"plugins": ["benchmarks.speculation"], "speculative_algorithm": "wrong"}
+    drafting = wrong | {"speculative_num_steps": DRAFTS}
+    plain = rates({}, single=repeats, batch=1)
+    pinned = rates(drafting | {"speculative_adaptive": False}, single=repeats)
+    adaptive = rates(drafting, single=repeats, batch=1)
     return {
         "shape": shape,
-        "verify_step_cost": round(plain / pinned * accept_length, 3),
-        "accept_length": accept_length,
-        "single_ratio": round(adaptive / plain, 3),
-        "batch_ratio": round(batch_adaptive / batch_plain, 3),
-        "plain_rates": {"single": round(plain, 1), "batch": round(batch_plain, 1)},
+        "verify_step_cost": round(plain["single"] / pinned["single"] * pinned["accept_length"], 3),
+        "accept_length": pinned["accept_length"],
+        "single_ratio": round(adaptive["single"] / plain["single"], 3),
+        "batch_ratio": round(adaptive["batch"] / plain["batch"], 3),
+        "plain_rates": {name: round(plain[name], 1) for name in ("single", "batch")},
     }
 
 
@@ -131,14 +104,13 @@ def main() -> None:
         "what", type=lambda text: text if text == "copy-and-edit" else shape_argument(text)
     )
     parser.add_argument("--options", type=json.loads, default={}, help="More Engine keywords.")
-    parser.add_argument("--scale", type=float, default=1, help="Multiplies the output lengths.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.what == "copy-and-edit":
         line = copy_and_edit(arguments.model, arguments.options, arguments.repeats)
     else:
-        line = costs(arguments.what, arguments.options, arguments.scale)
+        line = costs(arguments.what, arguments.options, arguments.repeats)
     print(json.dumps(line), flush=True)
 
 

@@ -127,6 +127,12 @@ def test_flashinfer_matches_too(sized, reference, prefill, decode):
         check(engine, reference("llama"), forest())
 
 
+def test_a_handful_of_users_on_large_matrices(sized, reference):
+    with open_engine(sized("llama-wide")) as engine:
+        for count in (2, 5, 16):
+            check(engine, reference("llama-wide"), forest(count)[:count], 8)
+
+
 def test_long_prompts_in_wide_tiles(sized, reference):
     prompts = [draw(random.Random(length), length) for length in (3001, 2048, 700)]
     with open_engine(sized("qwen3"), chunked_prefill_size=4096) as engine:

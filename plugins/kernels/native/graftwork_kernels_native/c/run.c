@@ -88,7 +88,7 @@ __attribute__((visibility("default"))) void graftwork_run(
     struct program program;
     struct counter taken[threads];
     for (int64_t first = 0; first < count; first += OPS_AT_ONCE) {
-        program.count = program.joined.value = program.done.value = 0;
+        program.count = 0, program.joined.value = 0, program.done.value = 0;
         for (int64_t index = first; index < least(first + OPS_AT_ONCE, count); index++) {
             struct stages both = stages_of(ops[index]);
             add_task(&program, ops[index], both.first);
