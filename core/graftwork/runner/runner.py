@@ -72,6 +72,7 @@ class Runner:
         self.inputs.write(plan, size)
         if self.images:
             self.images.write(plan, size)
+        self.sampling.prepare(plan)
         variant = self.attention.prepare(plan, size)
         if self.states:
             self.states.prepare(plan, size)
@@ -87,7 +88,6 @@ class Runner:
             hidden = unrecorded()
         else:
             hidden = self.replayer.run((size, variant), forward) if padded else forward()
-        self.sampling.prepare(plan)  # Only now, as the device may have been waiting for work.
         scores = self._finish_chunks(plan, hidden) if plan.chunks else []
         if self.adapters:
             self.adapters.deselect()

@@ -14,10 +14,6 @@ _ONE_WAVE = (
     Tile(tokens=128, rows=128, depth=64, warps=8, stages=6),
 )
 _FEW_TOKENS = Tile(tokens=64, rows=128, depth=64, warps=4, stages=4)
-# For a handful of tokens and a large matrix: one with few rows for each processor, and any other.
-_HANDFUL_NARROW = Tile(tokens=16, rows=32, depth=256, warps=4, stages=4, ahead=1024)
-_HANDFUL_WIDE = Tile(tokens=16, rows=64, depth=128, warps=4, stages=4, ahead=512)
-_LARGE_BYTES = 16 * 2**20
 _MANY_TOKENS = Tile(tokens=128, rows=256, depth=64, warps=8, stages=4)
 # By the number of tokens, each with how many of its programs share a processor.
 _UNPACKING = {
@@ -38,9 +34,6 @@ def choose_tile(
     shallow_gate = gated and inputs <= 1024 and tokens >= 1024
     if not (deterministic or memory_bound or shallow_gate):
         return None
-    if tokens <= 16 and rows * inputs * itemsize >= _LARGE_BYTES and not deterministic:
-        is_narrow = rows <= 64 * gpu.processors
-        return _fit(gpu, _HANDFUL_NARROW if is_narrow else _HANDFUL_WIDE, itemsize)
     wide = _FEW_TOKENS if tokens <= 64 else _MANY_TOKENS
     return _fit(gpu, _one_wave(gpu, tokens, rows) or wide, itemsize)
 
