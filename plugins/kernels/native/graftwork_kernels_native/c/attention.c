@@ -212,7 +212,8 @@ INLINE vec weigh(
     if (op->softcap || scale <= 0 || start < q->all_from || start + count > q->all_to) {
         ivec from = ((const ivec *)q->from)[v], to = ((const ivec *)q->to)[v];
         for (int32_t key = 0; key < count; key++)
-            scores[key][v] = visible(op, scores[key][v], (ivec){0} + (int32_t)start + key, from, to);
+            scores[key][v] =
+                visible(op, scores[key][v], (ivec){0} + (int32_t)start + key, from, to);
         scale = 1;
     }
     vec largest[2] = {scores[0][v], scores[1][v]}, sum = {0};
@@ -259,14 +260,18 @@ INLINE void attend_tile(int vectors, bool paired, const struct attend *op, const
         gather_values(paired, op, q->kv_head, places, count, values[0]);
         for (int64_t key = 0; key < count; key += TILE_ROWS) {
             struct factors rows = {(const any_float *)keys[key], depth * LANES, 1};
-            add_products(vectors, paired, scores + key, NULL, rows, queries, depth_of(paired, op), NONE);
+            add_products(
+                vectors, paired, scores + key, NULL, rows, queries, depth_of(paired, op), NONE
+            );
         }
         token_tile kept;
         UNROLLED for (int v = 0; v < vectors; v++)
             kept[v] = weigh(paired, op, q, v, start, count, scores, &tops[v], &totals[v]);
         for (int64_t at = 0; at < width * LANES; at += TILE_ROWS) {
             struct factors columns = {(const any_float *)values + at, 1, width * LANES};
-            add_products(vectors, paired, weighted + at, kept, columns, scores, count >> paired, NONE);
+            add_products(
+                vectors, paired, weighted + at, kept, columns, scores, count >> paired, NONE
+            );
         }
     }
     float parts[LANES][WEIGHTED + width * LANES];

@@ -145,13 +145,15 @@ static void project_strip(const void *argument, int64_t item) {
     if (is_gated) multiply_strip(op, span, outputs + first, count, first + LANES, ups);
     vec bias = {0}, up_bias = {0};
     if (op->bias) bias = load_until(op->type, op->bias, first, first + count);
-    if (op->bias && is_gated) up_bias = load_until(op->type, op->bias, outputs + first, 2 * outputs);
+    if (op->bias && is_gated)
+        up_bias = load_until(op->type, op->bias, outputs + first, 2 * outputs);
     for (int64_t token = 0; token < span.tokens; token += LANES) {
         vec square[LANES], up[LANES];
         by_row(sums, token, op->bias ? &bias : NULL, square);
         if (is_gated) by_row(ups, token, op->bias ? &up_bias : NULL, up);
         if (op->gating.activation == SILU)
-            UNROLLED for (int r = 0; r < LANES; r++) square[r] = times_sigmoid(square[r], square[r]) * up[r];
+            UNROLLED for (int r = 0; r < LANES; r++)
+                square[r] = times_sigmoid(square[r], square[r]) * up[r];
         else if (is_gated)
             for (int r = 0; r < LANES; r++) square[r] = gated(&op->gating, square[r], up[r]);
         transpose(square);

@@ -31,7 +31,8 @@ INLINE void add_products(
 ) {
     vec held[TILE_ROWS][2];
     UNROLLED for (int r = 0; r < TILE_ROWS; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) held[r][v] = kept ? kept[v] * sums[r][v] : (vec){0};
+        UNROLLED for (int v = 0; v < vectors; v++)
+            held[r][v] = kept ? kept[v] * sums[r][v] : (vec){0};
     for (int64_t k = 0; k < depth; k++) {
         if (ahead.bytes) prefetch(ahead.data, k * ahead.bytes);
         UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
