@@ -50,12 +50,16 @@ class StepInputs:
         end = len(plan.rows)
         rows = np.empty(size, np.intp)
         rows[:end] = plan.rows
-        sources[:end] = rows[:end]
-        if count := plan.num_drafts:
-            sources[end - count : end] = range(self._first_draft, self._first_draft + count)
         positions[:end] = plan.positions
         first_id = self._base + 2 * len(sources)
-        sources[end:] = np.arange(first_id + end, first_id + len(sources))
+        sources[:] = np.arange(first_id, first_id + len(sources))
+        if plan.token_ids:
+            token_ids[:end] = plan.token_ids
+            if -1 in plan.token_ids:
+                unseen = token_ids[:end] < 0
+                sources[:end][unseen] = np.array(self._unseen_places(plan))[unseen]
+        else:
+            sources[:end] = rows[:end]
         for chunk in plan.chunks:
             start, end = end, end + chunk.num_tokens
             rows[start:end] = chunk.row
@@ -72,3 +76,8 @@ class StepInputs:
         staged = self._buffer[self._base :][: self._sections * _aligned(size)]
         sources, positions, _, *slots = staged.view(self._sections, -1)[:, :size]
         return self._buffer.index_select(0, sources), positions, slots
+
+    def _unseen_places(self, plan: StepPlan) -> list[int]:
+        """Where the device has the token of each of the plan's rows."""
+        drafts = range(self._first_draft, self._first_draft + plan.num_drafts)
+        return [*plan.rows[: len(plan.rows) - plan.num_drafts], *drafts]

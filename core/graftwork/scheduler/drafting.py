@@ -46,6 +46,13 @@ class Drafting:
             return bool(in_flight.drafts)
         return self._choose(len(in_flight.rows))[0] > 0
 
+    def tell_tokens(self, plan: StepPlan, requests: Sequence[Request]) -> None:
+        """After drafts, the device holds any one of a row's draws, and the host the right one."""
+        plan.token_ids = [
+            request.token_ids[position] if position < len(request.token_ids) else -1
+            for request, position in zip(requests, plan.positions, strict=True)
+        ]
+
     def grant(self, plan: StepPlan, requests: Sequence[Request]) -> None:
         """Add drafts to a plan whose `rows` are `requests`, while no other is in flight."""
         length, count = self._choose(len(requests))

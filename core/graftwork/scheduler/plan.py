@@ -87,6 +87,8 @@ class StepPlan(Struct):
     """Set by the runner, once it has added so many drafts to the end of `rows`."""
     common_size: int = 0
     """With DP attention: the tokens that each replica brings to the experts, padding included."""
+    token_ids: list[int] = []
+    """With speculation, for each of `rows`: its token, or -1 where only the device knows it."""
 
     @property
     def num_tokens(self) -> int:

@@ -215,8 +215,10 @@ class Scheduler:
             self._grant_next_tokens(step, decoding)
         if not (step.decoding or step.reading):
             return None
-        if self._drafting and not (self._steps or step.reading):
-            self._drafting.grant(step.plan, step.decoding)
+        if self._drafting:
+            self._drafting.tell_tokens(step.plan, step.decoding)
+            if not (self._steps or step.reading):
+                self._drafting.grant(step.plan, step.decoding)
         if self._sliding:
             step.plan.sliding_pages = self._sliding.take_edits()
         granted = [chunk.num_tokens for chunk in step.plan.chunks]

@@ -121,11 +121,14 @@ class Verifier:
             rows += [row] * count
             positions += range(position + 1, position + 1 + count)
             num_free += count * is_free[grant.index]
+        staged = self._stage(drafts.token_ids)
+        count = len(drafts.token_ids)
+        token_ids = plan.token_ids + (staged if isinstance(staged, list) else [-1] * count)
         return _Check(
-            replace(plan, rows=rows, positions=positions, num_drafts=len(drafts.token_ids)),
+            replace(plan, rows=rows, positions=positions, token_ids=token_ids, num_drafts=count),
             [chains[grant.index] for grant in plan.drafts],
             num_free,
-            self._stage(drafts.token_ids),
+            staged,
         )
 
     def _request(self, row: int, grant: DraftGrant) -> DraftRequest:
@@ -135,14 +138,10 @@ class Verifier:
 
     def _stage(self, token_ids: Sequence[int] | Tensor) -> Download | list[int]:
         """An id out of range would fail the whole step, so it becomes just a poor guess."""
-        if not len(token_ids):
-            return []
+        if not (isinstance(token_ids, Tensor) and len(token_ids)):
+            return [min(max(int(token_id), 0), self._last_id) for token_id in token_ids]
         staged = self._runner.inputs.drafts[: len(token_ids)]
-        if isinstance(token_ids, Tensor):
-            return self._platform.download(staged.copy_(token_ids).clamp_(0, self._last_id))
-        valid = [min(max(token_id, 0), self._last_id) for token_id in token_ids]
-        self._platform.upload(np.array(valid, np.int32), staged)
-        return valid
+        return self._platform.download(staged.copy_(token_ids).clamp_(0, self._last_id))
 
     def _draw(self, check: _Check, queries: Sequence[int]) -> Draw | None:
         if not self._leniency:
@@ -188,10 +187,6 @@ class Verifier:
         for by_query in (logprobs, states, result.failures):
             for query in [query for query in by_query if query >= count]:
                 del by_query[query]
-        if plan.num_drafts:
-            # The sampler has left any one of a row's draws there.
-            rows, ids = self._platform.upload(np.array([plan.rows[:count], result.token_ids], "i"))
-            self._runner.inputs.last_tokens.index_put_((rows,), ids)
         return result
 
 
