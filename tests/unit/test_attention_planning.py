@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graftwork.runner.shared_prefixes import find_shared_prefixes
-from graftwork_attention_triton.planning import OWN_FIELDS, Sharing, plan_own_jobs
+from graftwork_attention_triton.planning import OwnJobs, Sharing
 
 PAGE, SPARE_JOBS = 16, 20
 
@@ -35,9 +35,8 @@ def test_jobs_cover_every_position_once(seed):
         min_saving=int(rng.choice([0, 500])),
     )
     shared = sharing.plan(find_shared_prefixes(table, rows, lengths - 1, PAGE), rows)
-    own = np.zeros((count + SPARE_JOBS, OWN_FIELDS), np.int32)
     starts = shared.covered if shared else lengths * 0
-    plan_own_jobs(rows, starts, lengths, shared, 64, SPARE_JOBS, own)
+    own = OwnJobs(64, SPARE_JOBS).plan(rows, starts, lengths, shared, count)
 
     reads = np.zeros((count, 80 * PAGE), int)
     shared_parts, own_parts = ([[] for _ in rows] for _ in range(2))
@@ -57,6 +56,21 @@ def test_jobs_cover_every_position_once(seed):
     for request, *_, first_own, num_own, first_shared, num_shared in jobs:
         assert sorted(own_parts[request]) == list(range(first_own, first_own + num_own))
         assert sorted(shared_parts[request]) == list(range(first_shared, first_shared + num_shared))
+
+
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("count", [1, 5, 40])
+def test_jobs_do_not_depend_on_the_steps_before(count, window):
+    rng = np.random.default_rng(count)
+    planner, room = OwnJobs(64, SPARE_JOBS), count
+    rows, ends = np.arange(count, dtype=np.int32), rng.integers(1, 900, count).astype(np.int32)
+    for step in range(300):
+        ends = np.maximum(ends + rng.integers(-2, 6, count), 1).astype(np.int32)
+        if step % 50 == 49:
+            rows, room = rng.permutation(rows), count + int(rng.integers(3))
+        step_of = (rows, np.maximum(ends - (window or ends), 0), ends, None, room)
+        fresh = OwnJobs(64, SPARE_JOBS).plan(*step_of)
+        assert sorted(planner.plan(*step_of).tolist()) == sorted(fresh.tolist())
 
 
 def test_a_short_common_start_is_read_with_the_documents_below_it():

@@ -13,9 +13,9 @@ from graftwork_attention_triton.online import Shape, Tile
 from graftwork_attention_triton.planning import (
     OWN_FIELDS,
     SHARED_FIELDS,
+    OwnJobs,
     SharedPlan,
     Sharing,
-    plan_own_jobs,
 )
 from graftwork_kernels_triton.device import ceil_div, describe, power_of_two
 
@@ -33,7 +33,8 @@ class DecodeAttention(AttentionBackend):
         self._gpu = gpu = describe(device)
         self._shape = shape = Shape(context, gpu)
         self._own_tile, self._shared_tile = shape.fit(_OWN), shape.fit(_SHARED)
-        self._spare_jobs = ceil_div(gpu.processors * _OWN_PROGRAMS_PER_PROCESSOR, shape.num_groups)
+        spare_jobs = ceil_div(gpu.processors * _OWN_PROGRAMS_PER_PROCESSOR, shape.num_groups)
+        self._own = OwnJobs(self._own_tile.keys, spare_jobs)
         self.wants_shared = spec.window is None and not options.disable_shared_prefix_attention
         self._sharing = Sharing(
             members_per_job=self._shared_tile.rows // shape.group,
@@ -48,7 +49,7 @@ class DecodeAttention(AttentionBackend):
         def integers(*size: int) -> Tensor:
             return torch.zeros(size, dtype=torch.int32, device=device)
 
-        most_jobs, shared_parts = context.max_tokens + self._spare_jobs, self._sharing.max_parts
+        most_jobs, shared_parts = context.max_tokens + spare_jobs, self._sharing.max_parts
         self._own_jobs = integers(most_jobs, OWN_FIELDS)
         self._arrivals = integers(context.max_tokens, shape.num_groups)
         self._shared_jobs = integers(1 + shared_parts * SHARED_FIELDS)
@@ -65,11 +66,8 @@ class DecodeAttention(AttentionBackend):
             self._plan_shared(batch)
         ends, window = batch.kv_lens, self.context.spec.window
         starts = self._shared.covered if self._shared else np.maximum(ends - (window or ends), 0)
-        self._num_jobs = batch.num_padded + self._spare_jobs
-        jobs = np.zeros((self._num_jobs, OWN_FIELDS), np.int32)
-        plan_own_jobs(
-            batch.rows, starts, ends, self._shared, self._own_tile.keys, self._spare_jobs, jobs
-        )
+        jobs = self._own.plan(batch.rows, starts, ends, self._shared, batch.num_padded)
+        self._num_jobs = len(jobs)
         self.context.platform.upload(jobs, self._own_jobs[: len(jobs)])
         return self._shared is not None
 

@@ -17,6 +17,7 @@ Integers = NDArray[np.integer[Any]]
 
 OWN_FIELDS = 9
 SHARED_FIELDS = 5
+_END = 3
 # A part costs about as much to write and merge as this many keys cost to read.
 _PART_COST = 64
 _MOST_PIECES = 32
@@ -101,29 +102,56 @@ class Sharing:
         return int(sizes[time.argmin()])
 
 
-def plan_own_jobs(
-    rows: Integers,
-    starts: Integers,
-    ends: Integers,
-    shared: SharedPlan | None,
-    block: int,
-    spare_jobs: int,
-    out: Integers,
-) -> None:
-    """Write at most `spare_jobs` more jobs than requests, longest first, to the zeroed `out`.
+class OwnJobs:
+    """At most `spare_jobs` more jobs than requests, longest first, and then zeros.
 
     A job holds its request, page table row, start and end; its part, the request's first own part
     and how many those are; and the same two for the request's shared parts.
     """
-    lengths = ends - starts
-    least = max(int(lengths.sum()) // spare_jobs, int(lengths.max()) // _MOST_PIECES) + 1
-    size = -(-least // block) * block
+
+    def __init__(self, block: int, spare_jobs: int) -> None:
+        self._block = block
+        self._spare_jobs = spare_jobs
+        self._cuts: tuple[object, ...] = ()
+        self._shared: SharedPlan | None = None
+
+    def plan(
+        self, rows: Integers, starts: Integers, ends: Integers, shared: SharedPlan | None, room: int
+    ) -> Integers:
+        """The jobs of a step with `room` for so many requests. The next call may change them."""
+        lengths = ends - starts
+        least = max(int(lengths.sum()) // self._spare_jobs, int(lengths.max()) // _MOST_PIECES) + 1
+        size = -(-least // self._block) * self._block
+        cuts = room, size, rows.tobytes(), starts.tobytes(), ((lengths - 1) // size).tobytes()
+        # Most steps are cut as the step before, and only move each request's end.
+        if cuts != self._cuts or shared is not self._shared:
+            self._jobs = np.zeros((room + self._spare_jobs, OWN_FIELDS), np.int32)
+            self._last_jobs = _write_jobs(rows, starts, lengths, shared, size, self._jobs)
+            self._cuts, self._shared = cuts, shared
+        else:
+            self._jobs[self._last_jobs, _END] = ends
+        return self._jobs
+
+
+def _write_jobs(
+    rows: Integers,
+    starts: Integers,
+    lengths: Integers,
+    shared: SharedPlan | None,
+    size: int,
+    out: Integers,
+) -> Integers:
+    """Also gives the index of each request's last job."""
     owners, offsets, counts = cut(lengths, size)
-    first, parts = starts[owners] + offsets, np.arange(len(owners))
+    first, parts, num_parts = starts[owners] + offsets, np.arange(len(owners)), np.bincount(owners)
     fields = [
         owners, rows[owners], first, first + counts,
-        parts, parts - offsets // size, np.bincount(owners)[owners],
+        parts, parts - offsets // size, num_parts[owners],
     ]  # fmt: skip
     if shared:
         fields += [shared.first_part[owners], shared.num_parts[owners]]
-    out[: len(owners), : len(fields)] = np.array(fields).T[np.argsort(-counts)]
+    order = np.argsort(-counts)
+    out[: len(owners), : len(fields)] = np.array(fields).T[order]
+    places = np.empty_like(order)
+    places[order] = parts
+    return places[num_parts.cumsum() - 1]
