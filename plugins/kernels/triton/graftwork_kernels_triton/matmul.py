@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graftwork.api import Packed
-from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div
+from graftwork_kernels_triton.device import Gpu, await_inputs, ceil_div, prefetch
 from graftwork_kernels_triton.rowwise import activate
 from graftwork_kernels_triton.unpacking import Layout, load_tile, operands
 
@@ -25,6 +25,8 @@ class Tile:
     depth: int
     warps: int
     stages: int
+    ahead: int = 0
+    """How many columns of plain weights are fetched before the inputs exist."""
 
 
 @triton.jit
@@ -155,6 +157,7 @@ def _matmul_kernel(
     DEPTH: tl.constexpr,
     WHOLE: tl.constexpr,
     GROUPED: tl.constexpr,
+    AHEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     TARGETS: tl.constexpr = ROWS if ACTIVATION is None else ROWS // 2
@@ -167,6 +170,9 @@ def _matmul_kernel(
 
     rows = tile_rows(row_tile, outputs, ROWS, GATED=ACTIVATION is not None)
     members = token_tile * TOKENS + tl.arange(0, TOKENS)[:, None]
+    if AHEAD:
+        lines = tl.minimum(tl.arange(0, AHEAD // 64) * 64, inputs - 1)
+        prefetch(weight + rows.to(tl.int64)[:, None] * inputs + lines[None, :], CHAINED)
     await_inputs(CHAINED)
     left = x + members.to(tl.int64) * stride
     if input_scales is not None:
@@ -209,6 +215,6 @@ def matmul(
     _matmul_kernel[(ceil_div(tokens, tile.tokens) * ceil_div(rows, tile.rows),)](
         x, input_scales, codes, layout, bias, out, x.stride(0), tokens, out.shape[1], inputs,
         activation, accumulate, tile.tokens, tile.rows, tile.depth, inputs % tile.depth == 0,
-        grouped, num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,
+        grouped, tile.ahead, num_warps=tile.warps, num_stages=tile.stages, **gpu.launch,
     )  # fmt: skip
     return out

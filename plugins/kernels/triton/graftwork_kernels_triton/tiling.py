@@ -14,6 +14,9 @@ _ONE_WAVE = (
     Tile(tokens=128, rows=128, depth=64, warps=8, stages=6),
 )
 _FEW_TOKENS = Tile(tokens=64, rows=128, depth=64, warps=4, stages=4)
+# For a large gated matrix. On the narrow ones, no such tile is faster than the first above.
+_HANDFUL = Tile(tokens=16, rows=64, depth=256, warps=4, stages=3, ahead=256)
+_LARGE_BYTES = 16 * 2**20
 _MANY_TOKENS = Tile(tokens=128, rows=256, depth=64, warps=8, stages=4)
 # By the number of tokens, each with how many of its programs share a processor.
 _UNPACKING = {
@@ -34,6 +37,9 @@ def choose_tile(
     shallow_gate = gated and inputs <= 1024 and tokens >= 1024
     if not (deterministic or memory_bound or shallow_gate):
         return None
+    is_large = rows * inputs * itemsize >= _LARGE_BYTES
+    if gated and is_large and tokens <= _HANDFUL.tokens and not deterministic:
+        return _fit(gpu, _HANDFUL, itemsize)
     wide = _FEW_TOKENS if tokens <= 64 else _MANY_TOKENS
     return _fit(gpu, _one_wave(gpu, tokens, rows) or wide, itemsize)
 
