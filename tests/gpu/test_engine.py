@@ -127,6 +127,22 @@ def test_flashinfer_matches_too(sized, reference, prefill, decode):
         check(engine, reference("llama"), forest())
 
 
+def test_a_steady_step_never_blocks_on_the_stream(sized):
+    """The loop waits only for the event after a step's download, which this mode allows."""
+    kinds = [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}] * 4
+    parameters = [kind | {"max_new_tokens": 40, "ignore_eos": True} for kind in kinds]
+    with open_engine(sized("llama")) as engine:
+        engine.generate(input_ids=forest(1)[:8], sampling_params=parameters)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results = engine.generate(input_ids=forest(2)[:8], sampling_params=parameters)
+            with pytest.raises(RuntimeError, match="synchronizing"):
+                torch.ones(1, device="cuda").item()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert [len(result["output_ids"]) for result in results] == [40] * 8
+
+
 def test_a_handful_of_users_on_large_matrices(sized, reference):
     with open_engine(sized("llama-wide")) as engine:
         for count in (2, 5, 16):

@@ -9,7 +9,7 @@ from tests.gpu.test_engine import TOLERANCE, forest, open_engine
 from tests.support.engines import GREEDY
 from tests.support.parity import check_greedy
 from tests.support.reference import Reference
-from tests.support.speculation import PINNED, count_drafts
+from tests.support.speculation import PINNED, Oracle, count_drafts
 
 FEW = PINNED | {"max_running_requests": 6, "disable_prefill_cuda_graph": True}
 
@@ -23,6 +23,17 @@ def test_a_model_drafts_for_itself(sized):
         check_greedy(engine, Reference(path, device="cuda"), forest()[:8], 24, tolerance=TOLERANCE)
         results = engine.generate(input_ids=forest(1)[:3], sampling_params=parameters)
     assert all(count_drafts([result])[0] > 8 for result in results)
+
+
+def test_drafts_from_the_host_are_accepted_and_rejected(sized):
+    path, oracle, prompts = sized("llama"), Oracle(), forest()[:8]
+    with open_engine(path, plugins=[oracle], speculative_algorithm="oracle", **FEW) as engine:
+        parameters = GREEDY | {"max_new_tokens": 24}
+        results = engine.generate(input_ids=prompts, sampling_params=parameters)
+        oracle.texts = [p + r["output_ids"] for p, r in zip(prompts, results, strict=True)]
+        check_greedy(engine, Reference(path, device="cuda"), prompts, 24, tolerance=TOLERANCE)
+        results = engine.generate(input_ids=prompts, sampling_params=parameters)
+    assert min(count_drafts(results)) > 0
 
 
 @pytest.mark.parametrize("name", ["EAGLE", "EAGLE3"])
