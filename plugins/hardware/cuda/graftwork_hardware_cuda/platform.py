@@ -9,6 +9,9 @@ from graftwork_hardware_accelerator.graphs import THREAD_LOCAL, GraphApi
 from graftwork_hardware_accelerator.platform import AcceleratorPlatform
 from graftwork_hardware_cuda.host_memory import allocate_mapped, allocate_pinned
 
+_INLINE_BYTES = 16 * 1024
+"""The driver takes up to 64 KiB of pageable memory at once, without waiting for the device."""
+
 
 class CudaPlatform(AcceleratorPlatform):
     device_type = "cuda"
@@ -35,6 +38,14 @@ class CudaPlatform(AcceleratorPlatform):
             leave_pool=lambda pool: torch._C._cuda_endAllocateToPool(cuda.current_device(), pool),
             capture_keywords=THREAD_LOCAL,
         )
+
+    def upload(self, array: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
+        if array.nbytes > _INLINE_BYTES:
+            return super().upload(array, into)
+        pageable = torch.from_numpy(array.copy())  # The original may be pinned, and read later.
+        if into is None:
+            return pageable.to(self.device, non_blocking=True)
+        return into.copy_(pageable, non_blocking=True)
 
     def allocate_on_host(self, size: int) -> torch.Tensor:
         return allocate_mapped(size, self.device)
