@@ -12,7 +12,8 @@ from safetensors.numpy import load_file
 
 from graftwork.cli import main
 from graftwork.registry.kinds import KINDS
-from graftwork_commands_new_plugin.command import FAMILIES
+from graftwork_commands_new_plugin.command import FAMILIES, kind_of
+from graftwork_commands_new_plugin.rendering import templates
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import GREEDY
 from tests.support.outside_plugins import install, python, run_its_tests, search_path
@@ -22,7 +23,7 @@ from tools.members import ROOT
 
 pytestmark = pytest.mark.full
 
-NAMES = {kind: f"my-{kind.replace('_', '-')}" for kind in KINDS}
+NAMES = {kind: f"my-{kind.replace('_', '-')}" for kind in templates()}
 PROMPT = [5, 6, 7, 8] * 10
 
 
@@ -68,13 +69,14 @@ def test_each_is_listed_and_none_changes_a_default(folder, target):
         for site in (None, target)
     )
     new = [row for row in after["providers"] if row["package"].startswith("graftwork-plugin-")]
-    assert {row["kind"]: row["name"] for row in new if row["usable"]} == NAMES
+    usable = {row["name"]: row["kind"] for row in new if row["usable"]}
+    assert usable == {name: kind_of(template) for template, name in NAMES.items()}
     assert not after["failed"]
     for role, default in before["defaults"].items():
         assert after["defaults"][role]["name"] == default["name"] or not default["preferences"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", NAMES)
 def test_its_tests_pass(folder, target, kind):
     assert " passed" in run_its_tests(folder / NAMES[kind], target)
 
@@ -111,6 +113,14 @@ def test_a_server_made_of_them_is_right(serve, tmp_path):
         assert "for its first token" in server.log
         assert "has no effect" not in server.log
     assert (tmp_path / "my-storage.sqlite").exists()
+
+
+def test_a_translated_launch_line_serves(target, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", search_path(target))
+    line = [NAMES["compat"], tiny_llama, "--port=0", "--max-model-len=64", "--max-num-seqs=2"]
+    with Server(tmp_path, None, *line) as server:
+        info = server.ready().http.get("/server_info").json()
+        assert (info["context_length"], info["max_running_requests"]) == (64, 2)
 
 
 def test_ranks_made_of_them_are_right(serve, variant):

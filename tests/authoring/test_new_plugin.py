@@ -9,8 +9,8 @@ import pytest
 
 from graftwork.cli import main
 from graftwork.registry.kinds import KINDS
-from graftwork_commands_new_plugin.command import FAMILIES
-from graftwork_commands_new_plugin.rendering import kinds, render
+from graftwork_commands_new_plugin.command import FAMILIES, kind_of
+from graftwork_commands_new_plugin.rendering import render, templates
 from tests.support.outside_plugins import install, python, run_its_tests
 from tools.members import ROOT
 
@@ -33,16 +33,17 @@ def test_a_new_plugin_installs_is_listed_and_passes_its_tests(tmp_path, capsys):
 
 
 def test_every_family_and_every_hook_has_a_template():
-    families = {path.name for path in (ROOT / "plugins").iterdir()} - {"compat"}
-    assert {FAMILIES.get(family, family) for family in families} <= set(kinds()) == set(KINDS)
+    families = {path.name for path in (ROOT / "plugins").iterdir()}
+    assert {FAMILIES.get(family, family) for family in families} <= set(templates())
+    assert set(map(kind_of, templates())) == set(KINDS)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_template_is_python_for_the_right_hook_and_requires_nothing(kind):
-    files = render(kind, "a-b").files
+@pytest.mark.parametrize("template", templates())
+def test_a_template_is_python_for_the_right_hook_and_requires_nothing(template):
+    files = render(template, "a-b").files
     for name in filter(lambda name: name.endswith(".py"), files):
         compile(files[name], name, "exec")
-    assert f"def {KINDS[kind].hook}(" in files["graftwork_plugin_a_b/__init__.py"]
+    assert f"def {KINDS[kind_of(template)].hook}(" in files["graftwork_plugin_a_b/__init__.py"]
     assert tomllib.loads(files["pyproject.toml"])["project"]["dependencies"] == []
 
 
@@ -51,7 +52,7 @@ def test_a_template_is_python_for_the_right_hook_and_requires_nothing(kind):
     [
         ("sheduler", "mine", r"named 'sheduler'\. Choose from: attention, .* schedulers,"),
         ("../package/conftest", "mine", "no family or kind"),
-        ("compat", "mine", "has no provider to write"),
+        ("compat", "serve", "graftwork-server already provides"),
         ("schedulers", "fcfs", "graftwork-schedulers-basic already provides 'fcfs'"),
         ("balancer", "shortest_queue", "already provides"),
         ("commands", "plugins", "reserved"),

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import pytest
 
-from graftwork.registry.kinds import KINDS
 from graftwork_commands_new_plugin.command import FAMILIES
+from graftwork_commands_new_plugin.rendering import templates
 from tests.support.engines import GREEDY, small_engine
 from tests.support.outside_plugins import install, python, run_its_tests, search_path
 from tests.support.servers import Server
@@ -63,5 +63,5 @@ def test_it_leads_from_an_empty_folder_to_a_served_plugin(project, tmp_path, mon
 
 def test_the_table_of_families_is_the_commands():
     table = PAGE.partition("| Family | Kinds |")[2].partition("\n\n")[0]
-    assert set(re.findall(r"`(\w+)`", table)) == {*FAMILIES, *KINDS}
+    assert set(re.findall(r"`(\w+)`", table)) == {*FAMILIES, *templates()}
     assert [f for f, kind in FAMILIES.items() if f"| `{f}` | `{kind}`" not in table] == []

@@ -103,12 +103,13 @@ def serve_here(model, middleware=None, server_options=None, routes=(), **options
 
 class Server(Caller):
     def __init__(self, folder, model, *flags):
+        """Without a model, `flags` is all that follows `graftwork`."""
         super().__init__()
         self._log = folder / "server.log"
-        command = [sys.executable, "-m", "graftwork", "serve", "--model", model, "--port", "0"]
+        serve = ["serve", "--model", model, "--port", "0", "--device", "cpu"] if model else []
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "--device", "cpu", *flags],
+                [sys.executable, "-m", "graftwork", *serve, *flags],
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

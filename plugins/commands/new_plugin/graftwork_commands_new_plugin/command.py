@@ -7,7 +7,7 @@ from pathlib import Path
 
 from graftwork.api import Command, ConfigurationError
 from graftwork_commands_new_plugin import NewPluginOptions
-from graftwork_commands_new_plugin.rendering import kinds, render
+from graftwork_commands_new_plugin.rendering import render, templates
 
 FAMILIES = {
     "hardware": "platform",
@@ -29,9 +29,9 @@ _NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9]*([-_][a-zA-Z0-9]+)*")
 class NewPluginCommand(Command):
     def run(self) -> int:
         options: NewPluginOptions = self.context.options
-        kind, name = _kind_of(options.family), options.name
-        self._check_name(kind, name)
-        package = render(kind, name)
+        template, name = _template_for(options.family), options.name
+        self._check_name(kind_of(template), name)
+        package = render(template, name)
         _write(Path(name), package.files)
         print(f"Wrote {name}/, with the {package.label} {name!r}. To try it:\n")
         print(textwrap.indent(f"cd {name}\n{package.steps}", "    "))
@@ -53,16 +53,19 @@ class NewPluginCommand(Command):
                 )
 
 
-def _kind_of(family: str) -> str:
-    kind = FAMILIES.get(family, family.replace("-", "_"))
-    if kind in kinds():
-        return kind
-    cause = (
-        "The compat family only lends import names, and has no provider to write."
-        if family == "compat"
-        else f"There is no family or kind of provider named {family!r}."
+def kind_of(template: str) -> str:
+    """The compat family has no hook of its own. Its plugins speak another engine's commands."""
+    return "command" if template == "compat" else template
+
+
+def _template_for(family: str) -> str:
+    template = FAMILIES.get(family, family.replace("-", "_"))
+    if template in templates():
+        return template
+    raise ConfigurationError(
+        f"There is no family or kind of provider named {family!r}. "
+        f"Choose from: {', '.join(sorted([*FAMILIES, *templates()]))}."
     )
-    raise ConfigurationError(f"{cause} Choose from: {', '.join(sorted([*FAMILIES, *kinds()]))}.")
 
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:

@@ -42,11 +42,11 @@ class Package:
     """The commands that install, test and use it."""
 
 
-def kinds() -> list[str]:
+def templates() -> list[str]:
     return sorted(file.name.removesuffix(".toml") for file in (_TEMPLATES / "kinds").iterdir())
 
 
-def render(kind_name: str, name: str) -> Package:
+def render(template: str, name: str) -> Package:
     prefix = name.lower().replace("-", "_")
     module = f"graftwork_plugin_{prefix}"
     names = {
@@ -57,7 +57,7 @@ def render(kind_name: str, name: str) -> Package:
         "package": module.replace("_", "-"),
         "Name": prefix.title().replace("_", ""),
     }
-    kind = _Kind(**tomllib.loads(_fill(f"kinds/{kind_name}.toml", names)))
+    kind = _Kind(**tomllib.loads(_fill(f"kinds/{template}.toml", names)))
     steps = f"pip install -e '.[test]'\npytest\n{kind.use}"
     parts = {
         **names,
