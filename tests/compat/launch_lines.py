@@ -23,7 +23,7 @@ HONOURED = """
 --quantization {fp8,w8a8_int8,modelopt_fp4,mxfp4}
 --modelopt-quant {fp8,nvfp4}
 --context-length 100
---chat-template chatml
+--chat-template {chatml,$MODEL/chat_template.jinja}
 --is-embedding
 --device cpu
 --stream-interval 2
@@ -54,7 +54,8 @@ HONOURED = """
 --hicache-storage-prefetch-policy {best_effort,wait_complete,timeout} $STORAGE
 --{tp-size,pp-size,dp-size,ep-size,attn-dp-size,nnodes} 1
 --{node-rank,base-gpu-id} 0
---moe-runner-backend auto --model $EXPERTS
+--{moe-runner-backend,deepep-mode} auto --model $EXPERTS
+--load-balance-method auto
 --disaggregation-mode null
 --{attention,prefill-attention,decode-attention}-backend {torch_native,intel_amx}
 --enable-deterministic-inference
@@ -71,7 +72,7 @@ HONOURED = """
 --lora-target-modules q_proj --enable-lora
 --log-level warning
 --log-requests
---log-requests-level {0,3} --log-requests
+--log-requests-level {0,1,2,3} --log-requests
 --enable-metrics
 --bucket-{time-to-first-token,inter-token-latency,e2e-request-latency} 1 2 --enable-metrics
 --tokenizer-metrics-allowed-custom-labels team --enable-metrics
@@ -108,8 +109,9 @@ WARNED_OF = """
 --speculative-eagle-topk 4 --speculative-algorithm NGRAM
 --{enable-torch-compile,disable-custom-all-reduce}
 --{disable-cuda-graph,disable-decode-cuda-graph,disable-prefill-cuda-graph}
---{cuda-graph-max-bs,cuda-graph-max-bs-decode,piecewise-cuda-graph-max-tokens} 8
---{cuda-graph-bs,piecewise-cuda-graph-tokens} 1 2
+--{cuda-graph-max-bs,cuda-graph-max-bs-decode,cuda-graph-max-bs-prefill} 8
+--piecewise-cuda-graph-max-tokens 8
+--{cuda-graph-bs,cuda-graph-bs-decode,cuda-graph-bs-prefill,piecewise-cuda-graph-tokens} 1 2
 --enable-piecewise-cuda-graph false
 --base-gpu-id 1
 --enable-multimodal
@@ -164,7 +166,7 @@ CHECKED_DRY = """
 --{ep,ep-size,expert-parallel-size,attn-dp-size} 2 --tp 2 --model $EXPERTS
 --enable-dp-attention --dp 2 --tp 2 --model $EXPERTS
 --disaggregation-mode {prefill,decode}
---lora-paths {$ADAPTER,name=$ADAPTER}
+--lora-paths {$ADAPTER,name=$ADAPTER,$PINNED}
 --{tool-call-parser,reasoning-parser} auto
 --enable-trace
 """

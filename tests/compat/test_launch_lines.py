@@ -73,6 +73,8 @@ def places(tiny_llama, variant, tmp_path_factory):
         "OVERRIDES": '{"rms_norm_eps": 0.1}',
         "PREFERRED": '{"top_k": 3}',
     }
+    pinned = {"lora_name": "name", "lora_path": str(values["ADAPTER"]), "pinned": True}
+    values["PINNED"] = json.dumps(pinned)
     quoted = {name: shlex.quote(str(value)) for name, value in values.items()}
     return quoted | {"STORAGE": "--enable-hicache --hicache-storage-backend file"}
 
