@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 INTERNAL = "Internal."
 """Starts the docstring of a member that only Graftwork's own code may use."""
@@ -40,6 +41,21 @@ def members(cls: type) -> Sequence[Member]:
     node = _definition(cls)
     found = _read(node.body if node else [])
     return [one for one in found if one.name == "__call__" or not one.name.startswith("_")]
+
+
+def call(target: Any) -> Member:
+    """How a function or a class is called, if its source spells that out."""
+    name = target.__name__
+    if inspect.isclass(target):
+        body, function = getattr(_definition(target), "body", ()), "__init__"
+    else:
+        body, function = _body(target.__module__), name
+    for node in body:
+        if isinstance(node, ast.FunctionDef) and node.name == function:
+            one = _method(node)
+            shown = one.declaration.replace(function, name, 1).removesuffix(" -> None")
+            return Member(name=name, declaration=shown, doc=one.doc)
+    return Member(name=name, declaration="", doc="")
 
 
 def aliases(module: str) -> Sequence[Member]:

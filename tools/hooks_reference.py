@@ -10,12 +10,12 @@ from typing import Any
 
 import graftwork_server.api
 import graftwork_server.testing
-from graftwork import api, testing
+from graftwork import api, layers, testing
 from graftwork.api.hookspecs import Hooks
 from graftwork.cli.names import as_flag
 from graftwork.registry import catalog
 from graftwork.registry.kinds import KINDS, Kind
-from tools.definitions import Member, aliases, docstring, is_promised, members
+from tools.definitions import Member, aliases, call, docstring, is_promised, members
 
 PAGE = Path(__file__).parent.parent / "docs" / "hooks.md"
 
@@ -31,7 +31,7 @@ gets, the types that they use, and the suite to test it with.
 
 Names are in `graftwork.api` and suites in `graftwork.testing`, except for those of routes, which
 are in [`graftwork_server.api`](server.md#routes-from-a-plugin) and `graftwork_server.testing`. A
-method or field in **bold** must be given."""
+method or field in **bold** must be given. [Layers](#layers) has what models are built from."""
 
 _NAMES: dict[str, Any] = vars(api) | vars(graftwork_server.api)
 _CLASSES = [value for name in api.__all__ if inspect.isclass(value := _NAMES[name])]
@@ -68,6 +68,7 @@ def render() -> str:
     blocks += ["### Errors", _table(("Name", "Meaning"), rows)]
     for kind in KINDS.values():
         blocks += _hook(kind)
+    blocks += _layers()
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -90,6 +91,19 @@ def _hook(kind: Kind) -> Iterator[str]:
         yield from _section(suite)
     if kind.name == "policy":
         yield from _section(testing.SampleRequest)
+
+
+def _layers() -> Iterator[str]:
+    values = [getattr(layers, name) for name in layers.__all__]
+    yield "## Layers"
+    yield _prose(f"`graftwork.layers`: {layers.__doc__}")
+    yield _table(("Function", "Meaning"), (_row(call(v)) for v in values if inspect.isfunction(v)))
+    for cls in filter(inspect.isclass, values):
+        made = [one for one in [call(cls)] if one.declaration]
+        promised = [one for one in members(cls) if is_promised(cls, one.name)]
+        yield f"### `{cls.__name__}`"
+        yield _prose(docstring(cls))
+        yield _table(("Name", "Meaning"), map(_row, [*made, *promised]))
 
 
 def _home_of(cls: type) -> Kind | None:

@@ -1,6 +1,6 @@
 import re
 
-from graftwork import api, testing
+from graftwork import api, layers, testing
 from graftwork.api.hookspecs import Hooks
 from tools.hooks_reference import PAGE, render
 
@@ -12,6 +12,7 @@ def test_the_page_is_current():
 def test_the_page_has_every_class_and_alias():
     page = PAGE.read_text("utf-8")
     names = [name for name in (*api.__all__, *testing.__all__) if name[0].isupper()]
+    names += layers.__all__
     shown = re.findall(r"(?m)^(?:### |\| )`(\w+)", page)
     assert set(names) - set(shown) == {"API_VERSION"}
 
