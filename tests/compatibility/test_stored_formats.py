@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from importlib import import_module
 
 import pytest
 
+from graftwork import CustomLogitProcessor
 from tests.compatibility import held_weights
 from tests.compatibility.samples import (
     PROMPT,
@@ -72,9 +74,32 @@ def test_a_benchmark_adds_a_line_with_the_keys_of_the_old_one(sample):
     assert old["settings"].keys() <= new["settings"].keys()
 
 
+@pytest.mark.parametrize("sample", ["bench_results-1"], indirect=True)
+def test_a_benchmark_leaves_a_later_releases_line_alone(sample):
+    (sample / "runs.jsonl").write_text(later := '{"version": 999, "runs": []}\n')
+    assert run_bench(sample) == 0
+    first, second = (sample / "runs.jsonl").read_text().splitlines(True)
+    assert (first, json.loads(second)["version"]) == (later, FORMAT_VERSIONS["bench_results"])
+
+
 @each_version("config_file")
 def test_a_config_file_means_what_it_did(sample):
     assert configured(sample) == expected(sample)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("graftwork.api.processors", "CustomLogitProcessor"),
+        ("graftwork_sampling_torch.custom", "DisallowedTokensLogitsProcessor"),
+        ("graftwork_sampling_torch.custom", "ThinkingBudgetLogitProcessor"),
+        ("graftwork_sampling_torch.custom", "Qwen3ThinkingBudgetLogitProcessor"),
+        ("graftwork_sampling_torch.custom", "DeepSeekR1ThinkingBudgetLogitProcessor"),
+    ],
+)
+def test_classes_are_where_pickled_processors_look_for_them(module, name):
+    """Clients keep what `to_str` gave them, and it names these private modules."""
+    assert issubclass(getattr(import_module(module), name), CustomLogitProcessor)
 
 
 @pytest.mark.parametrize("architecture", held_weights.ARCHITECTURES)

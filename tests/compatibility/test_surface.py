@@ -14,6 +14,11 @@ from tools.public_surface.values import value_parts
 MODULE = """
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Literal
+
+__all__ = ["load", "Mode", "Refusal", "Context", "Policy"]
+
+Mode = Literal["mean", "last"]
 
 def load(path, lazy=False): ...
 
@@ -22,6 +27,7 @@ class Refusal(ValueError): ...
 @dataclass(kw_only=True)
 class Context:
     size: int
+    def __add__(self, other): ...
 
 class Policy(ABC):
     def __init__(self, context): self.context = context
@@ -43,7 +49,9 @@ def surface_of(source):
 @pytest.mark.parametrize(
     ("old", "new", "found"),
     [
-        ("def load", "def read", "acme.load() is gone"),
+        ("load", "read", "acme.load() is gone"),
+        ('"mean", "last"', '"mean"', "acme.Mode has lost: takes 'last'"),
+        ("__add__", "_add", "has lost: has __add__"),
         ("def load", "async def load", "has lost: is not async"),
         ("path, lazy", "file, lazy", "has lost: path"),
         ("path, lazy", "path, *, lazy", "has lost: lazy is argument 1"),
@@ -55,7 +63,8 @@ def surface_of(source):
         ("self.context =", "self._context =", "has lost: has context"),
         ("def served", "@abstractmethod\n    def served", "now needs subclasses to define served"),
         ("self, request", "self, request, now=0", "now needs overrides to take now"),
-        ("def load", "def save(): ...\ndef load", None),
+        ("__all__ = [", 'def save(): ...\n__all__ = ["save", ', None),
+        ('"mean", "last"', '"mean", "max", "last"', None),
         ("path, lazy=False", "path=None, lazy=False, mode=0", None),
         ("size: int", "seed: int = 0; size: int", None),
         ("def served", "def retracted(self, request): ...\n    def served", None),

@@ -5,11 +5,16 @@ import enum
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from tools.definitions import is_promised
 
 Part = tuple[str, set[str]]
+
+_PROTOCOLS = (
+    *("__call__", "__enter__", "__exit__", "__getitem__", "__len__", "__add__", "__mul__"),
+    *("__iter__", "__next__", "__aiter__", "__anext__", "__version__"),
+)
 
 
 def module_parts(module: ModuleType, *, has_contracts: bool = False) -> Iterator[Part]:
@@ -23,7 +28,8 @@ def module_parts(module: ModuleType, *, has_contracts: bool = False) -> Iterator
         elif inspect.isfunction(value):
             yield f"{path}()", signature_facts(value)
         else:
-            yield path, set()
+            choices = get_args(value) if get_origin(value) is Literal else ()
+            yield path, {f"takes {choice!r}" for choice in choices}
 
 
 def class_parts(
@@ -86,5 +92,4 @@ def _is_written(method: object) -> bool:
 
 
 def _is_public(name: str) -> bool:
-    protocols = ("__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__version__")
-    return name in protocols or not name.startswith(("_", "test_"))
+    return name in _PROTOCOLS or not name.startswith(("_", "test_"))
