@@ -94,11 +94,11 @@ def _hook(kind: Kind) -> Iterator[str]:
 
 
 def _layers() -> Iterator[str]:
-    values = [getattr(layers, name) for name in layers.__all__]
+    values: list[Any] = [getattr(layers, name) for name in layers.__all__]
     yield "## Layers"
     yield _prose(f"`graftwork.layers`: {layers.__doc__}")
     yield _table(("Function", "Meaning"), (_row(call(v)) for v in values if inspect.isfunction(v)))
-    for cls in filter(inspect.isclass, values):
+    for cls in (value for value in values if not inspect.isfunction(value)):
         made = [one for one in [call(cls)] if one.declaration]
         promised = [one for one in members(cls) if is_promised(cls, one.name)]
         yield f"### `{cls.__name__}`"
