@@ -224,8 +224,9 @@ def test_hand_picked_plugins_generate_under_a_policy_from_outside(
 
 
 @pytest.mark.full
-def test_the_default_install_generates_from_wheels(tmp_path, wheels, tiny_llama, expected_ids):
-    environment = from_wheels(tmp_path, wheels, [member.name for member in installed_with()])
+@pytest.mark.parametrize("extras", [(), ("all",)], ids=["default", "all"])
+def test_an_install_from_wheels_generates(tmp_path, wheels, tiny_llama, expected_ids, extras):
+    environment = from_wheels(tmp_path, wheels, [member.name for member in installed_with(*extras)])
     assert generate(environment, tiny_llama) == expected_ids
     assert "--port" in environment.run("graftwork", "serve", "--help")
 
