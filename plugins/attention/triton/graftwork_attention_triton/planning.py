@@ -154,4 +154,4 @@ def _write_jobs(
     out[: len(owners), : len(fields)] = np.array(fields).T[order]
     places = np.empty_like(order)
     places[order] = parts
-    return places[num_parts.cumsum() - 1]
+    return np.asarray(places[num_parts.cumsum() - 1])
