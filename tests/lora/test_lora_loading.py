@@ -40,6 +40,8 @@ def refusal(engine, path):
         ({"bias": "all"}, ["bias=all"]),
         ({"trainable_token_indices": [3]}, ["trainable_token_indices"]),
         ({"init_lora_weights": "pissa"}, ["init_lora_weights=pissa"]),
+        ({"init_lora_weights": "olora"}, ["init_lora_weights=olora"]),
+        ({"layer_replication": [(0, 2), (1, 2)]}, ["layer_replication", "layers.2"]),
         ({"r": 17}, ["rank 17", "max_lora_rank"]),
     ],
 )
@@ -48,6 +50,14 @@ def test_what_peft_would_compute_otherwise_is_refused(engine, mixed, tmp_path, c
         engine, Tuned(mixed[None], tmp_path, target_modules=["q_proj"], **config).path
     )
     assert [words for words in named if words not in message] == []
+
+
+@pytest.mark.parametrize("start", ["gaussian", "orthogonal", "mica", "nora"])
+def test_a_start_that_leaves_the_base_alone_is_served(engine, mixed, tmp_path, start):
+    tuned = Tuned(mixed[None], tmp_path, target_modules=["v_proj"], init_lora_weights=start)
+    assert engine.load_lora_adapter("a", tuned.path).error_message == ""
+    check_mixed(engine, {"a": tuned}, [PROMPT], 2)
+    assert engine.unload_lora_adapter("a").success
 
 
 def changed(name, change):
@@ -82,6 +92,7 @@ def renamed(old, new):
         ("all", {"rank_pattern": {"(": 8}}, "unterminated"),
         ("all", {"peft_type": "IA3"}, "IA3"),
         ("all", {"a_later_variant": {"on": 1}}, "a_later_variant"),
+        ("all", {"kasa_config": {}}, "kasa_config"),
         ("all", {"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ("all", {"target_parameters": ["experts.down_proj"]}, "target_parameters"),
         ("vocabulary", changed(HEAD, lambda t: torch.cat([t, t[:2]])), "added tokens"),
@@ -100,6 +111,22 @@ def test_missing_and_broken_files_are_refused(engine, mixed, tmp_path):
     weights.write_bytes(weights.read_bytes()[:-100])
     assert str(tmp_path) in refusal(engine, tmp_path)
     assert "lora_path is invalid" in refusal(engine, 7)
+
+
+def test_a_refusal_names_the_usual_slips(engine, mixed, tmp_path):
+    folder = Path(altered(mixed["all"].path, tmp_path / "checkpoint-500"))
+    assert f"such as {folder}." in refusal(engine, tmp_path)
+    for name in ("adapter_model.safetensors", "adapter_model.bin"):
+        weights = folder / name
+        weights.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
+        assert f"{name} is a Git LFS pointer" in refusal(engine, folder)
+        for content in (b"", b"<html>Sign in</html>"):
+            weights.write_bytes(content)
+            assert f"{name} is damaged" in refusal(engine, folder)
+        for content in ({"epoch": 3, "state_dict": {}}, torch.nn.Linear(1, 1)):
+            torch.save(content, weights)
+            assert "holds more than named tensors" in refusal(engine, folder)
+        weights.unlink()
 
 
 def test_an_older_format_and_a_byte_order_mark_are_read(engine, mixed, tmp_path):

@@ -21,7 +21,7 @@ _HARMLESS = {
 }  # fmt: skip
 _TRAINERS_NOTES = "unsloth_"
 # The others, such as PiSSA's, move part of the base weights into the adapter.
-_PLAIN_STARTS = ("gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class Config(msgspec.Struct, kw_only=True):
@@ -70,13 +70,18 @@ def parse_config(text: bytes) -> tuple[Config, list[str]]:
         raise RequestError(f"Its peft_type is {config.peft_type}, and only LORA is supported.")
     known = _HARMLESS.union(Config.__struct_fields__)
     # A setting that is new to us may change the maths as well as one that we know to.
-    unknown = (name for name, value in values.items() if value and name not in known)
+    unknown = (name for name, value in values.items() if _is_on(name, value) and name not in known)
     refused = [name for name in unknown if not name.startswith(_TRAINERS_NOTES)]
     if config.bias != "none":
         refused.append(f"bias={config.bias}")
     if isinstance(start := config.init_lora_weights, str) and start.lower() not in _PLAIN_STARTS:
         refused.append(f"init_lora_weights={start}")
     return config, refused
+
+
+def _is_on(name: str, value: Any) -> bool:
+    """PEFT takes an empty config for a variant, such as KaSA, as that variant's defaults."""
+    return bool(value) or (value == {} and name.endswith("_config"))
 
 
 def _by_pattern(patterns: dict[str, T] | None, module: str, default: T) -> T:

@@ -1,10 +1,12 @@
 """Finds and opens an adapter's files, in a directory or on the Hub."""
 
+import pickle
 from pathlib import Path
 
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from graftwork.api import RequestError
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def find_adapter(path: str, download_dir: str | None) -> Path:
@@ -25,10 +28,31 @@ def open_adapter(folder: Path) -> tuple[bytes, dict[str, Tensor]]:
     config = folder / _CONFIG
     weights = next(filter(Path.is_file, (folder / name for name in _WEIGHTS)), None)
     if not (config.is_file() and weights):
-        raise RequestError(f"Give the directory that holds {_CONFIG} and {' or '.join(_WEIGHTS)}.")
-    if weights.suffix == ".safetensors":
-        return config.read_bytes(), load_file(weights)
-    return config.read_bytes(), torch.load(weights, map_location="cpu", weights_only=True)
+        # A trainer's checkpoints, and adapters that PEFT saves by name, are one level down.
+        inner = min((found.parent for found in folder.glob(f"*/{_CONFIG}")), default=None)
+        raise RequestError(
+            f"Give the directory that holds {_CONFIG} and {' or '.join(_WEIGHTS)}"
+            + (f", such as {inner}." if inner else ".")
+        )
+    return config.read_bytes(), _read_tensors(weights)
+
+
+def _read_tensors(file: Path) -> dict[str, Tensor]:
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise RequestError(f"Its {file.name} is a Git LFS pointer. Run `git lfs pull`.")
+    try:
+        if file.suffix == ".safetensors":
+            return load_file(file)
+        tensors = torch.load(file, map_location="cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, EOFError):
+        tensors = None  # PyTorch's own message advises a way that would run the file's code.
+    if not (isinstance(tensors, dict) and all(map(torch.is_tensor, tensors.values()))):
+        raise RequestError(
+            f"Its {file.name} is damaged, or holds more than named tensors. Copy it again, or "
+            "save the adapter with PEFT's save_pretrained."
+        )
+    return tensors
 
 
 def _download(repository: str, download_dir: str | None) -> Path:
