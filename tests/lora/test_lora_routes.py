@@ -66,8 +66,10 @@ def test_no_route_answers_for_an_absent_adapter(server):
         server.openai.responses.create(model=model, input="Hi")
     refused = server.post("/v1/messages", model=model, messages=messages, max_tokens=1)
     assert (refused.status_code, "'absent'" in refused.text) == (400, True)
-    scored = server.post("/v1/score", model=model, query="a", items=["b"], label_token_ids=[1])
-    assert scored.status_code == 400
+    for field, value in {"model": model, "lora_path": "all"}.items():
+        body = {"query": "a", "items": ["b"], "label_token_ids": [1], field: value}
+        scored = server.post("/v1/score", **body)
+        assert (scored.status_code, scored.json()["param"]) == (400, field)
 
 
 @pytest.mark.full

@@ -20,6 +20,7 @@ class ScoreBody(Struct):
     apply_softmax: bool | None = None
     item_first: bool | None = None
     model: str | None = None
+    lora_path: Any = None
     embed_override_token_id: Any = None
     score_extraction_token: Any = None
 
@@ -30,8 +31,9 @@ async def score(request: Request) -> Response:
     for field in ("embed_override_token_id", "score_extraction_token"):
         if getattr(body, field) is not None:
             raise unsupported(field)
-    if service.adapter_in(body.model):
-        raise FieldError("model", "can't name an adapter here. Use /generate with logprobs.")
+    if body.lora_path or service.adapter_in(body.model):
+        field = "lora_path" if body.lora_path else "model"
+        raise FieldError(field, "can't name an adapter here. Use /generate with logprobs.")
     check_batch_size("items", body.items)
     # The query is repeated for each item, so a small body could stand for a huge batch.
     limit = service.options.max_body_bytes
