@@ -109,9 +109,7 @@ def test_a_head_drafts_as_its_reference_does_from_cached_pages_too(tame, head, n
 )
 def test_other_published_layouts_of_eagle3(tame, tmp_path, layout, switches):
     reference = ReferenceHead(tame, third=True, taps=[1, 4, 5], switches=switches)
-    for name, weight in reference.named_parameters():
-        if "norm" in name:
-            weight.data = torch.rand_like(weight) * 2
+    scatter_norms(reference)
     if layout == "without a head":
         del reference.lm_head
     config = json.loads(Path(reference.save(tmp_path), "config.json").read_text())
@@ -124,9 +122,44 @@ def test_other_published_layouts_of_eagle3(tame, tmp_path, layout, switches):
     else:
         config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 3, 4]}
         config["rope_scaling"] = {"type": "mrope", "mrope_section": [2, 3, 3]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    spy, options = Spy("EAGLE3"), PINNED | {"speculative_draft_model_path": str(tmp_path)}
-    with small_engine(tame, plugins=[spy], speculative_algorithm="spy", **options) as engine:
+    check_drafts(tame, reference, tmp_path, config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "eagle_config", "dropped"),
+    [
+        ({"taps": []}, {"use_aux_hidden_state": False}, "fc.weight"),
+        ({"taps": []}, {"use_aux_hidden_state": False}, None),
+        ({"taps": [2, 4, 6]}, {"eagle_aux_hidden_state_layer_ids": [2, 4, 6]}, None),
+        ({"taps": [2, 4, 6]}, {"eagle_aux_hidden_state_layer_ids": [1, 3, 5]}, None),
+        ({"qwen": True}, None, None),
+    ],
+    ids=["final state", "spare fc", "last boundary", "last output", "two layers of Qwen3"],
+)
+def test_what_else_an_eagle3_head_reads(tiny_deep, tmp_path, kind, eagle_config, dropped):
+    reference = ReferenceHead(tiny_deep, third=True, **kind)
+    scatter_norms(reference)
+    config = json.loads(Path(reference.save(tmp_path), "config.json").read_text())
+    edit_weights(tmp_path, lambda stored: {k: t for k, t in stored.items() if k != dropped})
+    check_drafts(tiny_deep, reference, tmp_path, config | {"eagle_config": eagle_config})
+
+
+@pytest.fixture(scope="module")
+def tiny_deep(tmp_path_factory):
+    """Unlike in `tame`, each layer changes the hidden state much."""
+    return write_checkpoint(tmp_path_factory.mktemp("deep"), num_hidden_layers=6)
+
+
+def scatter_norms(reference):
+    for name, weight in reference.named_parameters():
+        if "norm" in name:
+            weight.data = torch.rand_like(weight) * 2
+
+
+def check_drafts(target, reference, folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    spy, options = Spy("EAGLE3"), PINNED | {"speculative_draft_model_path": str(folder)}
+    with small_engine(target, plugins=[spy], speculative_algorithm="spy", **options) as engine:
         generate(engine, 6, (0, 0))
     assert len(spy.seen) >= 10
     for text, drafts in spy.seen:

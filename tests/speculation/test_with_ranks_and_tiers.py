@@ -7,7 +7,7 @@ from tests.support.engines import GREEDY, platform_keywords
 from tests.support.parity import branching_prompts, check_greedy
 from tests.support.ranks import open_ranks
 from tests.support.reference import Reference
-from tests.support.speculation import PINNED, Spy, count_drafts
+from tests.support.speculation import PINNED, ReferenceHead, Spy, count_drafts
 from tests.support.tiers import prompt, tiered_engine
 
 
@@ -21,20 +21,32 @@ from tests.support.tiers import prompt, tiered_engine
     ],
 )
 def test_a_head_drafts_as_its_reference(tame, head, name, layout, tmp_path, monkeypatch):
+    check_drafts(tame, name, head(name).reference, head(name).path, layout, tmp_path, monkeypatch)
+
+
+@pytest.mark.full
+def test_a_head_reads_the_output_of_the_last_stage(tame, tmp_path, monkeypatch):
+    reference = ReferenceHead(tame, third=True, taps=[1, 4, 6])
+    reference.values["eagle_aux_hidden_state_layer_ids"] = reference.taps
+    path, layout = reference.save(tmp_path), {"tp_size": 1, "pp_size": 2}
+    check_drafts(tame, "EAGLE3", reference, path, layout, tmp_path, monkeypatch)
+
+
+def check_drafts(tame, name, reference, path, layout, tmp_path, monkeypatch):
     monkeypatch.setenv(deferred_ranks.FOLDER_VARIABLE, str(tmp_path))
     monkeypatch.setenv(logged_drafts.FILE_VARIABLE, str(tmp_path / "drafts"))
     with open_ranks(
         tame,
         plugins=[logged_drafts.__name__, deferred_ranks.__name__],
         speculative_algorithm=f"logged_{name}",
-        speculative_draft_model_path=head(name).path,
+        speculative_draft_model_path=path,
         **PINNED | layout,
     ) as engine:
         check_greedy(engine, Reference(tame), branching_prompts()[2:5], 12)
     seen = logged_drafts.read_drafts()
     assert len(seen) >= 6
     for text, drafts in seen:
-        assert drafts == head(name).reference.draft(text, len(drafts))
+        assert drafts == reference.draft(text, len(drafts))
 
 
 @pytest.mark.full

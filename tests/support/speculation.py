@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 from graftwork.api import Drafts, Proposer, Provider, hookimpl
 from tests.support.checkpoints import TINY, edit_weights, write_checkpoint
@@ -82,10 +83,11 @@ def write_tame_target(path, **overrides):
 class ReferenceHead(torch.nn.Module):
     """EAGLE, or with `third` EAGLE-3. Its parameters have the names of the published heads.
 
-    `taps` are the layers whose inputs EAGLE-3 reads. `switches` name the norms of its later kinds.
+    `taps` are the layers whose inputs EAGLE-3 reads, or empty for the final state. `switches` name
+    the norms of its later kinds. With `qwen` it has two of Qwen3's layers.
     """
 
-    def __init__(self, target_path, third, taps=None, switches=()):
+    def __init__(self, target_path, third, taps=None, switches=(), qwen=False):
         super().__init__()
         torch.manual_seed(0)
         target = AutoModelForCausalLM.from_pretrained(target_path).requires_grad_(False)
@@ -95,6 +97,10 @@ class ReferenceHead(torch.nn.Module):
         config, size = LlamaConfig(**self.values, attn_implementation="sdpa"), TINY["hidden_size"]
         self.rotary = llama.LlamaRotaryEmbedding(config)
         layer = llama.LlamaDecoderLayer(config, 0)
+        if qwen:
+            config = Qwen3Config(**TINY | {"head_dim": config.head_dim}, attn_implementation="sdpa")
+            layer = Qwen3DecoderLayer(config, 0)
+            self.layers = torch.nn.ModuleDict({"1": Qwen3DecoderLayer(config, 1)})
         if not third:
             del layer.input_layernorm
             self.layers, self.fc = torch.nn.ModuleList([layer]), torch.nn.Linear(2 * size, size)
@@ -113,10 +119,13 @@ class ReferenceHead(torch.nn.Module):
 
     def observe(self, ids):
         """What the head reads of the target, and the target's logits."""
-        output = self.target()(ids, output_hidden_states=True)
-        states, depth = output.hidden_states, len(output.hidden_states) - 1
+        last, norm = [], self.target().model.norm
+        with norm.register_forward_pre_hook(lambda _, inputs: last.extend(inputs)):
+            output = self.target()(ids, output_hidden_states=True)
+        *states, final = output.hidden_states
+        depth, states = len(states), states + last
         three = torch.cat([states[i] for i in self.taps or (2, depth // 2, depth - 3)], -1)
-        return three if self.third else states[-1], output.logits
+        return three if self.third and self.taps != [] else final, output.logits
 
     def forward(self, features, next_ids):
         embedded = self.target().model.embed_tokens(next_ids)
@@ -131,6 +140,8 @@ class ReferenceHead(torch.nn.Module):
         angles = self.rotary(x, torch.arange(x.shape[1])[None])
         hidden = hidden + layer.self_attn(x, position_embeddings=angles, attention_mask=None)[0]
         hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        if self.third and hasattr(self, "layers"):
+            hidden = self.layers["1"](hidden, position_embeddings=angles)
         return self.norm(hidden) if "norm_output" in self.switches else hidden
 
     def features(self, observed):
@@ -139,7 +150,7 @@ class ReferenceHead(torch.nn.Module):
             observed = torch.cat([norm(part) for norm, part in parts], -1)
         if "norm_before_fc" in self.switches:
             observed = self.input_norm(observed)
-        return self.fc(observed) if self.third else observed
+        return self.fc(observed) if self.third and self.taps != [] else observed
 
     def logits(self, hidden):
         if self.third and "norm_output" not in self.switches:

@@ -79,7 +79,8 @@ class Decoder(Model, Generic[Config]):
         own = split_layers(context, "model.layers", config.num_hidden_layers)
         layers = ((index, f"model.layers.{index}") for index in own)
         self.layers = [(self.attention(*layer), self.feed_forward(*layer)) for layer in layers]
-        self._first_layer, self.num_tappable = own.start, config.num_hidden_layers
+        self._first_layer = own.start
+        self.num_tappable = config.num_hidden_layers + 1  # The final norm counts as a layer.
         if stage.is_last:
             self.norm = self.rms_norm("model.norm", config.hidden_size)
             tied_to = self.embedding if is_tied else None
@@ -113,7 +114,11 @@ class Decoder(Model, Generic[Config]):
                 final = self.norm(feed_forward(hidden.index_select(0, batch.wanted)))
                 return hidden.index_copy_(0, batch.wanted, final)
             hidden = feed_forward(hidden)
-        return self.norm(hidden) if self.context.stage.is_last else hidden
+        if not self.context.stage.is_last:
+            return hidden
+        if batch.tap:
+            batch.tap(self.config.num_hidden_layers, hidden)
+        return self.norm(hidden)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.embedding(token_ids)

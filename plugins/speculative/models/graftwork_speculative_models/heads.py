@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import count, takewhile
 from typing import Any, ClassVar
 
 import msgspec
@@ -18,7 +19,7 @@ from graftwork.layers import (
     RMSNorm,
 )
 from graftwork_models_standard.architectures import LlamaConfig
-from graftwork_models_standard.config import Count, parse
+from graftwork_models_standard.config import Count
 from graftwork_models_standard.decoder import Decoder, FeedForward
 from graftwork_models_standard.rope import build_rotary
 
@@ -26,6 +27,8 @@ from graftwork_models_standard.rope import build_rotary
 class _Taps(msgspec.Struct, frozen=True):
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
     """The layers whose outputs it was trained on."""
+    use_aux_hidden_state: bool | None = None
+    """If false, it reads the target's final state alone, and needs no `fc`."""
 
 
 class HeadConfig(LlamaConfig, kw_only=True, frozen=True):
@@ -40,6 +43,10 @@ class HeadConfig(LlamaConfig, kw_only=True, frozen=True):
     """Here, unlike in `eagle_config`, the layers whose inputs it was trained on."""
     norm_before_residual: bool | None = None
     norm_output: bool | None = None
+
+    @property
+    def reads_final_state(self) -> bool:
+        return self.eagle_config is not None and self.eagle_config.use_aux_hidden_state is False
 
 
 class _Layer:
@@ -58,6 +65,8 @@ class _Layer:
         }
         biased = head.stores(f"{own}.q_proj.bias", config.qkv_bias or config.attention_bias)
         self._qkv = Linear(context, inputs, qkv, bias=biased)
+        normed = "qk" if head.stores(f"{own}.q_norm.weight", False) else ""
+        self._norms = [head.norm(f"{own}.{name}_norm", config.head_size) for name in normed]
         biased = head.stores(f"{own}.o_proj.bias", config.attention_bias)
         output = Linear(context, qkv[f"{own}.q_proj"], {f"{own}.o_proj": size}, bias=biased)
         self._output = ResidualProjection(context, output)
@@ -74,10 +83,16 @@ class _Layer:
     def __call__(self, x: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
         heads, index = torch.unflatten(self._qkv(x), 1, (-1, self._spec.head_dim)), self._index
         queries, keys, values = heads.split_with_sizes(self._heads, dim=1)
+        if self._norms:
+            queries, keys = map(_norm_heads, self._norms, (queries, keys))
         keys = self._rotary(keys, batch.positions)
         self._kernels.write_kv(keys, values, batch.kv[index], batch.slots[index])
         attended = batch.attend(index, self._rotary(queries, batch.positions))
         return self._feed_forward(self._output.run(attended.flatten(1), hidden))
+
+
+def _norm_heads(norm: RMSNorm, heads: Tensor) -> Tensor:
+    return norm(heads.flatten(0, 1)).view(heads.shape)
 
 
 class _Head(DraftHead):
@@ -91,14 +106,20 @@ class _Head(DraftHead):
             )
         self.target: Decoder[Any] = target
         values = {**(own.values.get("transformer_layer_config") or {}), **own.values}
-        self.config = parse(values, HeadConfig, "draft config")
+        try:
+            self.config = msgspec.convert(values, HeadConfig)
+        except msgspec.ValidationError as error:
+            raise ConfigurationError(
+                f"The EAGLE head can't be run: {error}. If the value is a mistake, correct it in "
+                "the head's config.json."
+            ) from None
         self.hidden_size = self.config.hidden_size
         if own.quantization:
             raise ConfigurationError("The EAGLE head is quantized. Use its plain weights.")
         self._check_width(self.config.target_hidden_size or self.hidden_size)
         self.rotary = build_rotary(context, self.config)
         self._stored = {name.removeprefix("model.") for name in own.stored_tensors()}
-        if self._stored and "fc.weight" not in self._stored:
+        if not (self.config.reads_final_state or self.stores("fc.weight", True)):
             raise ConfigurationError(
                 "The draft checkpoint has no fc.weight, so it is no EAGLE head. For a whole "
                 "model, set speculative_algorithm to STANDALONE."
@@ -119,9 +140,9 @@ class _Head(DraftHead):
 
     def weight_name(self, stored_name: str) -> str | None:
         name = stored_name.removeprefix("model.")
-        is_targets = name in ("embed_tokens.weight", "lm_head.weight")
+        is_optional = name in ("embed_tokens.weight", "lm_head.weight", "fc.weight")
         is_spare = name == "t2d" or name.endswith("rotary_emb.inv_freq")
-        return None if is_spare or (is_targets and name not in self.context.weights) else name
+        return None if is_spare or (is_optional and name not in self.context.weights) else name
 
     def _check_width(self, size: int) -> None:
         if size != self.target.hidden_size:
@@ -164,12 +185,18 @@ class Eagle3(_Head):
     def __init__(self, context: ModelContext, target: Model) -> None:
         super().__init__(context, target)
         context, config, size = self.context, self.config, self.hidden_size
-        self.tapped_layers = self._choose_layers(target.num_tappable)
-        count, width = len(self.tapped_layers), self.target.hidden_size
-        apart, jointly = (self.stores(f"{n}.weight", False) for n in ("fc_norm.0", "input_norm"))
-        self._tap_norms = [self.norm(f"fc_norm.{i}", width) for i in range(count) if apart]
-        self._joint_norm = self.norm("input_norm", count * width) if jointly else None
-        self._fc = Linear(context, count * width, {"fc": size}, bias=self.stores("fc.bias", False))
+        if config.reads_final_state:
+            self._check_width(size)
+        else:
+            self.tapped_layers = self._choose_layers(self.target.config.num_hidden_layers)
+        taps, width = len(self.tapped_layers), self.target.hidden_size
+        apart, jointly, biased = (
+            self.stores(name, False)
+            for name in ("fc_norm.0.weight", "input_norm.weight", "fc.bias")
+        )
+        self._tap_norms = [self.norm(f"fc_norm.{i}", width) for i in range(taps) if apart]
+        self._joint_norm = self.norm("input_norm", taps * width) if taps and jointly else None
+        self._fc = Linear(context, taps * width, {"fc": size}, bias=biased) if taps else None
         has_own = size != width or self.stores("embed_tokens.weight", False)
         self._embedding = (
             Embedding(context, "embed_tokens", size) if has_own else self.target.embedding
@@ -178,6 +205,11 @@ class Eagle3(_Head):
         self._token_norm = self.norm(f"{layer}.input_layernorm")
         self._feature_norm = self.norm(f"{layer}.hidden_norm")
         self._layer = _Layer(self, layer, 2 * size)
+        later = (f"layers.{index}" for index in count(1))
+        self._later_layers = [
+            (self.norm(f"{prefix}.input_layernorm"), _Layer(self, prefix, size))
+            for prefix in takewhile(lambda p: f"{p}.input_layernorm.weight" in self._stored, later)
+        ]
         self._final_norm = self.norm("norm")
         self._num_scored = config.draft_vocab_size or context.config.vocab_size
         narrow = replace(context, config=replace(context.config, vocab_size=self._num_scored))
@@ -192,6 +224,8 @@ class Eagle3(_Head):
             raise ConfigurationError("The EAGLE3 head has a draft_vocab_size, but lacks its d2t.")
 
     def features(self, tapped: Sequence[Tensor], final: Tensor) -> Tensor:
+        if not self._fc:
+            return final
         if self._tap_norms:
             tapped = [norm(states) for norm, states in zip(self._tap_norms, tapped, strict=True)]
         joined = torch.cat(list(tapped), 1)
@@ -203,6 +237,8 @@ class Eagle3(_Head):
         normed = self._feature_norm(batch.features)
         residual = normed if self.config.norm_before_residual else batch.features
         hidden = self._layer(torch.cat([tokens, normed], 1), residual, batch)
+        for norm, layer in self._later_layers:
+            hidden = layer(norm(hidden), hidden, batch)
         return self._final_norm(hidden) if self.config.norm_output else hidden
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
@@ -211,10 +247,14 @@ class Eagle3(_Head):
         out.fill_(-torch.inf).index_copy_(1, self._target_ids, scores)
 
     def _choose_layers(self, depth: int) -> list[int]:
-        outputs = (self.config.eagle_config or _Taps()).eagle_aux_hidden_state_layer_ids or ()
-        stated = [index + 1 for index in outputs] or self.config.eagle_aux_hidden_state_layer_ids
-        layers = stated or [2, depth // 2, depth - 3]
-        if not all(0 <= layer < depth for layer in layers):
+        """Those whose inputs it reads. `depth` stands for the output of the last."""
+        nested = (self.config.eagle_config or _Taps()).eagle_aux_hidden_state_layer_ids or ()
+        # No layer has the index `depth`, so a list with it counts inputs.
+        stated = [index + (depth not in nested) for index in nested]
+        layers = (
+            stated or self.config.eagle_aux_hidden_state_layer_ids or [2, depth // 2, depth - 3]
+        )
+        if not all(0 <= layer <= depth for layer in layers):
             raise ConfigurationError(
                 f"The EAGLE3 head reads the inputs of layers {layers}, but the target has {depth} "
                 "layers. Use a head that was trained for this model."
