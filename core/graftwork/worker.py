@@ -18,7 +18,7 @@ from graftwork.registry.building import naming_failures
 from graftwork.registry.nodes import local_ranks, locate
 from graftwork.registry.options import build_options
 from graftwork.registry.settings import ProcessOptions, ReplicaOptions
-from graftwork.transport.messages import Failed, sendable
+from graftwork.transport.messages import Failed
 from graftwork.transport.switchboard import Switchboard
 
 
@@ -40,7 +40,7 @@ def main(directory: Path, dp_rank: int | None = None) -> None:
             with naming_failures("The engine's child process"):
                 _take_role(setup, link, directory, dp_rank)
         except (ConfigurationError, EngineError) as error:
-            link.send(Failed(sendable(str(error)), isinstance(error, ConfigurationError)))
+            link.send(Failed.of(error))
 
 
 def _take_role(setup: Setup, link: Switchboard, directory: Path, dp_rank: int | None) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from graftwork.api import ConfigurationError, EngineError, Platform, PlatformContext, name_failure
+from graftwork.api import ConfigurationError, EngineError, Platform, PlatformContext
 from graftwork.assembly.device import DeviceHalf
 from graftwork.assembly.loop import build_loop
 from graftwork.assembly.providers import Assembly
@@ -18,7 +18,7 @@ from graftwork.runner.directories import writable_directory
 from graftwork.runner.loop import StepLoop
 from graftwork.runner.watchdog import Watchdog
 from graftwork.transport.link import Link
-from graftwork.transport.messages import Failed, FromLoop, ToLoop, sendable
+from graftwork.transport.messages import Failed, FromLoop, ToLoop
 
 logger = logging.getLogger("graftwork")
 
@@ -73,7 +73,7 @@ def serve(
             finally:
                 del loop  # The platform can give back only the memory that nothing holds.
     except (ConfigurationError, EngineError) as error:
-        link.send(Failed(sendable(str(error)), isinstance(error, ConfigurationError)))
+        link.send(Failed.of(error))
     except Exception as error:
         logger.exception("The step loop has failed.")
-        link.send(Failed(sendable(f"{name_failure(error)}: {error}"), misconfigured=False))
+        link.send(Failed.of(error))

@@ -59,7 +59,7 @@ class Host(ABC):
             pass
         last = messages[-1]
         if isinstance(last, Failed):
-            raise (ConfigurationError if last.misconfigured else EngineError)(last.message)
+            raise last.as_error()
         ready, self._early = messages[0], tuple(messages[1:])
         assert isinstance(ready, Ready)
         return ready

@@ -71,7 +71,7 @@ def follow(
     except RankFailure:
         return  # Another rank has gone, and that is the news.
     except ConfigurationError as error:
-        member.leave_word(Failed(sendable(str(error)), misconfigured=True))
+        member.leave_word(Failed.of(error))
     except Exception as error:
         logger.exception("Rank %d has failed.", rank)
         message = f"Rank {rank} failed with {name_failure(error)}: {error}"

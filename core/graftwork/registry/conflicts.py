@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from graftwork.api import Capability
+from graftwork.api import Capability, ConfigurationError
 from graftwork.registry.nodes import node_conflicts
 from graftwork.registry.settings import (
     AdapterOptions,
@@ -14,6 +14,11 @@ from graftwork.registry.settings import (
     SchedulingOptions,
 )
 from graftwork.registry.setup import Setup
+
+
+def refuse_conflicts(setup: Setup) -> None:
+    if conflicts := list(find_conflicts(setup)):
+        raise ConfigurationError("\n".join(conflicts))
 
 
 def find_conflicts(setup: Setup) -> Iterator[str]:

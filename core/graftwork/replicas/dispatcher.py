@@ -19,7 +19,6 @@ from graftwork.api import (
     EngineError,
     LoopFigures,
     RequestError,
-    name_failure,
 )
 from graftwork.registry import Setup
 from graftwork.registry.settings import ReplicaOptions
@@ -68,10 +67,10 @@ def dispatch(setup: Setup, front: Switchboard, directory: Path) -> None:
             _Dispatcher(front, replicas, placement, layout).run()
             replicas.stop()
     except (ConfigurationError, EngineError) as error:
-        front.send(Failed(str(error), isinstance(error, ConfigurationError)))
+        front.send(Failed.of(error))
     except Exception as error:
         logger.exception("The dispatcher has failed.")
-        front.send(Failed(f"{name_failure(error)}: {error}", misconfigured=False))
+        front.send(Failed.of(error))
 
 
 class _Dispatcher:

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from graftwork.api import ConfigurationError, EngineError
+from graftwork.api import EngineError
 from graftwork.frontend.hosts import POLL_SECONDS, ProcessHost
 from graftwork.registry import Setup
 from graftwork.registry.nodes import build_launcher, locate, nodes_of
@@ -82,8 +82,7 @@ class Replicas:
         while len(ready) < len(self.live):
             for rank, message in self.receive():
                 if isinstance(message, Failed):
-                    kind = ConfigurationError if message.misconfigured else EngineError
-                    raise kind(f"Replica {rank} can't start. {message.message}")
+                    raise message.as_error(f"Replica {rank} can't start. ")
                 assert isinstance(message, Ready)
                 ready[rank] = message
         # Each measures its own free memory, and a request must fit wherever it goes.

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from graftwork.api.errors import ConfigurationError, EngineError
+from graftwork.api.failures import name_failure
 from graftwork.api.grammar import Grammar
 from graftwork.api.observers import LoopFigures
 from graftwork.api.pooling import PoolingConfig
@@ -330,6 +332,16 @@ class Failed(Struct, tag=True):
 
     message: str
     misconfigured: bool
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failed":
+        """An error that wasn't raised on purpose is named along with its provider."""
+        is_meant = isinstance(error, ConfigurationError | EngineError)
+        text = str(error) if is_meant else f"{name_failure(error)}: {error}"
+        return cls(sendable(text), isinstance(error, ConfigurationError))
+
+    def as_error(self, prefix: str = "") -> Exception:
+        return (ConfigurationError if self.misconfigured else EngineError)(prefix + self.message)
 
 
 ToLoop = Submit | Abort | AbortNamed | Call | Stop

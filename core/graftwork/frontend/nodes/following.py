@@ -5,11 +5,11 @@ import os
 import threading
 import time
 
-from graftwork.api import ConfigurationError, EngineError, Follower
+from graftwork.api import EngineError, Follower
 from graftwork.frontend.hosts import POLL_SECONDS, STOP_SECONDS, ProcessHost
-from graftwork.frontend.nodes.meeting import Ended, Leaving, Meeting, Serving, as_error
+from graftwork.frontend.nodes.meeting import Ended, Leaving, Meeting, Serving
 from graftwork.registry import Setup
-from graftwork.registry.conflicts import find_conflicts
+from graftwork.registry.conflicts import refuse_conflicts
 from graftwork.transport.messages import Failed
 
 logger = logging.getLogger("graftwork")
@@ -17,8 +17,7 @@ logger = logging.getLogger("graftwork")
 
 class FollowingNode(Follower):
     def __init__(self, setup: Setup) -> None:
-        if conflicts := list(find_conflicts(setup)):
-            raise ConfigurationError("\n".join(conflicts))
+        refuse_conflicts(setup)
         self._meeting = Meeting(setup)
         try:
             setup = Setup({**setup.given, "random_seed": self._meeting.random_seed})
@@ -40,7 +39,7 @@ class FollowingNode(Follower):
         if not self._ended.wait(timeout):
             return False
         if self._failure:
-            raise as_error(self._failure)
+            raise self._failure.as_error()
         return True
 
     def close(self, timeout: float = 0) -> None:

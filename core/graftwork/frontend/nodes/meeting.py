@@ -112,7 +112,7 @@ class Meeting:
             lines = "".join(f"\n  {line}" for line in found)
             advice = "Start them all with the same version, options and checkpoint."
             self._failure = Failed(f"The nodes differ:{lines}\n{advice}", misconfigured=True)
-            raise as_error(self._failure)
+            raise self._failure.as_error()
         self.send(Agreed(self.random_seed))
 
     def _next(self) -> tuple[int, Message]:
@@ -121,10 +121,6 @@ class Meeting:
             node, message = self.receive(POLL_SECONDS)
             if isinstance(message, Ended):
                 self._failure = message.failure or Failed(f"Node {node} was stopped.", False)
-                raise as_error(self._failure)
+                raise self._failure.as_error()
             if message:
                 return node, message
-
-
-def as_error(failure: Failed) -> Exception:
-    return (ConfigurationError if failure.misconfigured else EngineError)(failure.message)
