@@ -35,6 +35,12 @@ def test_the_catalog_says_what_a_plugin_declares(registry, package):
     assert {key: set(names) for key, names in catalog.PACKAGES[package].items()} == declared
 
 
+def test_the_storage_options_are_those_of_tiers(registry):
+    tiers = [entry.provider.options for entry in registry.entries("tier")]
+    declared = {option.name for options in tiers for option in declared_options(options)}
+    assert set(catalog.STORAGE_OPTIONS) <= declared
+
+
 def test_preference_lists_name_only_providers_that_exist(registry):
     platforms = [entry.provider for entry in registry.entries("platform")]
     for preferences in (catalog.DEFAULTS, *(platform.prefers for platform in platforms)):

@@ -37,7 +37,7 @@ def tier_entry(setup: Setup, model: Model, cache: Entry) -> Entry | None:
     refusals = {
         "a model with recurrent layers, whose prefixes are never reused": model.recurrent,
         "a model that keeps no KV": not model.context.attention_layers,
-        "disable_radix_cache or cache_backend=none": cache.name == "none",
+        f"{cache.provider.selected_by} or cache_backend=none": cache.name == "none",
     }
     for what, applies in refusals.items():
         if applies:

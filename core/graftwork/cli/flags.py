@@ -21,6 +21,8 @@ from graftwork.registry.options import Option, declared_options
 
 _FLAG = re.compile(r"--|-[A-Za-z]")
 _YAML_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+_LOG_LEVELS = ("log_level", "log_level_http")
+"""SGLang passes these to `logging`, in any case."""
 
 
 @dataclass
@@ -207,10 +209,7 @@ def _from_environment(names: Names, reading: Reading) -> dict[str, _Given]:
 def _checked(option: Option, value: Any) -> Any:
     shape = shape_of(option)
     if isinstance(value, str):
-        if option.name in (
-            "log_level",
-            "log_level_http",
-        ):  # SGLang passes it to `logging`, in any case.
+        if option.name in _LOG_LEVELS:
             value = {"warn": "warning", "": "info"}.get(value.lower(), value.lower())
         elif shape == "list":
             value = value.split()

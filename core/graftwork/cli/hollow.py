@@ -100,8 +100,8 @@ class _HollowAssembly(Assembly):
         return Kernels(context) if isinstance(context, KernelContext) else None
 
 
-def check_model(setup: Setup, config: ModelConfig, reading: Reading) -> None:
-    layout, platform = setup.get(ReplicaOptions), NoDevice(setup)
+def check_model(setup: Setup, platform: NoDevice, config: ModelConfig, reading: Reading) -> None:
+    layout = setup.get(ReplicaOptions)
     width = max(layout.tp_size // layout.num_partners, 1)
     part = Part(
         ranks=Unconnected(0, width) if width > 1 else None,

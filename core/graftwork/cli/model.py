@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from graftwork.api import ConfigurationError, LoadedModel, PlatformContext, Stage, TokenizerContext
+from graftwork.api import ConfigurationError, LoadedModel, PlatformContext, Stage
 from graftwork.assembly.providers import Assembly
 from graftwork.frontend.server_args import engine_options
 from graftwork.registry import Setup
-from graftwork.registry.conflicts import find_conflicts
-from graftwork.registry.loading import open_loader
+from graftwork.registry.conflicts import refuse_conflicts
+from graftwork.registry.loading import open_loader, open_tokenizer
 from graftwork.registry.prepared import follow_prepared, in_use
 from graftwork.registry.settings import (
     FrontendOptions,
@@ -26,19 +26,15 @@ from graftwork.runner.weights import load_weights
 @contextmanager
 def load_model(options: Mapping[str, Any], rank: int) -> Iterator[LoadedModel]:
     setup = Setup(engine_options(None, options))
-    if conflicts := list(find_conflicts(setup)):
-        raise ConfigurationError("\n".join(conflicts))
+    refuse_conflicts(setup)
     part = _part(setup, rank)
     _, loader = open_loader(setup)
-    config, tokenizer = loader.config(), None
+    config = loader.config()
     # The weights may be meant for another machine, so this one's liking doesn't count.
     if setup.get(ModelOptions).dtype == "auto" and config.dtype in ("float16", "bfloat16"):
         setup = Setup({**setup.given, "dtype": config.dtype})
     setup = follow_prepared(setup, config)
-    if not (frontend := setup.get(FrontendOptions)).skip_tokenizer_init:
-        source = setup.get(ModelOptions).source(frontend.tokenizer_path)
-        entry = setup.choose("tokenizer", subject=source.path)
-        tokenizer = setup.build(entry, TokenizerContext(source=source))
+    tokenizer = None if setup.get(FrontendOptions).skip_tokenizer_init else open_tokenizer(setup)
     platform = setup.build(setup.platform, PlatformContext())
     with platform.activate(), torch.inference_mode():
         model = Assembly(setup, part).model(platform, config)

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from graftwork.api import ConfigurationError, ModelConfig, Tokenizer, TokenizerContext
+from graftwork.api import ConfigurationError, ModelConfig, Tokenizer
 from graftwork.assembly.providers import Assembly, named_dtype
 from graftwork.cli.flags import Reading
 from graftwork.cli.hollow import NoDevice, check_model
@@ -14,11 +14,11 @@ from graftwork.frontend.intake.grammars import GrammarMenu
 from graftwork.frontend.intake.sampling import check_preferred_ids, parse_preferred
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.startup import end_token_ids
-from graftwork.registry import Registry, Setup
+from graftwork.registry import Registry, Setup, catalog
 from graftwork.registry.conflicts import find_conflicts
 from graftwork.registry.grammars import grammar_backend
 from graftwork.registry.kinds import KINDS
-from graftwork.registry.loading import open_loader
+from graftwork.registry.loading import open_loader, open_tokenizer
 from graftwork.registry.options import build_options, declared_options
 from graftwork.registry.settings import (
     FrontendOptions,
@@ -48,54 +48,60 @@ _BACKEND_OPTIONS = {
 def check_engine(registry: Registry, options: Mapping[str, Any], reading: Reading) -> None:
     """Add to the reading's problems. One hides another only if that depends on it."""
     with reading.noting_problems():
-        setup = Setup(_sound_options(registry, options, reading))
+        setup, platform = Setup(_sound_options(registry, options, reading)), None
         reading.problems += find_conflicts(setup)
-        model, frontend = setup.get(ModelOptions), setup.get(FrontendOptions)
-        for kind in KINDS.values():
-            with reading.noting_problems():
-                if kind.name == "grammar":
-                    grammar_backend(setup)
-                elif kind.name.endswith("_parser") or kind.name == "quantization":
-                    setup.named(kind.name)
-                elif kind.option and not (
-                    frontend.skip_tokenizer_init and "tokenizer" in kind.name
-                ):
-                    setup.require([kind.name])
+        _check_names(setup, reading)
         if cache_dir := setup.get(ProcessOptions).cache_dir:
             with reading.noting_problems():
                 writable_directory(_nearest_existing(cache_dir), "cache_dir")
-        hooks = setup.get(HookOptions)
-        for hook, names in (("middleware", hooks.middleware), ("observer", hooks.observers)):
-            with reading.noting_problems():
-                setup.enabled(hook, names)
-        for option, kind_name in _BACKEND_OPTIONS.items():
-            if (name := setup.given.get(option)) not in (None, "auto"):
-                with reading.noting_problems():
-                    Assembly(setup).suitable([setup.lookup(kind_name, name)])
         with reading.noting_problems():
-            choose_page_size(setup.get(MemoryOptions), NoDevice(setup).defaults)
-        with reading.noting_problems():
-            if setup.named("tier") and (name := setup.values().get("hicache_storage_backend")):
-                setup.lookup("storage", name)
+            platform = NoDevice(setup)
+            choose_page_size(setup.get(MemoryOptions), platform.defaults)
         with reading.noting_problems():
             _check_pool_type(setup)
         with reading.noting_problems():
-            parse_preferred(frontend)
+            parse_preferred(setup.get(FrontendOptions))
         with reading.noting_problems():
             Assembly(setup).policy_entry(setup.get(SchedulingOptions).enable_priority_scheduling)
-        if not model.model_path:
-            return
-        config, tokenizer = None, None
+        if setup.get(ModelOptions).model_path:
+            _check_checkpoint(setup, platform, reading)
+
+
+def _check_names(setup: Setup, reading: Reading) -> None:
+    """Whether each provider that is needed or named can be used."""
+    has_text = not setup.get(FrontendOptions).skip_tokenizer_init
+    for kind in KINDS.values():
         with reading.noting_problems():
-            config = _read_config(setup, reading)
-            check_model(setup, config, reading)
-        if not frontend.skip_tokenizer_init:
-            source = model.source(frontend.tokenizer_path)
-            entry = setup.choose("tokenizer", subject=source.path)
-            tokenizer = setup.build(entry, TokenizerContext(source=source))
-        parsers = Parsers(setup, tokenizer)
-        if config and setup.get(GrammarOptions).constrained_json_whitespace_pattern is not None:
-            _check_grammars(setup, config, tokenizer, parsers)
+            if kind.name == "grammar":
+                grammar_backend(setup)
+            elif kind.name.endswith("_parser") or kind.name == "quantization":
+                setup.named(kind.name)
+            elif kind.option and (has_text or "tokenizer" not in kind.name):
+                setup.require([kind.name])
+    hooks = setup.get(HookOptions)
+    for hook, names in (("middleware", hooks.middleware), ("observer", hooks.observers)):
+        with reading.noting_problems():
+            setup.enabled(hook, names)
+    for option, kind_name in _BACKEND_OPTIONS.items():
+        if (name := setup.given.get(option)) not in (None, "auto"):
+            with reading.noting_problems():
+                Assembly(setup).suitable([setup.lookup(kind_name, name)])
+    for option in catalog.STORAGE_OPTIONS:
+        with reading.noting_problems():
+            if setup.named("tier") and (name := setup.values().get(option)):
+                setup.lookup("storage", name)
+
+
+def _check_checkpoint(setup: Setup, platform: NoDevice | None, reading: Reading) -> None:
+    config = None
+    with reading.noting_problems():
+        config = _read_config(setup, reading)
+        if platform:
+            check_model(setup, platform, config, reading)
+    tokenizer = None if setup.get(FrontendOptions).skip_tokenizer_init else open_tokenizer(setup)
+    parsers = Parsers(setup, tokenizer)
+    if config and setup.get(GrammarOptions).constrained_json_whitespace_pattern is not None:
+        _check_grammars(setup, config, tokenizer, parsers)
 
 
 def _sound_options(

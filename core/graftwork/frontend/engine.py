@@ -410,7 +410,7 @@ class Engine:
         return FlushResult(self._call(commands.FlushCache))
 
     def clear_hicache_storage(self) -> None:
-        """Drop every page in `hicache_storage_backend`, those of other servers too."""
+        """Drop every page in the cache tier's storage, those of other servers too."""
         self._call(commands.ClearStorage)
 
     def pause_generation(self, mode: str = "abort") -> None:

@@ -10,7 +10,6 @@ from graftwork.api import (
     DetokenizerContext,
     EngineError,
     Tokenizer,
-    TokenizerContext,
 )
 from graftwork.api.middleware import Middleware, MiddlewareContext
 from graftwork.api.observers import Observer, ObserverContext
@@ -26,8 +25,8 @@ from graftwork.frontend.nodes.leading import LeadingHost
 from graftwork.frontend.observers import Observers
 from graftwork.frontend.parsers import Parsers
 from graftwork.registry import Entry, Setup
-from graftwork.registry.conflicts import find_conflicts
-from graftwork.registry.loading import open_loader
+from graftwork.registry.conflicts import refuse_conflicts
+from graftwork.registry.loading import open_loader, open_tokenizer
 from graftwork.registry.nodes import locate
 from graftwork.registry.settings import (
     AdapterOptions,
@@ -64,8 +63,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
     setup.require(_LOOP_KINDS if options.skip_tokenizer_init else _LOOP_KINDS + _TEXT_KINDS)
     if not model.model_path:
         raise ConfigurationError("Give model_path: a checkpoint directory or a Hub id.")
-    if conflicts := list(find_conflicts(setup)):
-        raise ConfigurationError("\n".join(conflicts))
+    refuse_conflicts(setup)
     processors, pinning, pairing = ProcessorMenu(setup), Pinning(setup), Pairing(setup)
     preferred_params = parse_preferred(options)
     in_process = setup.get(ProcessOptions).in_process
@@ -163,10 +161,8 @@ def _observer_context(setup: Setup, tokenizer: Tokenizer | None, host: Host) -> 
 
 
 def _load_text(setup: Setup) -> tuple[Tokenizer, Detokenizer]:
-    source = setup.get(ModelOptions).source(setup.get(FrontendOptions).tokenizer_path)
     try:
-        entry = setup.choose("tokenizer", subject=source.path)
-        tokenizer = setup.build(entry, TokenizerContext(source=source))
+        tokenizer = open_tokenizer(setup)
     except ConfigurationError:
         open_loader(setup)[1].config()  # If the path is no checkpoint at all, say that instead.
         raise

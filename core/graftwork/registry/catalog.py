@@ -7,6 +7,7 @@ _CATALOG = tomllib.loads(files("graftwork.registry").joinpath("catalog.toml").re
 
 DEFAULTS: dict[str, list[str]] = _CATALOG["defaults"]
 PACKAGES: dict[str, dict[str, list[str]]] = _CATALOG["packages"]
+STORAGE_OPTIONS: list[str] = _CATALOG["storage_options"]
 
 
 def packages_with(section: str, name: str | None = None) -> list[str]:

@@ -1,10 +1,10 @@
-"""Chooses the loader for a checkpoint. It loads no torch, so the front end can use it too."""
+"""Opens a checkpoint's loader and tokenizer. It loads no torch, so the front end can use it."""
 
 import msgspec
 
-from graftwork.api import ConfigurationError, Loader, LoaderContext
+from graftwork.api import ConfigurationError, Loader, LoaderContext, Tokenizer, TokenizerContext
 from graftwork.registry import Setup
-from graftwork.registry.settings import ModelOptions
+from graftwork.registry.settings import FrontendOptions, ModelOptions
 
 
 def open_loader(setup: Setup) -> tuple[str, Loader]:
@@ -30,3 +30,10 @@ def open_loader(setup: Setup) -> tuple[str, Loader]:
         f"{context.source.path} holds no weights in the formats "
         f"{', '.join(entry.name for entry in entries)}. Check the path, or set load_format."
     )
+
+
+def open_tokenizer(setup: Setup) -> Tokenizer:
+    source = setup.get(ModelOptions).source(setup.get(FrontendOptions).tokenizer_path)
+    entry = setup.choose("tokenizer", subject=source.path)
+    tokenizer: Tokenizer = setup.build(entry, TokenizerContext(source=source))
+    return tokenizer

@@ -12,7 +12,7 @@ from graftwork.api.parsers import Thinking
 from graftwork.frontend.intake.grammar_text import as_text, read_grammar
 from graftwork.frontend.intake.sampling import SamplingParams
 from graftwork.frontend.parsers import Parsers
-from graftwork.registry import Entry, Setup
+from graftwork.registry import Entry, Setup, catalog
 from graftwork.registry.grammars import grammar_backend
 from graftwork.transport.commands import SetVocabulary
 from graftwork.transport.messages import GuideSpec, RequestSpec, ThinkingSpec
@@ -109,7 +109,7 @@ class GrammarMenu:
             way_out = (
                 "grammar_backend is none. Start the engine without that"
                 if self._installed
-                else "none is installed. Install graftwork-grammar-llguidance"
+                else f"none is installed. Install {' or '.join(catalog.packages_with('grammar'))}"
             )
             raise RequestError(f"{kind} needs a grammar backend, but {way_out}.")
         grammar = read_grammar(kind, text)
