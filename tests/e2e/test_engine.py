@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from graftwork.api import RequestError
-from graftwork.frontend.intake import generation
+from graftwork.frontend.intake import common
 from tests.support.checkpoints import BOS_ID, EOS_ID
 from tests.support.engines import (
     ENDLESS,
@@ -326,7 +326,7 @@ def test_a_cancelled_task_ends_its_requests(engine, prompt):
 class TestABatchSentInPortions:
     @pytest.fixture(autouse=True)
     def _small_portions(self, monkeypatch):
-        monkeypatch.setattr(generation, "PORTION_TOKENS", 1)
+        monkeypatch.setattr(common, "PORTION_TOKENS", 1)
 
     def test_gives_the_same_results(self, engine):
         params = SAMPLED | {"n": 2, "sampling_seed": 1}

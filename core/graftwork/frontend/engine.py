@@ -18,19 +18,16 @@ from graftwork.frontend.buckets import describe_bucket, staged_bucket
 from graftwork.frontend.client import Client
 from graftwork.frontend.description import ModelInfo, describe_model, describe_server
 from graftwork.frontend.hosts import STOP_SECONDS, GuestHost
-from graftwork.frontend.intake.arguments import Arguments, image_list, with_defaults
-from graftwork.frontend.intake.checks import check_ids, convert
-from graftwork.frontend.intake.encoding import Encoding, Task
+from graftwork.frontend.intake.checks import convert
 from graftwork.frontend.intake.middleware import Chain
 from graftwork.frontend.intake.scoring import Scores, Scoring
-from graftwork.frontend.jobs import Job, Sample
 from graftwork.frontend.logs import startup_logging
 from graftwork.frontend.nodes.following import FollowingNode, follow_as_engine
 from graftwork.frontend.observers import Observers
 from graftwork.frontend.parsers import Parsers
 from graftwork.frontend.server_args import ServerArgs, engine_options
 from graftwork.frontend.startup import start
-from graftwork.frontend.streams import AsyncStream, Stream, async_collect, collect
+from graftwork.frontend.submitter import Submitter
 from graftwork.registry import Setup
 from graftwork.registry.building import naming_failures
 from graftwork.registry.nodes import locate
@@ -101,7 +98,6 @@ class Engine:
             started = start(setup, guest)
             host, ready, self._intake = started.host, started.ready, started.intake
             self._model_info = describe_model(setup.get(ModelOptions), ready)
-        self._middleware = Chain(started.middleware) if started.middleware else None
         self._observers = {entry.name: observer for entry, observer in started.observers.items()}
         self._client = Client(
             host,
@@ -119,7 +115,10 @@ class Engine:
         self._host = host
         self._private_directory = host.directory
         self._times_stages = process.enable_profiler
-        self._show_progress = bool(process.show_progress)
+        middleware = Chain(started.middleware) if started.middleware else None
+        self._submitter = Submitter(
+            self._client, self._intake, middleware, show_progress=bool(process.show_progress)
+        )
         self._server_info = describe_server(setup, ready, self._model_info, self.parsers)
 
     if not TYPE_CHECKING:
@@ -212,15 +211,7 @@ class Engine:
         `n` above one; or with `stream`, an iterator of them that has `close()`. Raises
         `RequestError`, and leaves nothing running, if any part of the call is invalid.
         """
-        given: Mapping[str, Any] = locals()
-        with self._intake.pairing.sharing_refusals(given, self._client.post):
-            if self._middleware:
-                given = self._middleware.rewrite(given)
-            arguments = Arguments(given)
-            job = self._intake.open(arguments)
-            chunks = Stream(job, self._client, self)
-            self._client.submit(job, self._intake.portions(arguments))
-        return chunks if stream else collect(chunks, show_progress=self._show_progress)
+        return self._submitter.generate(locals(), self)
 
     async def async_generate(
         self,
@@ -259,25 +250,11 @@ class Engine:
         input_embeds: Any = None,
     ) -> Any:
         """As `generate`. With `stream`, awaiting it gives an async iterator with `aclose()`."""
-        given: Mapping[str, Any] = locals()
-        with self._intake.pairing.sharing_refusals(given, self._client.post):
-            if self._middleware:
-                given = await asyncio.to_thread(self._middleware.rewrite, given)
-            arguments = Arguments(given)
-            job = self._intake.open(arguments)
-            chunks = AsyncStream(job, self._client, self)
-            await self._async_submit(job, self._intake.portions(arguments), arguments)
-        return await (chunks.vetted() if stream else async_collect(chunks))
+        return await self._submitter.async_generate(locals(), self)
 
     async def async_expand_images(self, input_ids: Sequence[int], image_data: Any) -> list[int]:
         """One prompt with its images' tokens. Middleware may refuse it, but not rewrite it."""
-        prompt = check_ids("The prompt", input_ids, self._model_info.vocab_size)
-        if self._middleware:
-            given = with_defaults({"input_ids": prompt.tolist()})
-            await asyncio.to_thread(self._middleware.rewrite, given)
-        images = self._intake.images
-        await images.to_thread(images.expand, prompt, image_list(image_data))
-        return prompt.tolist()
+        return await self._submitter.expand_images(input_ids, image_data)
 
     def score(
         self,
@@ -322,7 +299,7 @@ class Engine:
 
         `dimensions` keeps the first so many values, at unit length if the whole was.
         """
-        return self._pool(locals(), "encode")
+        return self._submitter.pool(locals(), "encode", self)
 
     async def async_encode(
         self,
@@ -340,7 +317,7 @@ class Engine:
         metadata: Each[Mapping[str, Any]] = None,
         routed_dp_rank: int | None = None,
     ) -> Any:
-        return await self._async_pool(locals(), "encode")
+        return await self._submitter.async_pool(locals(), "encode", self)
 
     def classify(
         self,
@@ -355,7 +332,7 @@ class Engine:
         routed_dp_rank: int | None = None,
     ) -> Any:
         """A dict of `label`, `probs` and `meta_info`, or a list of them for a batch."""
-        return self._pool(locals(), "classify")
+        return self._submitter.pool(locals(), "classify", self)
 
     async def async_classify(
         self,
@@ -369,7 +346,7 @@ class Engine:
         metadata: Each[Mapping[str, Any]] = None,
         routed_dp_rank: int | None = None,
     ) -> Any:
-        return await self._async_pool(locals(), "classify")
+        return await self._submitter.async_pool(locals(), "classify", self)
 
     def rerank(
         self,
@@ -383,7 +360,7 @@ class Engine:
         routed_dp_rank: int | None = None,
     ) -> Any:
         """For each `[query, document]`, in order, a dict whose `embedding` is the pair's score."""
-        return self._pool(locals(), "rerank")
+        return self._submitter.pool(locals(), "rerank", self)
 
     async def async_rerank(
         self,
@@ -396,7 +373,7 @@ class Engine:
         metadata: Each[Mapping[str, Any]] = None,
         routed_dp_rank: int | None = None,
     ) -> Any:
-        return await self._async_pool(locals(), "rerank")
+        return await self._submitter.async_pool(locals(), "rerank", self)
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
         """End the live requests that `rid` names, if any. They return their output so far."""
@@ -603,38 +580,6 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
-
-    async def _async_submit(
-        self, job: Job, portions: Iterator[list[Sample]], arguments: Arguments
-    ) -> None:
-        if arguments.is_light and not arguments.images:
-            self._client.submit(job, portions)
-            return
-        to_thread = self._intake.images.to_thread if arguments.images else asyncio.to_thread
-        try:
-            await to_thread(self._client.submit, job, portions)
-        except asyncio.CancelledError:
-            self._client.cancel(job)
-            raise
-
-    def _pool(self, given: Mapping[str, Any], task: Task) -> Any:
-        call = Encoding(given, self._intake, task)
-        if self._middleware:
-            call.pass_through(self._middleware)
-        job = Job(is_batch=call.arguments.is_batch, streamed=False, incremental=False)
-        chunks = Stream(job, self._client, self)
-        self._client.submit(job, call.portions())
-        return call.read(collect(chunks, show_progress=self._show_progress, label="Encoding"))
-
-    async def _async_pool(self, given: Mapping[str, Any], task: Task) -> Any:
-        call = Encoding(given, self._intake, task)
-        if self._middleware:
-            await asyncio.to_thread(call.pass_through, self._middleware)
-        job = Job(is_batch=call.arguments.is_batch, streamed=False, incremental=False)
-        chunks, is_light = AsyncStream(job, self._client, self), call.arguments.is_light
-        await self._async_submit(job, call.portions(), call.arguments)
-        results = await async_collect(chunks)
-        return call.read(results) if is_light else await asyncio.to_thread(call.read, results)
 
     def _call(self, kind: type[commands.Command], /, **given: Any) -> Any:
         """Run the command that those of `given` which are its fields describe."""

@@ -14,7 +14,7 @@ from graftwork.api import (
 from graftwork.api.middleware import Middleware, MiddlewareContext
 from graftwork.api.observers import Observer, ObserverContext
 from graftwork.frontend.hosts import Host, ProcessHost, ThreadHost
-from graftwork.frontend.intake.generation import Intake
+from graftwork.frontend.intake.common import Intake
 from graftwork.frontend.intake.grammars import GrammarMenu
 from graftwork.frontend.intake.images import Images
 from graftwork.frontend.intake.pairing import Pairing

@@ -12,10 +12,10 @@ from graftwork.api import Encoded, EngineError, RequestError
 from graftwork.frontend.decoding import Decoder, Piece
 from graftwork.frontend.intake.arguments import Arguments, PromptOptions, with_defaults
 from graftwork.frontend.intake.checks import check_ids, convert, plain, refuse_unsupported
-from graftwork.frontend.intake.generation import Intake, blame, in_portions
+from graftwork.frontend.intake.common import Intake, blame, in_portions
 from graftwork.frontend.intake.middleware import Chain
 from graftwork.frontend.intake.sampling import SamplingParams
-from graftwork.frontend.jobs import Result, Sample
+from graftwork.frontend.jobs import Job, Result, Sample
 from graftwork.transport.messages import PoolingSpec, Progress, RequestSpec
 
 logger = logging.getLogger("graftwork")
@@ -76,6 +76,9 @@ class Encoding:
             self._queries = middleware.rewrite({**self._given, "prompt": self._queries})["prompt"]
             if not (self._queries and self.arguments.is_text):
                 raise EngineError("The middleware must leave the texts of a pair as texts.")
+
+    def new_job(self) -> Job:
+        return Job(is_batch=self.arguments.is_batch, streamed=False, incremental=False)
 
     def portions(self) -> Iterator[list[Sample]]:
         return in_portions(self._samples())

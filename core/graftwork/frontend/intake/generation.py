@@ -1,29 +1,24 @@
 """Turns a `generate` call into checked requests. Nothing is submitted from here."""
 
 import logging
-import random
 import uuid
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
-from graftwork.api import Detokenizer, RequestError, TextRequest, Tokenizer
+from graftwork.api import RequestError, TextRequest
 from graftwork.api.failures import name_of
 from graftwork.api.grammar import Grammar
 from graftwork.api.parsers import Thinking
 from graftwork.frontend.decoding import Decoder, HiddenTable, LogprobTable, OutputText
-from graftwork.frontend.intake.arguments import MAX_LOGPROBS, Arguments, CallOptions, PromptOptions
+from graftwork.frontend.intake.arguments import MAX_LOGPROBS, Arguments, PromptOptions
 from graftwork.frontend.intake.checks import check_ids
-from graftwork.frontend.intake.grammars import GrammarMenu
-from graftwork.frontend.intake.images import CallImages, Images
+from graftwork.frontend.intake.common import Intake, blame, in_portions
+from graftwork.frontend.intake.images import CallImages
 from graftwork.frontend.intake.input_embeds import embeds_spec
-from graftwork.frontend.intake.pairing import Pairing
-from graftwork.frontend.intake.pinning import Pinning
-from graftwork.frontend.intake.processors import ProcessorMenu
 from graftwork.frontend.intake.sampling import (
     SamplingParams,
     check_bounds,
@@ -32,9 +27,7 @@ from graftwork.frontend.intake.sampling import (
     sampling_spec,
 )
 from graftwork.frontend.jobs import Job, Sample
-from graftwork.frontend.parsers import Parsers, ThinkingCount
-from graftwork.registry.building import naming_failures
-from graftwork.registry.settings import FrontendOptions
+from graftwork.frontend.parsers import ThinkingCount
 from graftwork.transport.messages import (
     ImageSpec,
     Limits,
@@ -50,8 +43,6 @@ logger = logging.getLogger("graftwork")
 MAX_PROMPT_LOGPROBS = 2**20
 MAX_EXPANDED_SAMPLES = 2**18
 """The most requests that `n` may turn one batch into."""
-PORTION_TOKENS = 32768
-"""Prompt tokens that are sent together: about a millisecond here, and more than a step reads."""
 
 
 @dataclass(frozen=True)
@@ -66,64 +57,48 @@ class _Settings:
     grammars: tuple[Grammar, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Intake:
-    """Used from many threads at once."""
+class Generation:
+    """One call. `given` holds the parameters of `Engine.generate`."""
 
-    limits: Limits
-    eos_token_ids: frozenset[int]
-    tokenizer: Tokenizer | None
-    detokenizer: Detokenizer | None
-    parsers: Parsers
-    options: FrontendOptions
-    preferred_params: Mapping[str, Any]
-    processors: ProcessorMenu
-    grammars: GrammarMenu
-    images: Images
-    pinning: Pinning
-    pairing: Pairing
-    has_priorities: bool
-    takes_adapters: bool
-    seeds: random.Random
-
-    def open(self, arguments: Arguments) -> Job:
-        if self.limits.pooling:
+    def __init__(self, given: Mapping[str, Any], intake: Intake) -> None:
+        self.arguments = arguments = Arguments(given)
+        self._intake, self._call = intake, arguments.call
+        if intake.limits.pooling:
             raise RequestError(
                 "This model is loaded to embed or classify, and can't generate text. Use encode, "
                 "classify or rerank, or their routes, such as /v1/embeddings."
             )
-        call = arguments.call
-        self._need_tokenizer("return_text_in_logprobs", call.return_text_in_logprobs)
+        self._need_tokenizer("return_text_in_logprobs", self._call.return_text_in_logprobs)
+
+    def new_job(self) -> Job:
+        call, is_batch = self._call, self.arguments.is_batch
         incremental = call.incremental
         if incremental is None:
-            incremental = self.options.incremental_streaming_output
-        return Job(is_batch=arguments.is_batch, streamed=call.stream, incremental=incremental)
+            incremental = self._intake.options.incremental_streaming_output
+        return Job(is_batch=is_batch, streamed=call.stream, incremental=incremental)
 
-    def portions(self, arguments: Arguments) -> Iterator[list[Sample]]:
-        return in_portions(self._samples(arguments))
+    def portions(self) -> Iterator[list[Sample]]:
+        return in_portions(self._samples())
 
-    def check_priority(self, options: PromptOptions) -> None:
-        if options.priority is not None and not self.has_priorities:
-            raise RequestError("priority needs an engine with enable_priority_scheduling.")
-
-    def _samples(self, arguments: Arguments) -> Iterator[Sample]:
-        call, images = arguments.call, CallImages(self.images)
-        dp_rank = self.pinning.rank(arguments.ranks)
-        settings: Iterable[_Settings] = self._all_settings(arguments)
+    def _samples(self) -> Iterator[Sample]:
+        intake, arguments = self._intake, self.arguments
+        images = CallImages(intake.images)
+        dp_rank = intake.pinning.rank(arguments.ranks)
+        settings: Iterable[_Settings] = self._all_settings()
         what = "The prompt"
         if arguments.is_text:
-            what += f", as {name_of(self.tokenizer)} encodes it,"
+            what += f", as {name_of(intake.tokenizer)} encodes it,"
             settings = list(settings)  # Nothing is tokenized for a call that these will refuse.
-        for place, (ids, its) in enumerate(zip(self._tokenize(arguments), settings, strict=True)):
+        for place, (ids, its) in enumerate(zip(self._tokenize(), settings, strict=True)):
             with blame(place, arguments):
-                prompt = check_ids(what, ids, self.limits.vocab_size)
+                prompt = check_ids(what, ids, intake.limits.vocab_size)
                 sources = arguments.images[place] if arguments.images else ()
-                placed = self._input_embeds(arguments, place, its) or images.place(prompt, sources)
-                template = self._template(prompt, placed, its, call)
-                thinking = self.parsers.thinking_after(prompt)
-                template = self.grammars.guided(template, its.grammars, its.params, thinking)
+                placed = self._input_embeds(place, its) or images.place(prompt, sources)
+                template = self._template(prompt, placed, its)
+                thinking = intake.parsers.thinking_after(prompt)
+                template = intake.grammars.guided(template, its.grammars, its.params, thinking)
                 n, group = its.params.n, its.options.rid
-                if self.pinning.num_replicas > 1:
+                if intake.pinning.num_replicas > 1:
                     family = uuid.uuid4().hex if n > 1 else ""
                     template = replace(template, dp_rank=dp_rank, family=family)
                 for j in range(n):
@@ -131,16 +106,15 @@ class Intake:
                     if rid and (n > 1 or (arguments.is_batch and arguments.shares_rid)):
                         rid += f"_{index if arguments.shares_rid else j}"
                     spec = self._instance(template, its.params.sampling_seed, j)
-                    spec = self.pairing.half(spec, arguments, place, j, n)
-                    decoder = self._decoder(spec, prompt, its, call, thinking)
+                    spec = intake.pairing.half(spec, arguments, place, j, n)
+                    decoder = self._decoder(spec, prompt, its, thinking)
                     sample = Sample(index, rid, group, spec, its.params, decoder)
-                    if call.return_prompt_token_ids:
+                    if self._call.return_prompt_token_ids:
                         sample.report_prompt(prompt.tolist())
                     yield sample
 
-    def _input_embeds(
-        self, arguments: Arguments, place: int, its: _Settings
-    ) -> tuple[ImageSpec, ...]:
+    def _input_embeds(self, place: int, its: _Settings) -> tuple[ImageSpec, ...]:
+        intake, arguments = self._intake, self.arguments
         if not arguments.input_embeds:
             return ()
         if arguments.images:
@@ -148,11 +122,12 @@ class Intake:
         if its.options.return_logprob and its.options.logprob_start_len >= 0:
             raise RequestError("input_embeds has no tokens to score. Leave out logprob_start_len.")
         vectors = arguments.input_embeds[place]
-        if len(vectors) + (its.params.max_new_tokens != 0) > self.limits.max_request_tokens:
-            raise RequestError(f"{_too_long(len(vectors), 1, self.limits)} Send fewer vectors.")
-        return (embeds_spec(vectors, self.limits.embedding_width, self.images.max_bytes),)
+        if len(vectors) + (its.params.max_new_tokens != 0) > intake.limits.max_request_tokens:
+            raise RequestError(f"{_too_long(len(vectors), 1, intake.limits)} Send fewer vectors.")
+        return (embeds_spec(vectors, intake.limits.embedding_width, intake.images.max_bytes),)
 
-    def _all_settings(self, arguments: Arguments) -> Iterator[_Settings]:
+    def _all_settings(self) -> Iterator[_Settings]:
+        arguments = self.arguments
         each, last = arguments.per_prompt(), None
         for place in range(count := len(arguments.prompts)):
             with blame(place, arguments):
@@ -164,50 +139,52 @@ class Intake:
             yield last
 
     def _settings(self, options: PromptOptions) -> _Settings:
-        vocab_size = self.limits.vocab_size
-        params = parse_params(options.sampling_params, self.preferred_params)
-        check_bounds(params, self.options)
+        intake = self._intake
+        vocab_size = intake.limits.vocab_size
+        params = parse_params(options.sampling_params, intake.preferred_params)
+        check_bounds(params, intake.options)
         self._need_tokenizer("stop", params.stop)
         self._need_tokenizer("stop_regex", params.stop_regex)
-        self.check_priority(options)
-        if options.lora_path and not self.takes_adapters:
+        intake.check_priority(options)
+        if options.lora_path and not intake.takes_adapters:
             raise RequestError(
                 "An adapter, in lora_path or a model's name, needs an engine with enable_lora."
             )
-        if options.return_hidden_states and not self.options.enable_return_hidden_states:
+        if options.return_hidden_states and not intake.options.enable_return_hidden_states:
             raise RequestError(
                 "return_hidden_states needs an engine with enable_return_hidden_states."
             )
         if options.top_logprobs_num > (limit := min(vocab_size, MAX_LOGPROBS)):
             raise RequestError(f"top_logprobs_num can be at most {limit}.")
         scored_ids = check_ids("token_ids_logprob", options.token_ids_logprob, vocab_size)
-        sampling = sampling_spec(params, vocab_size, self.eos_token_ids)
-        processors = self.processors.spec(options, params.custom_params)
-        grammars = self.grammars.named_in(params)
+        sampling = sampling_spec(params, vocab_size, intake.eos_token_ids)
+        processors = intake.processors.spec(options, params.custom_params)
+        grammars = intake.grammars.named_in(params)
         return _Settings(options, params, sampling, tuple(scored_ids), processors, grammars)
 
     def _need_tokenizer(self, name: str, used: object) -> None:
-        if used and self.tokenizer is None:
+        if used and self._intake.tokenizer is None:
             raise RequestError(f"{name} needs a tokenizer, but skip_tokenizer_init is set.")
 
-    def _tokenize(self, arguments: Arguments) -> Sequence[Any]:
+    def _tokenize(self) -> Sequence[Any]:
+        arguments, tokenizer = self.arguments, self._intake.tokenizer
         if not arguments.is_text:
             return arguments.prompts
-        if self.tokenizer is None:
+        if tokenizer is None:
             raise RequestError("Give input_ids instead of text, as skip_tokenizer_init is set.")
-        special = arguments.call.add_special_tokens
-        return self.tokenizer.encode(arguments.prompts, add_special_tokens=special)
+        special = self._call.add_special_tokens
+        return tokenizer.encode(arguments.prompts, add_special_tokens=special)
 
     def _template(
-        self, prompt: "array[int]", images: tuple[ImageSpec, ...], its: _Settings, call: CallOptions
+        self, prompt: "array[int]", images: tuple[ImageSpec, ...], its: _Settings
     ) -> RequestSpec:
         """What the samples of one prompt share. May shorten `prompt`."""
         params, options = its.params, its.options
-        if call.stream:
-            report_interval = params.stream_interval or self.options.stream_interval
+        if self._call.stream:
+            report_interval = params.stream_interval or self._intake.options.stream_interval
         else:
             report_interval = 1 if params.stop or params.stop_regex else 0
-        max_new_tokens = self._fit(prompt, its, call)
+        max_new_tokens = self._fit(prompt, its)
         return RequestSpec(
             id="",
             token_ids=prompt.tobytes(),
@@ -226,20 +203,21 @@ class Intake:
             metadata=options.metadata,
         )
 
-    def _fit(self, prompt: "array[int]", its: _Settings, call: CallOptions) -> int:
+    def _fit(self, prompt: "array[int]", its: _Settings) -> int:
         """How many tokens may follow `prompt`. A limit that the caller didn't set gives way."""
         if not prompt:
             raise RequestError("The prompt is empty. Give at least one token.")
-        limits = self.limits
-        if self.pairing.role == "prefill" and len(prompt) <= limits.pool_tokens:
+        intake = self._intake
+        limits = intake.limits
+        if intake.pairing.role == "prefill" and len(prompt) <= limits.pool_tokens:
             limits = replace(limits, pool_tokens=limits.context_length)  # The output is elsewhere.
         limit, wanted = limits.max_request_tokens, its.params.max_new_tokens
         is_set = wanted is not None and "max_new_tokens" in its.options.sampling_params
-        is_firm = is_set and not call.fit_max_new_tokens
+        is_firm = is_set and not self._call.fit_max_new_tokens
         promised = (wanted or 0) if is_firm else its.params.min_new_tokens
         if len(prompt) + promised > limit:
             problem = _too_long(len(prompt), promised, limits)
-            if not self.options.allow_auto_truncate:
+            if not intake.options.allow_auto_truncate:
                 raise RequestError(f"{problem} Shorten the prompt or ask for fewer tokens.")
             logger.warning("%s It is cut to fit.", problem)
             del prompt[max(1, limit - (wanted != 0)) :]
@@ -247,20 +225,16 @@ class Intake:
         return room if wanted is None else min(wanted, room)
 
     def _instance(self, template: RequestSpec, seed: int | None, sample: int) -> RequestSpec:
-        seed = self.seeds.getrandbits(63) if seed is None else sample_seed(seed, sample)
+        seed = self._intake.seeds.getrandbits(63) if seed is None else sample_seed(seed, sample)
         sampling = replace(template.sampling, seed=seed)
         return replace(template, id=uuid.uuid4().hex, sampling=sampling)
 
     def _decoder(
-        self,
-        spec: RequestSpec,
-        prompt: "array[int]",
-        its: _Settings,
-        call: CallOptions,
-        thinking: Thinking,
+        self, spec: RequestSpec, prompt: "array[int]", its: _Settings, thinking: Thinking
     ) -> Decoder:
+        intake, call = self._intake, self._call
         params, text, table = its.params, None, None
-        if self.tokenizer and self.detokenizer:
+        if intake.tokenizer and intake.detokenizer:
             request = TextRequest(
                 prompt_ids=prompt if call.continues_prompt else (),
                 stop=params.stop,
@@ -269,42 +243,18 @@ class Intake:
                 skip_special_tokens=params.skip_special_tokens,
                 spaces_between_special_tokens=params.spaces_between_special_tokens,
             )
-            text = OutputText(self.tokenizer, self.detokenizer, request)
+            text = OutputText(intake.tokenizer, intake.detokenizer, request)
         if spec.logprobs:
             # A router joins the two servers' input logprobs, and the decode server lists them all.
-            start = -1 if self.pairing.role == "prefill" else its.options.logprob_start_len
-            speller = self.tokenizer if call.return_text_in_logprobs else None
+            start = -1 if intake.pairing.role == "prefill" else its.options.logprob_start_len
+            speller = intake.tokenizer if call.return_text_in_logprobs else None
             table = LogprobTable(spec.logprobs, prompt[start:] if start >= 0 else (), speller)
-        ignored = self.eos_token_ids if params.ignore_eos else frozenset()
+        ignored = intake.eos_token_ids if params.ignore_eos else frozenset()
         hidden = HiddenTable(len(prompt)) if spec.return_hidden_states else None
-        parser, count = self.parsers.reasoning, None
-        if self.tokenizer and parser:
-            count = ThinkingCount(self.tokenizer, parser, thinking)
+        parser, count = intake.parsers.reasoning, None
+        if intake.tokenizer and parser:
+            count = ThinkingCount(intake.tokenizer, parser, thinking)
         return Decoder(text, table, hidden, ignored, count)
-
-
-def in_portions(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-    """A call's requests, a few steps' worth at a time, so that the first can start early."""
-    portion: list[Sample] = []
-    size = 0
-    with naming_failures("Preparing the request"):
-        for sample in samples:
-            if size >= PORTION_TOKENS:
-                yield portion
-                portion, size = [], 0
-            portion.append(sample)
-            size += sample.prompt_tokens
-    yield portion
-
-
-@contextmanager
-def blame(place: int, arguments: Arguments) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        if len(arguments.prompts) == 1:
-            raise
-        raise RequestError(f"Item {place} of the batch: {error}") from None
 
 
 def _check_n(n: int, earlier: int, num_prompts: int) -> None:
