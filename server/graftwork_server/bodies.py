@@ -1,6 +1,7 @@
 """Reads request bodies, within a limit."""
 
 import math
+from collections.abc import Sized
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,8 +15,6 @@ T = TypeVar("T")
 
 MAX_PROMPTS = 16384
 """A body within its limit could hold millions, each of which costs far more than its bytes."""
-
-
 MAX_SECONDS = 3600
 
 _LIMIT = "graftwork.body_limit"
@@ -96,6 +95,13 @@ def check_batch_size(field: str, value: object) -> None:
     """`value` is one prompt, as a text or ids, or a list of them."""
     if isinstance(value, list) and len(value) > MAX_PROMPTS and not isinstance(value[0], int):
         raise FieldError(field, f"can hold at most {MAX_PROMPTS} prompts. Send several requests.")
+
+
+def check_query_repeats(field: str, query: Sized, items: Sized, limit: int) -> None:
+    """The query is repeated for each item, so a small body could stand for a huge batch."""
+    if len(query) * len(items) > limit:
+        reason = f"times the query's length is over --max-body-bytes ({limit}). Send fewer."
+        raise FieldError(field, reason)
 
 
 def unsupported(field: str, advice: str = "Leave it out.") -> FieldError:

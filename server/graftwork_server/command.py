@@ -44,8 +44,7 @@ class Serve(Command):
 
     def follow(self, node: Node, start: Callable[[], Follower]) -> int:
         with suppress(KeyboardInterrupt), self._interruptible():
-            level = self.context.options.log_level_http or self.context.engine_options["log_level"]
-            follow(node, start, self.context.options, level, until=lambda: self._signalled)
+            follow(node, start, self.context.options, self._log_level, lambda: self._signalled)
         return 0
 
     def check(self) -> Iterator[str]:
@@ -111,11 +110,13 @@ class Serve(Command):
             listener.stop(timeout=2)
 
     def _listen(self, listener: Listener, service: Service) -> None:
-        options = service.options
-        level = options.log_level_http or self.context.engine_options["log_level"]
-        if prefixes := options.uvicorn_access_log_exclude_prefixes:
+        if prefixes := service.options.uvicorn_access_log_exclude_prefixes:
             leave_out_of_access_log(prefixes)
-        listener.start(self._create_app(service), level)
+        listener.start(self._create_app(service), self._log_level)
+
+    @property
+    def _log_level(self) -> str:
+        return str(self.context.options.log_level_http or self.context.engine_options["log_level"])
 
     def _problem_with_workers(self) -> str | None:
         in_process = self.context.engine_options.get("in_process")

@@ -13,6 +13,7 @@ import msgspec
 
 from graftwork.api import ConfigurationError
 from graftwork.api.options import OptionInfo
+from graftwork.internal.secrets import names_a_secret
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class Option:
 
     @property
     def is_secret(self) -> bool:
-        return self.name.endswith(("_key", "_keys", "_password", "_secret", "_token"))
+        return names_a_secret(self.name)
 
     def check(self, value: Any) -> Any:
         """`value` as the option's type. Text that spells a number or a boolean is converted."""

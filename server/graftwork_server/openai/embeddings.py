@@ -10,7 +10,13 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
 from graftwork.api import RequestError
-from graftwork_server.bodies import Pooled, check_batch_size, read_body, unsupported
+from graftwork_server.bodies import (
+    Pooled,
+    check_batch_size,
+    check_query_repeats,
+    read_body,
+    unsupported,
+)
 from graftwork_server.errors import FieldError
 from graftwork_server.responses import Json, while_connected
 from graftwork_server.service import Service
@@ -78,10 +84,7 @@ async def rerank(request: Request) -> Response:
     if body.instruct is not None:
         raise unsupported("instruct", "Put it into the query.")
     check_batch_size("documents", body.documents)
-    # The query is repeated for each document, so a small body could stand for a huge batch.
-    if len(body.query) * len(body.documents) > (limit := service.options.max_body_bytes):
-        reason = f"times the query's length is over --max-body-bytes ({limit}). Send fewer."
-        raise FieldError("documents", reason)
+    check_query_repeats("documents", body.query, body.documents, service.options.max_body_bytes)
     if (count := len(service.engine.model_info.labels)) > 1:
         raise RequestError(f"Ranking needs a model with one label, and this one has {count}.")
     pairs = [(body.query, document) for document in body.documents]

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from graftwork_server.bodies import check_batch_size, read_body, unsupported
+from graftwork_server.bodies import check_batch_size, check_query_repeats, read_body, unsupported
 from graftwork_server.errors import FieldError
 from graftwork_server.responses import Json, while_connected
 from graftwork_server.service import Service
@@ -35,11 +35,8 @@ async def score(request: Request) -> Response:
         field = "lora_path" if body.lora_path else "model"
         raise FieldError(field, "can't name an adapter here. Use /generate with logprobs.")
     check_batch_size("items", body.items)
-    # The query is repeated for each item, so a small body could stand for a huge batch.
-    limit = service.options.max_body_bytes
-    if isinstance(body.items, list) and len(body.query) * len(body.items) > limit:
-        reason = f"times the query's length is over --max-body-bytes ({limit}). Send fewer."
-        raise FieldError("items", reason)
+    if isinstance(body.items, list):
+        check_query_repeats("items", body.query, body.items, service.options.max_body_bytes)
     work = service.engine.async_score(
         body.query,
         body.items,

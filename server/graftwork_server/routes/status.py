@@ -8,13 +8,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from graftwork import Engine, __version__
+from graftwork.internal.secrets import names_a_secret
 from graftwork_server.errors import FieldError
 from graftwork_server.responses import Json
 from graftwork_server.service import Service
 
 router = APIRouter()
-
-_SECRET_ENDINGS = ("_key", "_keys", "_password", "_secret", "_token")
 
 
 @router.get("/server_info")
@@ -111,4 +110,4 @@ async def read_states(engine: Engine) -> dict[int, Any]:
 
 
 def _is_secret(name: str, value: object) -> bool:
-    return not isinstance(value, int | None) and name.endswith(_SECRET_ENDINGS)
+    return not isinstance(value, int | None) and names_a_secret(name)

@@ -43,10 +43,8 @@ def of_program(setup: Setup) -> Facts:
     for options_class in (*CORE_OPTIONS, *filter(None, plugins)):
         for option in declared_options(options_class):
             value = getattr(setup.get(options_class), option.name)
-            is_unset = value == option.default or (options_class, value) == (
-                ProviderOptions,
-                "auto",
-            )
+            is_auto = options_class is ProviderOptions and value == "auto"
+            is_unset = is_auto or value == option.default
             if not is_unset and option.name not in _FREE_OPTIONS:
                 facts[option.name] = "given" if option.is_secret else _shown(value)
     return facts | {"device": _shown(setup.platform.name)}
