@@ -62,11 +62,13 @@ def test_no_route_answers_for_an_absent_adapter(server):
     model, messages = f"{BASE}:absent", [{"role": "user", "content": "Hi"}]
     with pytest.raises(openai.BadRequestError, match="'absent'"):
         server.openai.chat.completions.create(model=model, messages=messages, stream=True)
-    with pytest.raises(openai.BadRequestError, match="'absent'"):
-        server.openai.responses.create(model=model, input="Hi")
-    refused = server.post("/v1/messages", model=model, messages=messages, max_tokens=1)
-    assert (refused.status_code, "'absent'" in refused.text) == (400, True)
-    for field, value in {"model": model, "lora_path": "all"}.items():
+    for field, value in {"model": model, "lora_path": "absent"}.items():
+        for route, body in {
+            "responses": {"input": "Hi"},
+            "messages": {"messages": messages},
+        }.items():
+            refused = server.post(f"/v1/{route}", **body, **{field: value})
+            assert (refused.status_code, "'absent'" in refused.text) == (400, True)
         body = {"query": "a", "items": ["b"], "label_token_ids": [1], field: value}
         scored = server.post("/v1/score", **body)
         assert (scored.status_code, scored.json()["param"]) == (400, field)

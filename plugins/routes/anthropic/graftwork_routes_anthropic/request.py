@@ -70,6 +70,7 @@ class MessagesBody(Struct, kw_only=True):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None
     cache_salt: str | None = None
+    lora_path: str | None = None
 
     def chat(self, *, can_think: bool) -> Json:
         messages = self._messages()

@@ -40,7 +40,7 @@ class AnthropicRoutes(Routes):
     async def _messages(self, request: Request) -> Response:
         body, service = await read_body(request, MessagesBody), self.context.service
         chat = body.chat(can_think=service.engine.parsers.reasoning is not None)
-        chat["lora_path"] = service.adapter_in(body.model)
+        chat["lora_path"] = service.adapter_in(body.model) or body.lora_path
         # Agents ask for as many tokens as Anthropic's models can give, whatever the context here.
         answering = answer_chat(service, chat, fit_max_tokens=True)
         answer = await while_connected(request.receive, answering)

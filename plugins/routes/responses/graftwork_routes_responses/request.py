@@ -58,6 +58,7 @@ class ResponsesBody(Struct, kw_only=True):
     conversation: Any = None
     prompt: Any = None
     background: Any = None
+    lora_path: str | None = None
 
     model: str | None = None
     stream: bool | None = None

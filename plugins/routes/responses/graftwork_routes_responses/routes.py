@@ -29,7 +29,7 @@ class ResponsesRoutes(Routes):
 
     async def _respond(self, request: Request) -> Response:
         body, service = await read_body(request, ResponsesBody), self.context.service
-        chat = body.chat() | {"lora_path": service.adapter_in(body.model)}
+        chat = body.chat() | {"lora_path": service.adapter_in(body.model) or body.lora_path}
         answer = await while_connected(request.receive, answer_chat(service, chat))
         model = body.model or service.engine.model_info.served_model_name
         builder = ResponseBuilder({"model": model, **body.echo()})
