@@ -135,6 +135,22 @@ static struct matrix expert_of(struct matrix stack, int64_t expert) {
 
 INLINE int64_t upper_rows(const struct project *op) { return divide_up(op->weight.rows, 2); }
 
+// Writes `count` outputs from `first` on. `up` matters only if there is a gate.
+INLINE void finish(
+    const struct project *op, const void *bias, int64_t token, int64_t first, int64_t count,
+    vec sum, vec up
+) {
+    int64_t outputs = num_outputs(op), end = first + count;
+    if (bias) sum += load_until(op->type, bias, first, end);
+    if (op->gating.activation) {
+        if (bias) up += load_until(op->type, bias, outputs + first, outputs + end);
+        sum = gated(&op->gating, sum, up);
+    }
+    void *out = element(op->out_type, op->out, token * outputs);
+    if (op->accumulate) sum += load_until(op->out_type, out, first, end);
+    store_until(op->out_type, out, first, end, sum);
+}
+
 static void project_strips(const void *argument, int64_t item) {
     const struct project *op = argument;
     int64_t upper = upper_rows(op), per_matrix = divide_up(upper, LANES), tokens = op->tokens;

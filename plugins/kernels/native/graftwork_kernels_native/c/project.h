@@ -22,19 +22,3 @@ INLINE struct normed input_of(const struct project *op, int64_t token) {
     const void *x = element(op->type, op->x, token * op->x_stride);
     return normed(op->type, x, op->weight.inputs, op->norm, op->eps);
 }
-
-// Writes `count` outputs from `first` on. `up` matters only if there is a gate.
-INLINE void finish(
-    const struct project *op, const void *bias, int64_t token, int64_t first, int64_t count,
-    vec sum, vec up
-) {
-    int64_t outputs = num_outputs(op), end = first + count;
-    if (bias) sum += load_until(op->type, bias, first, end);
-    if (op->gating.activation) {
-        if (bias) up += load_until(op->type, bias, outputs + first, outputs + end);
-        sum = gated(&op->gating, sum, up);
-    }
-    void *out = element(op->out_type, op->out, token * outputs);
-    if (op->accumulate) sum += load_until(op->out_type, out, first, end);
-    store_until(op->out_type, out, first, end, sum);
-}
