@@ -275,6 +275,7 @@ def test_what_is_not_applied_is_refused_by_name(plain, settings, complaint):
         (None, {"load_format": "modelopt"}, "needs a modelopt_quant"),
         ("modelopt-nvfp4", {"modelopt_quant": "nvfp4_awq"}, "already quantized as NVFP4"),
         ("modelopt-int4-awq", {"modelopt_quant": "nvfp4"}, "already quantized as W4A16_AWQ"),
+        ("modelopt-int4-awq", {"enable_lora": True}, "no LoRA adapter fits.*merge"),
         (None, {"modelopt_quant": "fp8", "quantization": "int4"}, "disagree"),
         ("awq", {"quantization": "fp8"}, "already quantized with awq"),
         ("compressed-int4", {"quantization": "w8a8_int8"}, "already quantized"),

@@ -64,6 +64,9 @@ class Recipe:
 class Quantization(ABC):
     """What it can't read correctly raises `ConfigurationError`, naming the setting or tensor."""
 
+    takes_adapters: bool = True
+    """Turn it off, by the settings alone, if channels are scaled otherwise than when plain."""
+
     def __init__(self, context: QuantizationContext) -> None:
         self.context = context
 

@@ -33,7 +33,12 @@ from graftwork.api import (
 )
 from graftwork.assembly.expert_kernels import WithExpertsFrom
 from graftwork.assembly.offload import Offload
-from graftwork.assembly.quantization import choose_quantization, require_packed, with_quantization
+from graftwork.assembly.quantization import (
+    choose_quantization,
+    require_adaptable,
+    require_packed,
+    with_quantization,
+)
 from graftwork.registry import Entry, Setup
 from graftwork.registry.loading import open_loader
 from graftwork.registry.prepared import follow_prepared
@@ -111,7 +116,10 @@ class Assembly:
         return entry, pooling
 
     def quantization(self, model: Entry, config: ModelConfig) -> Entry | None:
-        return choose_quantization(self._setup, model, config)
+        entry = choose_quantization(self._setup, model, config)
+        if entry and self._lora:
+            require_adaptable(self._setup, entry, config)
+        return entry
 
     def model(self, platform: Platform, config: ModelConfig) -> Model:
         entry, pooling = self.choose_model(config)

@@ -35,6 +35,19 @@ def choose_quantization(setup: Setup, model: Entry, config: ModelConfig) -> Entr
     return entry
 
 
+def require_adaptable(setup: Setup, entry: Entry, config: ModelConfig) -> None:
+    """It is shown no tensors, since to list them may take a download or a calibration."""
+    hollow = QuantizationContext(
+        device=torch.device("meta"), dtype=torch.float32, settings=config.quantization
+    )
+    if not setup.build(entry, hollow).takes_adapters:
+        raise ConfigurationError(
+            f"With these settings the {entry} rescales the channels between layers, so no LoRA "
+            "adapter fits. Leave enable_lora and lora_paths unset and merge the adapter before "
+            "quantizing, or quantize in another way."
+        )
+
+
 def with_quantization(
     setup: Setup, entry: Entry, model: Entry, context: ModelContext
 ) -> ModelContext:

@@ -50,6 +50,7 @@ class ModelOpt(Format):
         self.schemes += dict.fromkeys(s for one in layers if one.quant_algo for s in _schemes(one))
         algorithms = {str(layer.quant_algo).upper() for layer in layers}
         self._is_smoothed = not algorithms.isdisjoint(AWQ_RECIPES.values())
+        self.takes_adapters = not self._is_smoothed
         if recipe in _ROUNDED and not context.settings:
             self.schemes.append(_ROUNDED[recipe])
         elif recipe and not context.settings:
