@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,10 +11,11 @@ import torch
 from safetensors.torch import load_file
 
 from graftwork.api import ConfigurationError
+from graftwork.internal.directories import user_cache
 from tests.support.checkpoints import edit_weights, write_checkpoint
 from tests.support.engines import plain_request, small_engine
 from tests.support.loading import shard
-from tests.support.outside_tools import CACHE, run_tool, tool
+from tests.support.outside_tools import run_tool, tool
 from tests.support.quantized import MODELS, assert_serves_packed
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
@@ -27,12 +29,15 @@ def cache(monkeypatch, tmp_path):
     [libraries] = map(str, tool("modelopt").parent.glob("lib/*/site-packages"))
     monkeypatch.setattr(sys, "path", [*sys.path, libraries])
     monkeypatch.setenv("PYTHONPATH", libraries, prepend=":")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "graftwork" / "modelopt"
+    kept = tmp_path / "cache" / "graftwork"
+    for directory in (kept, kernels := user_cache() / "native"):
+        directory.mkdir(parents=True, exist_ok=True)
+    (kept / "native").symlink_to(kernels)  # Or they would be compiled anew.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(kept.parent))
+    return kept / "modelopt"
 
 
 def start(path, recipe="int4_awq", **options):
-    options["cache_dir"] = str(CACHE.parent / "graftwork")  # Or kernels would be compiled anew.
     return small_engine(path, skip_tokenizer_init=True, modelopt_quant=recipe, **options)
 
 
@@ -70,10 +75,13 @@ def test_one_calibration_serves_until_the_weights_change(cache, tmp_path, monkey
     [export] = cache.glob("*/*/")
 
     monkeypatch.delenv("PYTHONPATH")  # No child can calibrate from here on.
-    with start(copied := shutil.copytree(plain, tmp_path / "copied")) as engine:
-        assert plain_request(engine) == expected
-        assert engine.update_weights_from_disk(plain)[0]
-        assert plain_request(engine) == expected
+    copied = shutil.copytree(plain, tmp_path / "copied")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
+        with start(copied, cache_dir=cache.parent) as engine:
+            assert plain_request(engine) == expected
+            assert engine.update_weights_from_disk(plain)[0]
+            assert plain_request(engine) == expected
     saved = shard(plain, tmp_path / "state", "--modelopt-quant=int4_awq", "--kernel-backend=torch")
     for path, recipe in ((saved, None), (export, None), (export, "int4_awq")):
         with start(path, recipe) as engine:
@@ -95,5 +103,27 @@ def test_a_failure_is_explained_and_not_kept(cache, tmp_path):
     plain = write_checkpoint(tmp_path / "plain", "llama", **MODELS["llama"])
     edit_weights(plain, lambda weights: {k: v for k, v in weights.items() if k != NORM})
     with pytest.raises(ConfigurationError, match=f"failed to calibrate.*missing.*{NORM}"):
+        start(plain)
+    assert not list(cache.glob("*/*/"))
+
+
+def test_adapters_are_refused_before_any_calibration(cache, tmp_path):
+    plain = write_checkpoint(tmp_path / "plain", "llama", **MODELS["llama"])
+    with pytest.raises(ConfigurationError, match="no LoRA adapter fits"):
+        start(plain, enable_lora=True)
+    assert not cache.exists()
+
+
+def test_weights_that_change_during_calibration_leave_no_export(cache, tmp_path, monkeypatch):
+    plain = write_checkpoint(tmp_path / "plain", "llama", **MODELS["llama"])
+    begin = subprocess.Popen
+
+    def edit_and_begin(command, *arguments, **options):
+        if "graftwork_quantization_standard.calibration" in command:
+            edit_weights(plain, lambda weights: weights | {NORM: weights[NORM] + 1})
+        return begin(command, *arguments, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", edit_and_begin)
+    with pytest.raises(ConfigurationError, match="changed while it was read"):
         start(plain)
     assert not list(cache.glob("*/*/"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graftwork.api.pooling import PoolingConfig
@@ -33,6 +34,8 @@ class LoaderContext(Context):
     config_overrides: Mapping[str, Any] = field(default_factory=dict)
     """Replaces keys of the model's config before anything is derived from it."""
     seed: int = 0
+    cache_dir: Path | None = None
+    """For what is costly to derive from a checkpoint, if the user set one. It may not exist yet."""
 
 
 @dataclass(frozen=True)

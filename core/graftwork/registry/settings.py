@@ -400,7 +400,9 @@ class ProcessOptions:
     )
     enable_profiler: bool = option(False, "Measure the time that each stage of a step takes.")
     cache_dir: str | None = option(
-        None, "The one directory for compiled kernels. Default: each compiler's own."
+        None,
+        "The one directory for compiled kernels and calibrated weights. Default: "
+        "~/.cache/graftwork, and each GPU compiler's own.",
     )
 
 

@@ -13,6 +13,7 @@ from typing import Annotated
 import msgspec
 
 from graftwork.api import ConfigurationError, PageStorage, StorageContext
+from graftwork.internal.directories import user_cache
 
 _OURS = re.compile(r"[0-9a-f]{64}\.kv(\.\w+\.tmp)?")
 _SWEEPS_PER_FILL = 10
@@ -34,18 +35,18 @@ class FileStorage(PageStorage):
             raise ConfigurationError(
                 f"The file storage takes the settings path and max_size_gb: {error}"
             ) from None
-        if not (path := settings.path or os.environ.get("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR")):
-            path = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "graftwork", "kv")
+        path = settings.path or os.environ.get("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR")
         self._limit = int(settings.max_size_gb * 1e9)
         self._room = 0
         """What this server may write before it measures the directory again."""
         self._lock = threading.Lock()
         try:
+            path = path or str(user_cache() / "kv")
             self._root = Path(path).expanduser().absolute()
             self._root.mkdir(0o700, parents=True, exist_ok=True)
         except (OSError, RuntimeError, ValueError) as error:
             raise ConfigurationError(
-                f"The file storage can't use {path!r} ({error}). Give another path."
+                f"The file storage can't use {path or '~'!r} ({error}). Give another path."
             ) from None
 
     def count(self, keys: Sequence[str]) -> int:

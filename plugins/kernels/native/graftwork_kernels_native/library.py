@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import os
 from collections.abc import Sequence
 from ctypes import Structure, addressof, c_int64, c_void_p
 from functools import cache
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from graftwork.api import ConfigurationError, Platform
+from graftwork.internal.directories import user_cache
 from graftwork_hardware_cpu.platform import CpuPlatform
 from graftwork_kernels_native import NativeOptions, compiler
 
@@ -83,7 +83,7 @@ class _Program:
 @cache
 def _load(instructions: str, cache_dir: Path | None) -> Any:
     try:
-        file = compiler.build(instructions, (cache_dir or _user_cache()) / "native")
+        file = compiler.build(instructions, (cache_dir or user_cache()) / "native")
         library = ctypes.CDLL(str(file))
     except (OSError, RuntimeError) as error:
         logger.warning("The native kernels can't be kept for next time: %s. Set cache_dir.", error)
@@ -102,10 +102,6 @@ def _load_unkept(instructions: str) -> ctypes.CDLL:
             f"The native kernels can't be loaded: {error}. Set cache_dir to a writable directory "
             "from which code may run."
         ) from error
-
-
-def _user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "graftwork")
 
 
 @cache

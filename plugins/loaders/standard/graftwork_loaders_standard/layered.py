@@ -30,7 +30,7 @@ class LayeredLoader(SafetensorsLoader):
     """That order brings each module's tensors together, however the shards divide them."""
 
     def open_shard(self, name: str) -> Shard:
-        return _LocalShard(self.files.fetch(name))
+        return LocalShard(self.files.fetch(name))
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         return read_extents(self._extents)
@@ -49,7 +49,7 @@ class LayeredLoader(SafetensorsLoader):
             return sorted((extent for each in listed for extent in each), key=attrgetter("name"))
 
 
-class _LocalShard(Shard):
+class LocalShard(Shard):
     def __init__(self, path: Path) -> None:
         self.name, self._path = str(path), path
         self._version = self._stat()

@@ -48,7 +48,7 @@ class _CheckpointLoader(Loader):
         return {}
 
 
-class _FileLoader(_CheckpointLoader):
+class FileLoader(_CheckpointLoader):
     """Reads one file, or the shards that an index lists, and so never a stray file beside them."""
 
     names: ClassVar[tuple[str, ...]]
@@ -77,7 +77,7 @@ class _FileLoader(_CheckpointLoader):
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Those of all the shards."""
-        for path in self._shards():
+        for path in self.shard_paths():
             yield from self.read(path)
 
     def _read_module(self, folder: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -90,7 +90,7 @@ class _FileLoader(_CheckpointLoader):
         # The files are mapped, so this reads no values.
         return {
             name: StoredTensor(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-            for path in self._shards()
+            for path in self.shard_paths()
             for name, tensor in self.read(path)
         }
 
@@ -108,12 +108,12 @@ class _FileLoader(_CheckpointLoader):
         is_index = self._name.endswith(".index.json")
         return _listed_shards(self.files.fetch(self._name)) if is_index else [self._name]
 
-    def _shards(self) -> list[Path]:
+    def shard_paths(self) -> list[Path]:
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             return list(pool.map(self.files.fetch, self.shard_names()))
 
 
-class SafetensorsLoader(_FileLoader):
+class SafetensorsLoader(FileLoader):
     names = ("model.safetensors", "model.safetensors.index.json")
 
     def read(self, path: Path) -> Iterator[tuple[str, torch.Tensor]]:
@@ -125,7 +125,7 @@ class SafetensorsLoader(_FileLoader):
             raise unreadable(path, error) from error
 
 
-class TorchLoader(_FileLoader):
+class TorchLoader(FileLoader):
     names = ("pytorch_model.bin", "pytorch_model.bin.index.json", "model.pt")
 
     def read(self, path: Path) -> Iterator[tuple[str, torch.Tensor]]:
