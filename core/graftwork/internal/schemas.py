@@ -86,6 +86,20 @@ class Subschema:
             others.discard("enum")
         return f"{min(others)} beside {choice}" if others else None
 
+    def mixes_string_rules(self) -> str | None:
+        """The constraints of which a compiler that writes one rule for a string would lose one."""
+        rules = self.constraints & KEYWORDS_BY_TYPE["string"]
+        if len(rules) > 1 and rules & {"format", "pattern"}:
+            return " together with ".join(sorted(rules)[:2])
+        return None
+
+    def requires_unlisted(self) -> str | None:
+        """What is lost on a compiler that writes only the names in `properties`."""
+        required = self.keywords["required"] if "required" in self.constraints else ()
+        if required and set(required).difference(self.keywords.get("properties", ())):
+            return "required for a name that properties lacks"
+        return None
+
     def _follow(self, schema: Any) -> dict[str, Any]:
         for _ in range(8):
             if isinstance(schema, dict) and "$ref" in schema:

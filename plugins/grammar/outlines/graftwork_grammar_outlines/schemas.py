@@ -13,7 +13,6 @@ _ENFORCED = {
     *("properties", "required", "additionalProperties"),
 }
 _FORMATS = {"date", "time", "date-time", "uuid"}
-_LENGTHS = {"minLength", "maxLength"}
 _MAX_REFERENCE_DEPTH = 3
 # A pattern is pasted between quotes, so it must be unable to match what JSON has to escape.
 _ESCAPE = r"\\[dw.+*?()|{}\[\]/-]"
@@ -51,15 +50,13 @@ def _unenforced(schema: Subschema) -> str | None:
         return f"{min(constraints - {'type'})} beside several types"
     if "format" in constraints and keywords["format"] not in _FORMATS:
         return f"the format {keywords['format']!r}"
-    if (rules := constraints & {"format", "pattern"}) and len(rules | constraints & _LENGTHS) > 1:
-        return " together with ".join(sorted(rules | constraints & _LENGTHS)[:2])
+    if problem := schema.mixes_string_rules():
+        return problem
     pattern = keywords["pattern"] if "pattern" in constraints else ""
     if not _PLAIN_PATTERN.fullmatch(pattern) or _WIDE_RANGE.search(pattern):
         return "a pattern that may match quotes, backslashes or control characters"
-    if "required" in constraints and set(keywords["required"]) - set(
-        keywords.get("properties", ())
-    ):
-        return "required for a name that properties lacks"
+    if problem := schema.requires_unlisted():
+        return problem
     if "properties" in constraints and any(map(_NEEDS_ESCAPE.search, keywords["properties"])):
         return "a property name with a quote, a backslash or a control character"
     if "prefixItems" in constraints:

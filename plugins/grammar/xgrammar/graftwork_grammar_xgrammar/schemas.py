@@ -16,7 +16,6 @@ _FORMATS = {
     *("uri", "uri-reference", "uri-template", "json-pointer", "relative-json-pointer"),
 }
 _TOKEN_FORMATS = ("token", "exclude_token", "any_tokens", "token_triggered_tags", "token_dispatch")
-_LENGTHS = {"minLength", "maxLength"}
 _PROPERTY_RULES = {"properties", "patternProperties", "propertyNames", "unevaluatedProperties"}
 _MAX_MULTIPLES_RANGE = 1000
 _ESCAPE = re.compile(r"\\.")
@@ -79,16 +78,14 @@ def _unenforced(schema: Subschema) -> str | None:
         return problem
     if "format" in constraints and keywords["format"] not in _FORMATS:
         return f"the format {keywords['format']!r}"
-    if (rules := constraints & {"format", "pattern"}) and len(rules | constraints & _LENGTHS) > 1:
-        return " together with ".join(sorted(rules | constraints & _LENGTHS)[:2])
+    if problem := schema.mixes_string_rules():
+        return problem
     if any(_LOOKAROUND.search(_ESCAPE.sub("_", pattern)) for pattern in patterns_in(schema)):
         return "a pattern with look-around"
     if "multipleOf" in constraints and not _has_plain_multiples(schema):
         return "this multipleOf"
-    if "required" in constraints and set(keywords["required"]) - set(
-        keywords.get("properties", ())
-    ):
-        return "required for a name that properties lacks"
+    if problem := schema.requires_unlisted():
+        return problem
     if len(rules := constraints & {"properties", "patternProperties", "propertyNames"}) > 1:
         return " together with ".join(sorted(rules)[:2])
     return None
