@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from graftwork.api import Command, ConfigurationError
+from graftwork.internal.network import bracketed
 from graftwork_commands_proxy import ProxyOptions
 from graftwork_commands_proxy.routes import create_app
 
@@ -57,7 +58,7 @@ async def _serve(app: web.Application, options: ProxyOptions) -> None:
                 f"Can't listen on {options.host} port {options.port}: {error.strerror}. "
                 "Give another --host or --port."
             ) from None
-        host = f"[{options.host}]" if ":" in options.host else options.host
+        host = bracketed(options.host)
         print(f"Listening on http://{host}:{runner.addresses[0][1]}", file=sys.stderr, flush=True)
         await stop.wait()
     finally:

@@ -9,6 +9,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from graftwork.internal.network import bracketed
+
 BACKENDS = {
     "sglang": ("generate", 30000),
     "sglang-native": ("generate", 30000),
@@ -37,7 +39,7 @@ def serving(arguments: Sequence[str]) -> list[str]:
     parser.add_argument("--disable-tqdm", action="store_true")
     given, rest = parser.parse_known_args(arguments)
     route, port = BACKENDS[given.backend]
-    host = f"[{given.host}]" if ":" in given.host else given.host
+    host = bracketed(given.host)
     flags = _workload(parser, given) | {
         "url": given.base_url or f"http://{host}:{given.port or port}",
         "route": route,

@@ -8,6 +8,7 @@ import msgspec
 from mooncake.engine import TransferEngine
 
 from graftwork.api import ConfigurationError, TransferContext
+from graftwork.internal.network import bracketed
 from graftwork_distributed_zmq.carrier import Carrier
 from graftwork_distributed_zmq.transfer import LinkedTransfer
 
@@ -42,7 +43,7 @@ class _Engine(Carrier):
     def __init__(self, context: TransferContext) -> None:
         self._start = context.buffer.ctypes.data
         self._engine = engine = TransferEngine()
-        host = f"[{context.host}]" if ":" in context.host else context.host
+        host = bracketed(context.host)
         devices = context.options.disaggregation_ib_device or ""
         if code := engine.initialize(host, "P2PHANDSHAKE", "rdma" if devices else "tcp", devices):
             raise ConfigurationError(

@@ -1,19 +1,12 @@
 """Reads addresses, and decides which of them may be used."""
 
-import os
 import socket
 from ipaddress import ip_address
 
 from graftwork.api import ConfigurationError
-
-SECRET = "GRAFTWORK_CLUSTER_SECRET"
+from graftwork.internal.network import SECRET, bracketed, first_address, secret
 
 Address = tuple[str, int]
-
-
-def secret() -> bytes:
-    # Stripped, since a secret that comes from a file has its newline on some nodes only.
-    return os.fsencode(os.environ.get(SECRET, "").strip())
 
 
 def split_address(text: str) -> Address:
@@ -35,7 +28,7 @@ def split_address(text: str) -> Address:
 
 def join_address(address: Address) -> str:
     host, port = address
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return f"{bracketed(host)}:{port}"
 
 
 def check_address(host: str) -> None:
@@ -62,6 +55,6 @@ def resolve(host: str) -> str:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except UnicodeError:
         raise ConfigurationError(f"{host!r} is not a host name or an address.") from None
-    address = str(min(found, key=lambda one: one[0] != socket.AF_INET)[4][0])
+    address = first_address(found)
     check_address(address)
     return address

@@ -13,8 +13,9 @@ from typing import Any
 import psutil
 
 from graftwork.api import EngineError, Launcher, LauncherContext, NodeLink, Rendezvous
+from graftwork.internal.network import secret
 from graftwork_distributed_local.launcher import LocalLauncher
-from graftwork_distributed_nodes.addresses import Address, join_address, secret, split_address
+from graftwork_distributed_nodes.addresses import Address, join_address, split_address
 from graftwork_distributed_nodes.calling import call, join
 from graftwork_distributed_nodes.hub import Hub
 from graftwork_distributed_nodes.link import WireLink

@@ -9,9 +9,9 @@ import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from graftwork.api import Setback
+from graftwork.internal.network import SECRET, first_address
 from graftwork_distributed_zmq import _messages as wire
 from graftwork_distributed_zmq._side import Failure, Side
-from graftwork_distributed_zmq._trust import VARIABLE
 
 _UNREACHABLE = zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_CLOSED
 _BROKEN = (
@@ -84,10 +84,10 @@ class Link:
 
     async def _resolve(self) -> str:
         if not self._side.trust.allows(self._host):
-            message = f"bootstrap_host must be a loopback address, as {VARIABLE} is not set here."
+            message = f"bootstrap_host must be a loopback address, as {SECRET} is not set here."
             raise Failure(Setback("invalid", message))
         loop = asyncio.get_running_loop()
-        return wire.first_address(await loop.getaddrinfo(self._host.strip("[]"), None))
+        return first_address(await loop.getaddrinfo(self._host.strip("[]"), None))
 
     async def _listen(
         self, socket: zmq.asyncio.Socket, monitor: zmq.asyncio.Socket, patience: asyncio.Timeout
@@ -135,5 +135,5 @@ class Link:
     def _no_answer(self) -> Failure:
         return Failure(
             f"The {self._name} doesn't answer. Check that this is its bootstrap port, and that "
-            f"{VARIABLE} is the same on both servers."
+            f"{SECRET} is the same on both servers."
         )

@@ -11,8 +11,7 @@ An `id` is the decode server's name for one claim.
 from asyncio import Future
 from collections.abc import Sequence
 from hashlib import sha256
-from socket import AF_INET
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, TypeVar, cast
 
 import msgspec
 import zmq
@@ -20,6 +19,7 @@ import zmq.asyncio
 from msgspec import Meta, Struct
 
 from graftwork.api import Setback
+from graftwork.internal.network import bracketed
 
 PROTOCOL = b"graftwork-kv 1"
 """Any other is answered with this frame alone. It covers a parcel's layout and its note."""
@@ -141,15 +141,10 @@ def send(socket: zmq.asyncio.Socket, frames: Sequence[bytes | memoryview]) -> bo
 
 
 def endpoint(address: str, port: int) -> str:
-    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+    return f"tcp://{bracketed(address)}:{port}"
 
 
 def abridged(term: str) -> str:
     if len(term) <= _MAX_TERM_LENGTH:
         return term
     return f"{term[:60]}... (hash {sha256(term.encode()).hexdigest()[:32]})"
-
-
-def first_address(found: Sequence[tuple[Any, ...]]) -> str:
-    """Among those of `getaddrinfo`. Both ends prefer IPv4, so a name means the same to them."""
-    return str(min(found, key=lambda entry: entry[0] != AF_INET)[4][0])

@@ -10,10 +10,10 @@ import zmq
 import zmq.asyncio
 
 from graftwork.api import ConfigurationError, Grant, Meeting, Outcome, Setback, TransferContext
+from graftwork.internal.network import SECRET, first_address
 from graftwork_distributed_zmq import _messages as wire
 from graftwork_distributed_zmq._side import Failure, Side
 from graftwork_distributed_zmq._spans import Lease
-from graftwork_distributed_zmq._trust import VARIABLE
 
 _PING_SECONDS = 0.25
 _MAX_MESSAGE_BYTES = 1 << 20
@@ -253,7 +253,7 @@ class PrefillSide(Side):
         if not self.trust.allows(host):
             raise ConfigurationError(
                 f"A prefill server on {host} can be reached from other hosts, so it needs a "
-                f"secret. Set {VARIABLE} to the same long random text on every server."
+                f"secret. Set {SECRET} to the same long random text on every server."
             )
         if self.context.dp_size > 1 and not 0 < self.context.port <= 65536 - self.context.dp_size:
             raise ConfigurationError(
@@ -261,7 +261,7 @@ class PrefillSide(Side):
                 f"first of {self.context.dp_size} free ones."
             )
         try:
-            address = wire.first_address(socket.getaddrinfo(host, None))
+            address = first_address(socket.getaddrinfo(host, None))
             router = wire.new_socket(self.sockets, zmq.ROUTER, address)
             router.router_mandatory = True
             router.maxmsgsize = _MAX_MESSAGE_BYTES

@@ -2,12 +2,11 @@
 
 import hashlib
 import ipaddress
-import os
 
 import zmq
 from zmq.utils import z85
 
-VARIABLE = "GRAFTWORK_CLUSTER_SECRET"
+from graftwork.internal.network import secret
 
 
 class Trust:
@@ -18,9 +17,9 @@ class Trust:
 
     def __init__(self) -> None:
         self.proof = self._server_key = b""
-        if secret := os.environ.get(VARIABLE, "").strip():
+        if shared := secret():
             # A slow hash, as a recorded handshake can be tried against guesses.
-            keys = hashlib.scrypt(os.fsencode(secret), salt=b"graftwork-kv", n=2**14, r=8, p=1)
+            keys = hashlib.scrypt(shared, salt=b"graftwork-kv", n=2**14, r=8, p=1)
             self.proof, self._server_key = keys[:32], z85.encode(keys[32:])
 
     def allows(self, host: str) -> bool:
