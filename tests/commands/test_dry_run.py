@@ -12,6 +12,7 @@ from tests.support.reference import Reference
 from tests.support.variants import ALL, HYBRIDS, write_variant
 
 NGRAM = {"speculative_algorithm": "NGRAM"}
+RESCALED = '{"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}}'
 DETERMINISTIC = {"enable_deterministic_inference": True}
 
 
@@ -54,6 +55,7 @@ def test_a_served_name_is_not_taken_for_a_checkpoint(command, tmp_path, capsys):
         ({"modelopt_quant": "int3"}, "must be one of: fp8, nvfp4, int4_awq"),
         ({"modelopt_quant": "int4_awq"}, "needs calibration"),
         ({"json_model_override_args": '{"rope_scaling": {"rope_type": "nope"}}'}, "'nope'"),
+        ({"json_model_override_args": RESCALED, "enable_lora": True}, "no LoRA adapter fits"),
         ({"load_format": "pt"}, "load_format"),
         ({"lora_paths": ["a=/no/adapter"]}, "no such directory"),
         ({"lora_paths": ["{bad"]}, "Each of lora_paths must be"),
