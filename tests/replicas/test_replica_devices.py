@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from graftwork.api import ConfigurationError, PlatformContext
+from graftwork.internal import limits
 from graftwork.registry.settings import ReplicaOptions
-from graftwork_hardware_cpu import limits
 from graftwork_hardware_cpu.platform import CpuPlatform
 from graftwork_hardware_cuda.platform import CudaPlatform
 

@@ -1,8 +1,10 @@
 import random
+from pathlib import Path
 
 import pytest
 
 from graftwork.api import ConfigurationError, EngineError, RequestError
+from graftwork.internal import limits
 from tests.support.engines import assert_at_rest, small_engine, state
 from tests.support.parity import check_greedy
 from tests.support.reference import Reference
@@ -103,6 +105,13 @@ def test_released_memory_leaves_no_page_behind(tiny_llama):
 def test_what_it_cannot_do_is_refused_by_name(variant, name, options, cause):
     with pytest.raises(ConfigurationError, match=cause):
         tiered_engine(variant(name), **options)
+
+
+def test_a_containers_limit_bounds_the_tier(variant, monkeypatch):
+    monkeypatch.setattr(limits, "_groups", lambda *_: [(Path("container"), True)])
+    monkeypatch.setattr(limits, "_read_bound", lambda *_: limits.Memory(10**9, 5 * 10**8))
+    with pytest.raises(ConfigurationError, match=r"1\.0 GB of host memory, and 0\.5 GB"):
+        tiered_engine(variant("llama"), hicache_size=1)
 
 
 def test_without_a_tier_there_is_nothing_to_clear(tiny_llama):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from graftwork.api import ConfigurationError, PlatformContext
-from graftwork_hardware_cpu import limits
-from graftwork_hardware_cpu.limits import Memory
+from graftwork.internal import limits
+from graftwork.internal.limits import Memory
 from graftwork_hardware_cpu.platform import CpuPlatform
 
 GIB = 2**30

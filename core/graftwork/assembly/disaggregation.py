@@ -9,9 +9,8 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-import psutil
-
 from graftwork.api import ConfigurationError, KVTransfer, Model, TransferContext
+from graftwork.internal.limits import memory
 from graftwork.registry import Setup
 from graftwork.registry.settings import DisaggregationOptions, ReplicaOptions, RolloutOptions
 from graftwork.runner.control import Control, Later
@@ -121,7 +120,7 @@ def _allocate(
         f"The buffer for KV transfers needs {size >> 20} MiB of host memory, which can't be had. "
         "Set disaggregation_buffer_mb to less."
     )
-    if size > psutil.virtual_memory().available * _MOST_OF_AVAILABLE:
+    if size > memory().available * _MOST_OF_AVAILABLE:
         raise too_much
     try:
         buffer = runner.platform.allocate_pinned(size)

@@ -2,9 +2,8 @@
 
 import logging
 
-import psutil
-
 from graftwork.api import CacheTier, ConfigurationError, StorageContext, TierContext
+from graftwork.internal.limits import memory
 from graftwork_cache_hierarchical._index import HostIndex
 from graftwork_cache_hierarchical._mover import HostMover
 from graftwork_cache_hierarchical._options import HierarchicalOptions, split_extra_config
@@ -38,7 +37,7 @@ def _count_slots(context: TierContext, page_bytes: int) -> int:
         option, count = "hicache_ratio", options.hicache_ratio * (len(context.pools[0]) - 1)
     if count < 1:
         raise ConfigurationError(f"{option} leaves no room for one page of KV. Raise it.")
-    size, available = count * page_bytes / _GB, psutil.virtual_memory().available / _GB
+    size, available = count * page_bytes / _GB, memory().available / _GB
     if size > available * _MOST_OF_AVAILABLE:
         raise ConfigurationError(
             f"{option} asks for {size:.1f} GB of host memory, and {available:.1f} GB is available. "

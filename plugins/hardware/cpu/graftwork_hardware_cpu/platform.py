@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from graftwork.api import ConfigurationError, Download, Platform, PlatformContext, PlatformDefaults
-from graftwork_hardware_cpu import limits
+from graftwork.internal import limits
 from graftwork_hardware_cpu.huge_pages import move_to_huge_pages
 from graftwork_hardware_cpu.recording import TapeRecorder
 
