@@ -63,6 +63,8 @@ class Generation:
     def __init__(self, given: Mapping[str, Any], intake: Intake) -> None:
         self.arguments = arguments = Arguments(given)
         self._intake, self._call = intake, arguments.call
+        # Held here so that `name_failure` finds them, should they return nonsense.
+        self._tokenizer, self._detokenizer = intake.tokenizer, intake.detokenizer
         if intake.limits.pooling:
             raise RequestError(
                 "This model is loaded to embed or classify, and can't generate text. Use encode, "
@@ -87,7 +89,7 @@ class Generation:
         settings: Iterable[_Settings] = self._all_settings()
         what = "The prompt"
         if arguments.is_text:
-            what += f", as {name_of(intake.tokenizer)} encodes it,"
+            what += f", as {name_of(self._tokenizer)} encodes it,"
             settings = list(settings)  # Nothing is tokenized for a call that these will refuse.
         for place, (ids, its) in enumerate(zip(self._tokenize(), settings, strict=True)):
             with blame(place, arguments):
@@ -163,11 +165,11 @@ class Generation:
         return _Settings(options, params, sampling, tuple(scored_ids), processors, grammars)
 
     def _need_tokenizer(self, name: str, used: object) -> None:
-        if used and self._intake.tokenizer is None:
+        if used and self._tokenizer is None:
             raise RequestError(f"{name} needs a tokenizer, but skip_tokenizer_init is set.")
 
     def _tokenize(self) -> Sequence[Any]:
-        arguments, tokenizer = self.arguments, self._intake.tokenizer
+        arguments, tokenizer = self.arguments, self._tokenizer
         if not arguments.is_text:
             return arguments.prompts
         if tokenizer is None:
@@ -234,7 +236,7 @@ class Generation:
     ) -> Decoder:
         intake, call = self._intake, self._call
         params, text, table = its.params, None, None
-        if intake.tokenizer and intake.detokenizer:
+        if self._tokenizer and self._detokenizer:
             request = TextRequest(
                 prompt_ids=prompt if call.continues_prompt else (),
                 stop=params.stop,
@@ -243,17 +245,17 @@ class Generation:
                 skip_special_tokens=params.skip_special_tokens,
                 spaces_between_special_tokens=params.spaces_between_special_tokens,
             )
-            text = OutputText(intake.tokenizer, intake.detokenizer, request)
+            text = OutputText(self._tokenizer, self._detokenizer, request)
         if spec.logprobs:
             # A router joins the two servers' input logprobs, and the decode server lists them all.
             start = -1 if intake.pairing.role == "prefill" else its.options.logprob_start_len
-            speller = intake.tokenizer if call.return_text_in_logprobs else None
+            speller = self._tokenizer if call.return_text_in_logprobs else None
             table = LogprobTable(spec.logprobs, prompt[start:] if start >= 0 else (), speller)
         ignored = intake.eos_token_ids if params.ignore_eos else frozenset()
         hidden = HiddenTable(len(prompt)) if spec.return_hidden_states else None
         parser, count = intake.parsers.reasoning, None
-        if intake.tokenizer and parser:
-            count = ThinkingCount(intake.tokenizer, parser, thinking)
+        if self._tokenizer and parser:
+            count = ThinkingCount(self._tokenizer, parser, thinking)
         return Decoder(text, table, hidden, ignored, count)
 
 
