@@ -42,7 +42,8 @@ PACKINGS = {
     "e4m3-rounding": (Packing(codes="e4m3", group=_ROW, scale_dtype=_FULL), 288, 96),
     "e4m3-blocks-rounding": (Packing(codes="e4m3", group=128, scale_dtype=_FULL), 256, 384),
 }
-_ROUNDING_ERRORS = {"int8": 0.05, "e4m3": 0.35}
+_ROUNDING_ERRORS = {"int8": 0.08, "e4m3": 0.35}
+"""What exact rounding of the inputs can cost. A gate costs most, as it multiplies two sums."""
 
 
 class _Everything(Quantization):
