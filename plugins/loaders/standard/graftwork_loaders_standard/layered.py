@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from operator import attrgetter
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graftwork.api import ConfigurationError, StoredTensor
-from graftwork_loaders_standard.files import changed, unreadable
+from graftwork.api import StoredTensor
 from graftwork_loaders_standard.fingerprints import fingerprint
 from graftwork_loaders_standard.loaders import SafetensorsLoader
+from graftwork_loaders_standard.local import LocalShard
 from graftwork_loaders_standard.ranges import (
     PIECES_AT_ONCE,
     Extent,
@@ -47,32 +45,3 @@ class LayeredLoader(SafetensorsLoader):
         with ThreadPoolExecutor(PIECES_AT_ONCE) as pool:
             listed = pool.map(lambda name: list_extents(self.open_shard(name)), self.shard_names())
             return sorted((extent for each in listed for extent in each), key=attrgetter("name"))
-
-
-class LocalShard(Shard):
-    def __init__(self, path: Path) -> None:
-        self.name, self._path = str(path), path
-        self._version = self._stat()
-        self.size = self._version[0]
-
-    def read(self, start: int, end: int) -> bytes:
-        try:
-            with self._path.open("rb") as file:
-                file.seek(start)
-                data = file.read(end - start)
-        except OSError as error:
-            raise unreadable(self._path, error) from error
-        if len(data) != end - start:
-            raise changed(self.name)
-        return data
-
-    def check_unchanged(self) -> None:
-        if self._stat() != self._version:
-            raise changed(self.name)
-
-    def _stat(self) -> tuple[int, int]:
-        try:
-            status = os.stat(self._path)
-        except OSError as error:
-            raise ConfigurationError(f"{self.name} can't be opened: {error.strerror}.") from error
-        return status.st_size, status.st_mtime_ns

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
-from safetensors import SafetensorError, safe_open
 
 from graftwork.api import ConfigurationError, Loader, ModelConfig, StoredTensor, WeightRequest
 from graftwork_loaders_standard.config import read_config
 from graftwork_loaders_standard.files import Files, check_inside, open_files, read_json, unreadable
 from graftwork_loaders_standard.fingerprints import fingerprint_file
+from graftwork_loaders_standard.local import map_tensors
 from graftwork_loaders_standard.pooling import DENSE_SUFFIX, read_pooling
 from graftwork_loaders_standard.quantization import packers_file
 
@@ -117,12 +117,7 @@ class SafetensorsLoader(FileLoader):
     names = ("model.safetensors", "model.safetensors.index.json")
 
     def read(self, path: Path) -> Iterator[tuple[str, torch.Tensor]]:
-        try:
-            with safe_open(path, framework="pt") as file:
-                for name in file.offset_keys():
-                    yield name, file.get_tensor(name)
-        except (SafetensorError, OSError) as error:
-            raise unreadable(path, error) from error
+        return map_tensors(path)
 
 
 class TorchLoader(FileLoader):

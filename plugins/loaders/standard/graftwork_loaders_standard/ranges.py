@@ -26,10 +26,14 @@ PIECES_AT_ONCE = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPES = {
     "BOOL": ("bool", 1),
+    "F4": ("float4_e2m1fn_x2", 1),
     "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
     "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1),
     "F8_E8M0": ("float8_e8m0fnu", 1),
     "BF16": ("bfloat16", 2),
+    "C64": ("complex64", 8),
     **{f"F{bits}": (f"float{bits}", bits // 8) for bits in (16, 32, 64)},
     **{f"I{bits}": (f"int{bits}", bits // 8) for bits in (8, 16, 32, 64)},
     **{f"U{bits}": (f"uint{bits}", bits // 8) for bits in (8, 16, 32, 64)},
@@ -90,14 +94,19 @@ def list_extents(shard: Shard) -> list[Extent]:
     for name, entry in entries.items():
         if entry.dtype not in _DTYPES:
             raise ConfigurationError(
-                f"{name} in {shard.name} has the type {entry.dtype}, which can't be streamed. "
-                "Load it from a directory, with load_format=safetensors."
+                f"{name} in {shard.name} has the type {entry.dtype}, which can't be read. "
+                "Download the file again, or use a checkpoint of another type."
             )
         dtype, itemsize = _DTYPES[entry.dtype]
+        shape = entry.shape
+        if entry.dtype == "F4":  # The format counts values, and torch pairs of them.
+            if not shape or shape[-1] % 2:
+                raise damaged(shard.name, opening, f"the rows of {name} end in half a byte")
+            shape = (*shape[:-1], shape[-1] // 2)
         start, end = (8 + length + offset for offset in entry.data_offsets)
-        if end > shard.size or end - start != math.prod(entry.shape) * itemsize:
+        if end > shard.size or end - start != math.prod(shape) * itemsize:
             raise damaged(shard.name, opening, f"it doesn't hold all of {name}")
-        extents.append(Extent(name, StoredTensor(entry.shape, dtype), shard, start, end))
+        extents.append(Extent(name, StoredTensor(shape, dtype), shard, start, end))
     return extents
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graftwork.api import ConfigurationError, Loader, ModelConfig, StoredTensor, WeightRequest
-from graftwork_loaders_standard.layered import LocalShard
 from graftwork_loaders_standard.loaders import FileLoader, SafetensorsLoader, TorchLoader
+from graftwork_loaders_standard.local import LocalShard
 from graftwork_loaders_standard.ranges import list_extents
 from graftwork_quantization_standard import AWQ_RECIPES
 from graftwork_quantization_standard.exports import Export
