@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from graftwork.api import ConfigurationError, RequestError
+from graftwork_lora_torch.files import open_adapter
 from graftwork_lora_torch.reading import Reader
 from tests.support.adapters import Tuned, altered, check_mixed
 from tests.support.engines import GREEDY, PROMPT, assert_at_rest, small_engine
+from tests.support.leaks import blocks_left_by
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 HEAD = "base_model.model.lm_head.base_layer.weight"
@@ -127,6 +129,21 @@ def test_a_refusal_names_the_usual_slips(engine, mixed, tmp_path):
             torch.save(content, weights)
             assert "holds more than named tensors" in refusal(engine, folder)
         weights.unlink()
+
+
+def test_a_file_that_cannot_be_mapped_is_not_called_damaged(engine, mixed, monkeypatch):
+    def fail(*args, **kwargs):
+        raise RuntimeError("Cannot allocate memory")
+
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", fail)
+    assert "can't be mapped: Cannot allocate memory" in refusal(engine, mixed["all"].path)
+
+
+def test_opening_an_adapter_leaks_nothing(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    tensors = {f"t{n}": torch.ones(100) for n in range(200)}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    assert blocks_left_by(lambda: open_adapter(tmp_path)) < 100
 
 
 def test_an_older_format_and_a_byte_order_mark_are_read(engine, mixed, tmp_path):

@@ -6,11 +6,10 @@ from pathlib import Path
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from graftwork.api import RequestError
+from graftwork.api import ConfigurationError, RequestError
+from graftwork_loaders_standard.local import map_tensors
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -43,9 +42,13 @@ def _read_tensors(file: Path) -> dict[str, Tensor]:
             raise RequestError(f"Its {file.name} is a Git LFS pointer. Run `git lfs pull`.")
     try:
         if file.suffix == ".safetensors":
-            return load_file(file)
+            return dict(map_tensors(file))
         tensors = torch.load(file, map_location="cpu", weights_only=True)
-    except (SafetensorError, pickle.UnpicklingError, EOFError):
+    except ConfigurationError as error:
+        if error.__cause__:  # The system has failed, and the file may be sound.
+            raise RequestError(str(error)) from None
+        tensors = None
+    except (pickle.UnpicklingError, EOFError):
         tensors = None  # PyTorch's own message advises a way that would run the file's code.
     if not (isinstance(tensors, dict) and all(map(torch.is_tensor, tensors.values()))):
         raise RequestError(
