@@ -37,7 +37,7 @@ MUST_HAPPEN = {
     *("device_hits", "host_hits", "retractions", "drafts_accepted"),
     *("adapter_changes", "weight_updates", "pauses"),
 }
-MOST_GROWTH = {"MiB": 8, "files": 16, "threads": 16}
+MOST_GROWTH = {"MiB": 1.5, "files": 16, "threads": 16}
 """Of each process, from the second quarter of the run to the last. The first fills its caches."""
 
 
