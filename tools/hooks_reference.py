@@ -42,8 +42,8 @@ _SUITES = [
 ]
 _SHOWN_WITH = {
     "graftwork.api.packed": "graftwork.api.quantization",
-    "graftwork.api.pooling": "graftwork.api.loading",
     "graftwork.api.recurrence": "graftwork.api.models",
+    "graftwork.api.schemas": "graftwork.api.grammar",
 }
 """For each module that has no contract of its own."""
 

@@ -5,6 +5,8 @@ from typing import Literal
 
 from graftwork.api import ConfigurationError, option
 
+KEY_OPTIONS = ("api_key", "admin_api_key")
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # A repr would show the keys.
 class ServerOptions:
@@ -45,7 +47,7 @@ class ServerOptions:
     )
 
     def __post_init__(self) -> None:
-        for name in ("api_key", "admin_api_key"):
+        for name in KEY_OPTIONS:
             key = getattr(self, name)
             # An empty key would leave the server open, and is most likely an unset variable.
             if key is not None and not (key and key == key.strip() and key.isprintable()):

@@ -3,12 +3,15 @@
 import json
 import re
 import shlex
+import socket
 from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
+from torch.nn.functional import normalize
 
 from graftwork.cli import main
 from graftwork.registry.kinds import KINDS
@@ -24,6 +27,7 @@ from tools.members import ROOT
 pytestmark = pytest.mark.full
 
 NAMES = {kind: f"my-{kind.replace('_', '-')}" for kind in templates()}
+NORM = "model.norm.weight"
 PROMPT = [5, 6, 7, 8] * 10
 
 
@@ -113,6 +117,29 @@ def test_a_server_made_of_them_is_right(serve, tmp_path):
         assert "for its first token" in server.log
         assert "has no effect" not in server.log
     assert (tmp_path / "my-storage.sqlite").exists()
+
+
+def test_an_encoder_made_of_them_is_pooled_profiled_and_updated(serve, tiny_llama, tmp_path):
+    flags = "--is-embedding", "--admin-api-key=key", "--chunked-prefill-size=16"
+    flags += ("--my-profiler-functions=1000",)
+    with serve(tiny_llama, ["pooler", "profiler"], *flags) as server:
+        server.ready().http.headers["Authorization"] = "Bearer key"
+        server.post("/start_profile", output_dir=str(tmp_path / "traces")).raise_for_status()
+        vector = torch.tensor(server.call("/encode", input_ids=PROMPT)["embedding"])
+        server.post("/stop_profile").raise_for_status()
+        [hidden] = Reference(tiny_llama).model.model(torch.tensor([PROMPT])).last_hidden_state
+        torch.testing.assert_close(vector, normalize(hidden[1:].mean(0), dim=0), atol=0.02, rtol=0)
+        assert "fold" in next((tmp_path / "traces").iterdir()).read_text()
+
+        with socket.create_server(("127.0.0.1", 0)) as trainer:
+            host, port = trainer.getsockname()
+            where = {"master_address": host, "master_port": port, "rank_offset": 1, "world_size": 2}
+            server.call("/init_weights_update_group", **where, backend=NAMES["trainer_group"])
+            with trainer.accept()[0] as member:
+                member.sendall(-load_file(Path(tiny_llama, "model.safetensors"))[NORM])
+                bucket = {"names": [NORM], "dtypes": ["float32"], "shapes": [[len(vector)]]}
+                server.call("/update_weights_from_distributed", **bucket)
+        assert server.call("/encode", input_ids=PROMPT)["embedding"] == (-vector).tolist()
 
 
 def test_a_translated_launch_line_serves(target, tiny_llama, tmp_path, monkeypatch):

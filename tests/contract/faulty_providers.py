@@ -16,7 +16,13 @@ from graftwork.api import ConfigurationError, Drafts, Provider
 from graftwork.registry import Setup
 from graftwork_server.api import Router, Routes
 from graftwork_server.testing import RoutesContract
-from tests.contract import test_loaders, test_models, test_telemetry
+from tests.contract import (
+    test_loaders,
+    test_models,
+    test_poolers,
+    test_telemetry,
+    test_trainer_groups,
+)
 from tests.support import adapters
 from tests.support.processes import free_port
 from tests.support.site import offering
@@ -94,6 +100,16 @@ def attention_refuses_everything(backend):
 @fault(testing.KernelContract, "torch", "causal_conv", "test_recurrent_ops_go_on_from_their_state")
 def kernels_forget_the_state(causal_conv, x, weight, state, sequences):
     return causal_conv(x, weight, state.clone(), sequences)
+
+
+@fault(
+    testing.KernelContract,
+    "torch",
+    "prompt_attention",
+    "test_prompts_attend_to_all_of_themselves_and_to_no_other",
+)
+def kernels_join_the_prompts(prompt_attention, lengths):
+    return prompt_attention([sum(lengths)])
 
 
 @fault(testing.KVWriteContract, "torch", "write_kv", "test_write_kv_rounds_and_saturates")
@@ -193,6 +209,17 @@ def exchange_sends_idle_rows_to_the_first_expert(run, tokens):
     return run(replace(tokens, ids=tokens.ids.clamp(min=0)))
 
 
+@fault(
+    test_trainer_groups.TestGloo,
+    "gloo",
+    "receive",
+    "test_buckets_arrive_whole_and_stay_the_callers",
+)
+def trainer_group_reuses_its_buffer(receive, bucket):
+    first, *others = receive(bucket)
+    return [vars(receive.__self__).setdefault("kept", first).copy_(first), *others]
+
+
 cache = partial(fault, testing.CacheContract, "radix")
 
 
@@ -250,6 +277,11 @@ def loader_hides_leftovers(weights, request):
 @fault(test_models.TestQwen2, "qwen2", "forward", "test_matches_the_reference")
 def model_doubles_its_positions(forward, batch):
     return forward(replace(batch, positions=batch.positions * 2))
+
+
+@fault(test_poolers.TestEveryMode, "standard", "fold", "test_chunks_agree_with_the_whole")
+def pooler_forgets_earlier_chunks(fold, chunks):
+    return fold(replace(chunks, is_first=torch.ones_like(chunks.is_first)))
 
 
 @fault(testing.QuantizationContract, "fp8", "recipe", "test_leaves_other_matrices_plain")
@@ -362,6 +394,11 @@ def middleware_changes_the_request_in_place(process, request):
 )
 def observer_expects_some_output(request_ended, request):
     return (request.ended_at - request.received_at) / len(request.output_ids)
+
+
+@fault(testing.ProfilerContract, "torch", "stop", "test_each_trace_has_files_of_its_own")
+def profiler_takes_a_fraction_for_a_suffix(stop, stem):
+    stop(stem.with_suffix(""))
 
 
 class Trusting(Routes):

@@ -3,6 +3,7 @@ import pytest
 from graftwork.api.middleware import IncomingRequest
 from graftwork.testing.middleware import MiddlewareContract
 from graftwork.testing.observers import ObserverContract
+from graftwork.testing.profiling import ProfilerContract
 from tests.support.telemetry import http_collector
 
 
@@ -32,3 +33,7 @@ class TestCustomLabels(MiddlewareContract):
         IncomingRequest(prompt="Hi", headers={"x-custom-labels": '{"team": "a", "other": 1}'}),
         IncomingRequest(prompt=[5], metadata={"custom_labels": {"team": "b"}}),
     )
+
+
+class TestTorchProfiler(ProfilerContract):
+    provider = "torch"

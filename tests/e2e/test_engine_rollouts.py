@@ -139,7 +139,7 @@ def test_a_pause_aborts_by_default(engine):
     engine.continue_generation()
 
 
-@pytest.mark.parametrize("how", ["disk", "tensors", "bytes", "no flush"])
+@pytest.mark.parametrize("how", ["disk", "tensors", "no flush"])
 def test_an_update_is_served_without_stale_kv(engine, old, new, how):
     old.assert_served_by(engine)
     assert old.assert_served_by(engine)["cached_tokens"]
@@ -147,9 +147,8 @@ def test_an_update_is_served_without_stale_kv(engine, old, new, how):
         outcome = engine.update_weights_from_disk(Path(new.path), weight_version=how)
         assert engine.get_server_info()["model_path"] == new.path
     else:
-        tensors = save(new.tensors) if how == "bytes" else new.tensors.items()
         outcome = engine.update_weights_from_tensor(
-            tensors, flush_cache=how != "no flush", weight_version=how
+            new.tensors.items(), flush_cache=how != "no flush", weight_version=how
         )
     assert outcome[0], outcome
     meta = new.assert_served_by(engine)
@@ -244,9 +243,7 @@ def test_a_refused_update_leaves_the_old_weights_serving(engine, old, new, tmp_p
         ([*good, (NORM, [1.0] * 64)], "(name, tensor) pairs"),
         ([], "no tensors"),
         (None, "(name, tensor) pairs"),
-        (save(new.tensors)[:-1], "cut short"),
-        (b"\x80\x04 a pickle", "safetensors format"),
-        (b"", "safetensors format"),
+        (save(new.tensors), "(name, tensor) pairs"),
     ]:
         success, message = engine.update_weights_from_tensor(tensors, weight_version="bad")
         assert not success
@@ -391,6 +388,7 @@ def test_updates_from_a_trainers_group(engine, old, new, tmp_path, monkeypatch):
     port = free_port()
     group = "127.0.0.1", port, 1, 2, "weight_update_group"
     assert "Use gloo" in engine.init_weights_update_group(*group)[1]
+    assert "gloo, nccl" in engine.init_weights_update_group(*group, backend="mpi")[1]
     assert "no group" in engine.destroy_weights_update_group()[1]
     assert "one item for each" in engine.update_weights_from_distributed([NORM], [], [])[1]
     script = Path(__file__).parents[1] / "support" / "trainer.py"

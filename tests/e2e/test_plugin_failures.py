@@ -5,6 +5,7 @@ import sys
 from types import FunctionType
 
 import pytest
+import torch
 
 from graftwork.api import (
     EngineError,
@@ -13,10 +14,12 @@ from graftwork.api import (
     RequestError,
     TextDelta,
     TextStream,
+    TrainerGroup,
     hookimpl,
 )
 from graftwork.cli import main
 from graftwork.registry.kinds import KINDS
+from graftwork_telemetry_profiler.profiler import TorchProfiler
 from tests.support.adapters import MIXED, Tuned
 from tests.support.engines import (
     ENDLESS,
@@ -33,6 +36,7 @@ from tests.support.faulty import Faulty, gives, raises
 from tests.support.pacing import pause_after
 from tests.support.reference import Reference
 from tests.support.servers import serve_here
+from tests.support.site import offering
 from tests.support.vision import picture, write_vision_model
 
 full = pytest.mark.full
@@ -67,6 +71,7 @@ def start(path, faulty, **options):
         case("transfer", "fake", {"disaggregation_mode": "decode"}),
         case("loader", "safetensors", {}),
         case("model", "llama", {}),
+        case("pooler", "standard", {"is_embedding": True}),
         case("quantization", "fp8", {}),
         case("lora", "torch", {"enable_lora": True}),
         case("tokenizer", "huggingface", {}),
@@ -160,6 +165,56 @@ def test_a_failure_while_serving_is_named_and_survived(
             faulty.fault = None
             assert plain_request(engine) == expected
             assert_at_rest(engine)
+
+
+@pytest.mark.parametrize("method", [case("fold", quick=True), case("finish")])
+def test_a_pooler_is_named_and_survived(tiny_llama, method):
+    faulty = Faulty("pooler", "standard", method)
+    with start(tiny_llama, faulty, is_embedding=True) as engine:
+        expected = engine.encode("Hi")["embedding"]
+        for fault in (raises, gives(None), gives(torch.zeros(1, 3))):
+            faulty.fault = fault
+            with pytest.raises(EngineError, match=faulty.name):
+                engine.encode("Hi")
+            faulty.fault = None
+            assert engine.encode("Hi")["embedding"] == expected
+
+
+@pytest.mark.parametrize("method", [case("start", quick=True), case("stop")])
+def test_a_profiler_is_named_and_ends_no_request(tiny_llama, tmp_path, method):
+    faulty = Faulty("profiler", "torch", method)
+    with start(tiny_llama, faulty) as engine:
+        expected = plain_request(engine)
+        real_stop = TorchProfiler.stop if method == "stop" else gives(None)
+        faulty.fault = lambda *arguments: real_stop(*arguments) or raises()
+        engine.start_profile(output_dir=tmp_path, num_steps=2)
+        assert plain_request(engine) == expected
+        with pytest.raises(RequestError, match=f"ZeroDivisionError in {faulty.name}"):
+            engine.stop_profile()
+        faulty.fault = None
+        engine.start_profile(output_dir=tmp_path / "later")
+        plain_request(engine)
+        engine.stop_profile()
+    assert any((tmp_path / "later").iterdir())
+
+
+@pytest.mark.parametrize("fault", [raises, gives(None), gives([]), gives([torch.ones(63)])])
+def test_a_trainer_group_is_named_and_changes_no_weight(tiny_llama, fault):
+    class Group(TrainerGroup):
+        def receive(self, bucket):
+            return fault()
+
+        def close(self):
+            closed.append(self)
+
+    closed, plugin = [], offering("trainer_group", Provider("mine", Group))
+    with small_engine(tiny_llama, plugins=[plugin]) as engine:
+        expected = plain_request(engine)
+        assert engine.init_weights_update_group("127.0.0.1", 1, 1, 2, backend="mine")[0]
+        bucket = ["model.norm.weight"], ["float32"], [[64]]
+        assert "the trainer group 'mine'" in engine.update_weights_from_distributed(*bucket)[1]
+        assert "no group" in engine.destroy_weights_update_group()[1]
+        assert (plain_request(engine), len(closed)) == (expected, 1)
 
 
 @full

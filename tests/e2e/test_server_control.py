@@ -221,6 +221,13 @@ def test_weights_from_tensors_and_from_disk(admin, served_model, weights):
         admin.post("/update_weights_from_disk", model_path="/absent/model"),
     ):
         assert (refused.status_code, refused.json()["success"]) == (400, False)
+    for content, problem in [
+        (save(weights)[:-1], "cut short"),
+        (b"\x80\x04 a pickle", "safetensors format"),
+        (b"", "safetensors format"),
+        (save({}), "no tensors"),
+    ]:
+        assert problem in send_file(content).json()["message"]
     assert "--max-weights-body-bytes" in send_file(bytes(10**7 + 1)).json()["message"]
     assert output_of(admin) == changed
 

@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 
 from graftwork.api import ConfigurationError, LoaderContext, RequestError, Source, TokenizerContext
-from graftwork.frontend.buckets import staged_bucket
 from graftwork.registry import Setup
 from graftwork_loaders_gguf.reader import read_file
 from graftwork_loaders_standard.ranges import Shard, list_extents, read_extents
+from graftwork_server.tensors import read_tensors
 from tests.fuzz.mutations import SMALL_VALUES, spoil, spoil_data, spoil_json, trying
 from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.support.encoders import Checkpoint
@@ -73,15 +73,11 @@ def test_safetensors_that_are_streamed(rng):
             assert as_the_library_reads(data) in (ours, None)
 
 
-def test_safetensors_in_a_weight_update(rng, tmp_path):
+def test_safetensors_in_a_weight_update(rng):
     for _ in range(300):
-        data = spoilt_safetensors(rng)
-        with trying(data, RequestError), staged_bucket(data, tmp_path) as (_, bucket):
-            for info in bucket:
-                size = torch.Size(info.shape).numel() * getattr(torch, info.dtype).itemsize
-                ours, theirs = data[info.offset :][:size], as_the_library_reads(data)
-                assert len(ours) == size
-                assert theirs is None or theirs[info.name] == list(ours)
+        with trying(data := spoilt_safetensors(rng), RequestError):
+            ours = stored_bytes(read_tensors(data))
+            assert as_the_library_reads(data) in (ours, None)
 
 
 def test_gguf_headers(rng, setup, tiny_llama, tmp_path):

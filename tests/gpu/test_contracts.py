@@ -5,7 +5,16 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from graftwork.testing import attention, hardware, kernels, kv_writes, packed_kernels, sampling
+from graftwork.testing import (
+    ProfilerContract,
+    attention,
+    hardware,
+    kernels,
+    kv_writes,
+    packed_kernels,
+    sampling,
+)
+from tests.contract import test_poolers
 
 
 class OnCuda:
@@ -46,6 +55,14 @@ class TestAttention(OnCuda, attention.AttentionContract):
 
 class TestSampler(OnCuda, sampling.SamplerContract):
     provider = "triton"
+
+
+class TestPooler(OnCuda, test_poolers.TestEveryMode):
+    pass
+
+
+class TestProfiler(OnCuda, ProfilerContract):
+    provider = "torch"
 
 
 class TestTorchSampler(OnCuda, sampling.SamplerContract):

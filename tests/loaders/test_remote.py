@@ -13,8 +13,8 @@ from base64 import b64encode
 import pytest
 
 from graftwork.api import ConfigurationError
+from graftwork.api.urls import without_credentials
 from graftwork.cli import main
-from graftwork.internal.urls import without_credentials
 from tests.support.engines import small_engine, wait_until
 from tests.support.loading import behaviour, outputs, shard
 from tests.support.outside_tools import tool

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from graftwork.api import ConfigurationError
-from graftwork.internal.directories import user_cache
+from graftwork_hardware_host.directories import user_cache
 from tests.support.checkpoints import edit_weights, write_checkpoint
 from tests.support.engines import plain_request, small_engine
 from tests.support.loading import shard

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from graftwork.api import ConfigurationError, PlatformContext
-from graftwork.internal import limits
 from graftwork.registry.settings import ReplicaOptions
 from graftwork_hardware_cpu.platform import CpuPlatform
 from graftwork_hardware_cuda.platform import CudaPlatform
+from graftwork_hardware_host import limits
 
 
 def test_replicas_share_out_a_cpu(monkeypatch):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from graftwork.api import ConfigurationError, EngineError, RequestError
-from graftwork.internal import limits
+from graftwork_hardware_host import limits
 from tests.support.engines import assert_at_rest, small_engine, state
 from tests.support.parity import check_greedy
 from tests.support.reference import Reference
@@ -110,7 +110,7 @@ def test_what_it_cannot_do_is_refused_by_name(variant, name, options, cause):
 def test_a_containers_limit_bounds_the_tier(variant, monkeypatch):
     monkeypatch.setattr(limits, "_groups", lambda *_: [(Path("container"), True)])
     monkeypatch.setattr(limits, "_read_bound", lambda *_: limits.Memory(10**9, 5 * 10**8))
-    with pytest.raises(ConfigurationError, match=r"1\.0 GB of host memory, and 0\.5 GB"):
+    with pytest.raises(ConfigurationError, match=r"1\.0 GB of host memory, and only 0\.5 GB"):
         tiered_engine(variant("llama"), hicache_size=1)
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from graftwork.api import ConfigurationError, PlatformContext
-from graftwork.internal import limits
-from graftwork.internal.limits import Memory
 from graftwork_hardware_cpu.platform import CpuPlatform
+from graftwork_hardware_host import limits
+from graftwork_hardware_host.limits import Memory
 
 GIB = 2**30
 MACHINE = Memory(total=64 * GIB, available=40 * GIB)

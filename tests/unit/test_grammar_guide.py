@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from graftwork.api.grammar import Grammar, GrammarContext
-from graftwork.internal.schemas import Subschema
 from graftwork.registry import Setup
 from graftwork.runner.grammars.guide import Compiled, Guide
 from graftwork.runner.grammars.vocabulary import Vocabulary, allows
 from graftwork.transport.commands import SetVocabulary
 from graftwork.transport.messages import GuideSpec, ThinkingSpec
+from graftwork_grammar_schemas import Subschema
 from tests.support.schemas import INTEGER, STRING, Owner
 
 END, CLOSE, OVERSHOOT = 256, 257, 258

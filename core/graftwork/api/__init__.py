@@ -93,7 +93,14 @@ from graftwork.api.parsers import (
     Tool,
     ToolParser,
 )
-from graftwork.api.pooling import Dense, PoolingConfig, PoolingMode
+from graftwork.api.pooling import (
+    Dense,
+    Pooler,
+    PoolerContext,
+    PoolingConfig,
+    PoolingMode,
+    PromptChunks,
+)
 from graftwork.api.processors import (
     CustomLogitProcessor,
     LogitBatch,
@@ -101,11 +108,13 @@ from graftwork.api.processors import (
     LogitProcessorContext,
     LogitRequest,
 )
+from graftwork.api.profiling import Profiler, ProfilerContext
 from graftwork.api.providers import API_VERSION, Capability, Context, PlatformProvider, Provider
 from graftwork.api.quantization import Matrix, Quantization, QuantizationContext, Recipe
 from graftwork.api.recurrence import Recur, RecurrentSpec, Sequences
 from graftwork.api.sampling import Sampler, SamplerContext, SamplingBatch, SamplingTables
 from graftwork.api.scheduling import PolicyContext, RequestView, SchedulingPolicy
+from graftwork.api.schemas import Subschema
 from graftwork.api.speculation import (
     DraftCheckpoint,
     DraftHead,
@@ -133,6 +142,7 @@ from graftwork.api.tiers import (
     TierIndex,
     TierMover,
 )
+from graftwork.api.trainers import SentTensor, TrainerGroup, TrainerGroupContext
 from graftwork.api.transfer import (
     Grant,
     Half,
@@ -242,12 +252,17 @@ __all__ = [
     "PlatformDefaults",
     "PlatformProvider",
     "PolicyContext",
+    "Pooler",
+    "PoolerContext",
     "PoolingConfig",
     "PoolingMode",
     "PrefixCache",
     "PrefixMatch",
     "Prepared",
     "PreparedImage",
+    "Profiler",
+    "ProfilerContext",
+    "PromptChunks",
     "Proposer",
     "ProposerContext",
     "Provider",
@@ -272,6 +287,7 @@ __all__ = [
     "SamplingBatch",
     "SamplingTables",
     "SchedulingPolicy",
+    "SentTensor",
     "Sequences",
     "Setback",
     "SharedPrefix",
@@ -281,6 +297,7 @@ __all__ = [
     "Stage",
     "StorageContext",
     "StoredTensor",
+    "Subschema",
     "TextDelta",
     "TextRequest",
     "TextStream",
@@ -293,6 +310,8 @@ __all__ = [
     "TokenizerContext",
     "Tool",
     "ToolParser",
+    "TrainerGroup",
+    "TrainerGroupContext",
     "TransferContext",
     "WeightRequest",
     "WholePrompts",

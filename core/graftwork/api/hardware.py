@@ -161,7 +161,10 @@ class Platform(ABC):
         raise NotImplementedError(f"{type(self).__name__} can't keep weights on the host.")
 
     def allocate_pinned(self, size: int) -> NDArray[Any]:
-        """Host bytes. As `torch.from_numpy`, they take part in `copy_(..., non_blocking=True)`."""
+        """Host bytes. As `torch.from_numpy`, they take part in `copy_(..., non_blocking=True)`.
+
+        If they can't be had, raise `ConfigurationError` with a phrase that says why.
+        """
         import numpy as np
 
         return np.empty(size, np.uint8)

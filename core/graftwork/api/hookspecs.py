@@ -82,6 +82,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_poolers(self) -> Iterable[Provider]:
+        """`Pooler` classes, for models that embed or classify, named by `pooler`."""
+        return ()
+
+    @hookspec
     def graftwork_quantizations(self) -> Iterable[Provider]:
         """`Quantization` classes, chosen by the checkpoint's method or named by `quantization`."""
         return ()
@@ -132,6 +137,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_trainer_groups(self) -> Iterable[Provider]:
+        """`TrainerGroup` classes, named by the `backend` of `init_weights_update_group`."""
+        return ()
+
+    @hookspec
     def graftwork_middleware(self) -> Iterable[Provider]:
         """`Middleware` classes, which see each request first, in the order of `middleware`."""
         return ()
@@ -139,6 +149,11 @@ class Hooks:
     @hookspec
     def graftwork_observers(self) -> Iterable[Provider]:
         """`Observer` classes, told of requests and steps, in the order of `observers`."""
+        return ()
+
+    @hookspec
+    def graftwork_profilers(self) -> Iterable[Provider]:
+        """`Profiler` classes, which serve `start_profile`, named by `profiler_backend`."""
         return ()
 
     @hookspec

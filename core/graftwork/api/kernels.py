@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -142,6 +142,13 @@ class Kernels:
         one op may wait for the device.
         """
         return self.fallback.experts(x, ids, weights, experts)
+
+    def prompt_attention(self, lengths: Sequence[int]) -> Callable[[Tensor], Tensor]:
+        """`WholePrompts.attend` for one unrecorded step, whose prompts have these lengths.
+
+        Each token sees all of its own prompt. Scores are divided by `sqrt(dim)`.
+        """
+        return self.fallback.prompt_attention(lengths)
 
     def write_kv(self, keys: Tensor, values: Tensor, kv: LayerKV, slots: Tensor) -> None:
         """Store `[tokens, kv_heads, head_dim]` keys and values in the int32 `slots` of `kv`.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from graftwork.api.pooling import PoolingConfig
 from graftwork.api.providers import Context
+from graftwork.api.urls import without_credentials
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +27,12 @@ class Source:
     revision: str | None = None
     download_dir: str | None = None
     trust_remote_code: bool = False
+
+    @classmethod
+    def of(cls, given: str) -> Source:
+        """From a path as a user wrote it, with any credentials set apart."""
+        shown = without_credentials(given)
+        return cls(path=shown, secret_url=None if shown == given else given)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -120,14 +120,14 @@ class Attend(Protocol):
         """
 
 
-class WholePrompts(Protocol):
+@dataclass(frozen=True, kw_only=True)
+class WholePrompts:
     """A step of a `BIDIRECTIONAL` model, which has whole prompts, no padding and no KV."""
 
     token_types: Tensor
     """int32 `[tokens]`: which text of a pair each token belongs to."""
-
-    def attend(self, qkv: Tensor) -> Tensor:
-        """Attention in each prompt, from `[tokens, 3, heads, dim]` to `[tokens, heads, dim]`."""
+    attend: Callable[[Tensor], Tensor]
+    """Attention in each prompt, from `[tokens, 3, heads, dim]` to `[tokens, heads, dim]`."""
 
 
 @dataclass(frozen=True)

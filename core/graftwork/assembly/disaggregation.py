@@ -10,7 +10,6 @@ from itertools import groupby
 from typing import Any
 
 from graftwork.api import ConfigurationError, KVTransfer, Model, TransferContext
-from graftwork.internal.limits import memory
 from graftwork.registry import Setup
 from graftwork.registry.settings import DisaggregationOptions, ReplicaOptions, RolloutOptions
 from graftwork.runner.control import Control, Later
@@ -26,7 +25,6 @@ from graftwork.transport.commands import Update
 logger = logging.getLogger("graftwork")
 
 _DEFAULT_BUFFER_BYTES = 4 << 30
-_MOST_OF_AVAILABLE = 0.9
 _NO_BEARING_ON_KV = ("dtype", "quantization_config", "torch_dtype", "transformers_version")
 """A checkpoint's settings in which the two servers may differ."""
 
@@ -116,16 +114,13 @@ def _allocate(
     longest = pool.pages_for(runner.model.context.context_length) * page_bytes
     size = min(max(longest, _DEFAULT_BUFFER_BYTES), pool.num_pages * page_bytes)
     size = (options.disaggregation_buffer_mb or 0) << 20 or size
-    too_much = ConfigurationError(
-        f"The buffer for KV transfers needs {size >> 20} MiB of host memory, which can't be had. "
-        "Set disaggregation_buffer_mb to less."
-    )
-    if size > memory().available * _MOST_OF_AVAILABLE:
-        raise too_much
     try:
         buffer = runner.platform.allocate_pinned(size)
     except ConfigurationError as error:
-        raise too_much from error
+        raise ConfigurationError(
+            f"The buffer for KV transfers needs {size >> 20} MiB of host memory, and {error}. "
+            "Set disaggregation_buffer_mb to less."
+        ) from error
     tokens = size // page_bytes * pool.page_size
     logger.info("The buffer for KV transfers holds %d tokens in %d MiB.", tokens, size >> 20)
     return buffer

@@ -97,7 +97,7 @@ def _build_control(
     if setup.get(ProcessOptions).enable_profiler:
         control.handlers[commands.GetStageTimes] = StageTimer(stages).report
     control.handlers |= rollout_handlers(setup, scheduler, device.warmup, cleanup, device.tier)
-    tracer = Tracer(stages, runner.platform, lambda: scheduler.state()["num_steps"])
+    tracer = Tracer(setup, stages, runner.platform, lambda: scheduler.state()["num_steps"])
     cleanup.callback(tracer.close)
     control.handlers |= {commands.StartTrace: tracer.start, commands.StopTrace: tracer.stop}
     return control
@@ -115,7 +115,7 @@ def rollout_handlers(
     memory = Memory(options, scheduler, warmup)
     if tier:
         memory.watchers.append(tier.mover.weights_changed)
-    groups = TrainerGroups(runner.platform, options.dist_timeout)
+    groups = TrainerGroups(setup, runner.platform)
     cleanup.callback(groups.close)
     return {
         commands.ReleaseMemory: memory.release,

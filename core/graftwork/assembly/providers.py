@@ -27,6 +27,7 @@ from graftwork.api import (
     ModelContext,
     Platform,
     PolicyContext,
+    PoolerContext,
     PoolingConfig,
     Sampler,
     SamplerContext,
@@ -153,8 +154,15 @@ class Assembly:
             offload.report()
         if chosen:
             require_packed(chosen, context)
+        return self._with_pooler(model, entry, pooling) if pooling else model
+
+    def _with_pooler(self, model: Model, entry: Entry, config: PoolingConfig) -> Model:
+        self._setup.require(["pooler"])
+        pooler = self._setup.choose("pooler")
+        self.resolved["pooler"] = pooler.name
         bidirectional = Capability.BIDIRECTIONAL in entry.provider.capabilities
-        return PoolingModel(model, pooling, bidirectional=bidirectional) if pooling else model
+        context = PoolerContext(model=model, config=config, bidirectional=bidirectional)
+        return PoolingModel(context, partial(self._setup.build, pooler))
 
     def _has_draft_head(self) -> bool:
         proposer = self._setup.named("proposer")

@@ -27,7 +27,7 @@ Start = Callable[[Setup, Platform, Link[FromLoop, ToLoop], Watchdog, ExitStack],
 
 def build_platform(setup: Setup, dp_rank: int, rank: int = 0) -> Platform:
     own, local = local_devices(setup, dp_rank, rank)
-    cache_dir = setup.get(ProcessOptions).cache_dir
+    cache_dir = setup.get(ProcessOptions).cache_path
     context = PlatformContext(
         device_index=own,
         all_device_indices=local,

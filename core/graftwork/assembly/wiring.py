@@ -21,7 +21,7 @@ from graftwork.runner.hidden import HiddenStates
 from graftwork.runner.images import ImageStage
 from graftwork.runner.input_embeds import InputEmbeds
 from graftwork.runner.inputs import StepInputs
-from graftwork.runner.pooling import Pooler, PoolingModel
+from graftwork.runner.pooling import PoolingModel, PoolingStage
 from graftwork.runner.recurrence import RecurrentStates
 from graftwork.runner.replay import Replayer
 from graftwork.runner.rows import RowTables
@@ -81,8 +81,10 @@ def build_runner(
         platform, sampler, recordable, tables, inputs.last_tokens, replayer, masks, processors
     )
     hidden_states = HiddenStates(platform, assembly.returns_hidden_states)
-    pooler = (
-        Pooler(platform, model, sizes.max_requests) if isinstance(model, PoolingModel) else None
+    pooling = (
+        PoolingStage(platform, model, sizes.max_requests)
+        if isinstance(model, PoolingModel)
+        else None
     )
     encoder = model.image_encoder
     images = ImageStage(platform, encoder, model.context, sizes) if encoder else None
@@ -99,7 +101,7 @@ def build_runner(
         replayer,
         hidden_states,
         InputEmbeds(platform, model),
-        pooler,
+        pooling,
         images,
         states,
         carried=None if stage.is_first else _stream(model, sizes),

@@ -21,6 +21,8 @@ from graftwork.registry.kinds import KINDS
 from graftwork.registry.loading import open_loader, open_tokenizer
 from graftwork.registry.options import build_options, declared_options
 from graftwork.registry.settings import (
+    AdapterOptions,
+    DisaggregationOptions,
     FrontendOptions,
     GrammarOptions,
     HookOptions,
@@ -28,6 +30,7 @@ from graftwork.registry.settings import (
     ModelOptions,
     ProcessOptions,
     ProviderOptions,
+    ReplicaOptions,
     SchedulingOptions,
 )
 from graftwork.registry.setup import options_classes
@@ -51,7 +54,7 @@ def check_engine(registry: Registry, options: Mapping[str, Any], reading: Readin
         setup, platform = Setup(_sound_options(registry, options, reading)), None
         reading.problems += find_conflicts(setup)
         _check_names(setup, reading)
-        if cache_dir := setup.get(ProcessOptions).cache_dir:
+        if cache_dir := setup.get(ProcessOptions).cache_path:
             with reading.noting_problems():
                 writable_directory(_nearest_existing(cache_dir), "cache_dir")
         with reading.noting_problems():
@@ -69,14 +72,14 @@ def check_engine(registry: Registry, options: Mapping[str, Any], reading: Readin
 
 def _check_names(setup: Setup, reading: Reading) -> None:
     """Whether each provider that is needed or named can be used."""
-    has_text = not setup.get(FrontendOptions).skip_tokenizer_init
+    unneeded = _unneeded_kinds(setup)
     for kind in KINDS.values():
         with reading.noting_problems():
             if kind.name == "grammar":
                 grammar_backend(setup)
-            elif kind.name.endswith("_parser") or kind.name == "quantization":
+            elif kind.name in unneeded:
                 setup.named(kind.name)
-            elif kind.option and (has_text or "tokenizer" not in kind.name):
+            elif kind.option:
                 setup.require([kind.name])
     hooks = setup.get(HookOptions)
     for hook, names in (("middleware", hooks.middleware), ("observer", hooks.observers)):
@@ -90,6 +93,25 @@ def _check_names(setup: Setup, reading: Reading) -> None:
         with reading.noting_problems():
             if setup.named("tier") and (name := setup.values().get(option)):
                 setup.lookup("storage", name)
+
+
+def _unneeded_kinds(setup: Setup) -> set[str]:
+    """A start can do without these, unless they are named or the checkpoint asks for them."""
+    layout, has_text = setup.get(ReplicaOptions), not setup.get(FrontendOptions).skip_tokenizer_init
+    is_needed = {
+        "tokenizer": has_text,
+        "detokenizer": has_text,
+        "balancer": layout.num_replicas > 1,
+        "launcher": layout.is_split,
+        "exchange": layout.ep_size * layout.num_partners > 1,
+        "transfer": setup.get(DisaggregationOptions).role,
+        "lora": setup.get(AdapterOptions).enabled,
+    }
+    return {
+        *("media", "pooler", "profiler", "proposer", "quantization"),
+        *("reasoning_parser", "tool_parser"),
+        *(kind for kind, needed in is_needed.items() if not needed),
+    }
 
 
 def _check_checkpoint(setup: Setup, platform: NoDevice | None, reading: Reading) -> None:
@@ -119,10 +141,9 @@ def _sound_options(
     return sound
 
 
-def _nearest_existing(path: str) -> str:
+def _nearest_existing(directory: Path) -> Path:
     """A dry run creates nothing: it may be run by another user than the server is."""
-    directory = Path(path).expanduser().absolute()
-    return str(next(place for place in (directory, *directory.parents) if os.path.exists(place)))
+    return next(place for place in (directory, *directory.parents) if os.path.exists(place))
 
 
 def _check_pool_type(setup: Setup) -> None:

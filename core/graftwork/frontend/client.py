@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from graftwork.api import EngineError, OverloadedError, RequestError, name_failure
+from graftwork.api.urls import without_credentials
 from graftwork.frontend.hosts import Host
 from graftwork.frontend.jobs import Job, Sample, Waiter, wake
 from graftwork.frontend.observers import Observers
-from graftwork.internal.urls import without_credentials
 from graftwork.transport.commands import Command, Update, UpdateFromDisk
 from graftwork.transport.messages import (
     Abort,

@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 
 import graftwork
+from graftwork.api.urls import without_credentials
 from graftwork.frontend.intake.sampling import usable_defaults
 from graftwork.frontend.parsers import Parsers
-from graftwork.internal.urls import without_credentials
 from graftwork.registry import Setup
+from graftwork.registry.options import names_a_secret
 from graftwork.registry.settings import ModelOptions
 from graftwork.transport.messages import Ready
 
@@ -67,7 +68,12 @@ def describe_server(setup: Setup, ready: Ready, model: ModelInfo, parsers: Parse
         "status": "ready",
         "version": graftwork.__version__,
     }
-    return msgspec.json.encode(info, enc_hook=_as_text)
+    secrets = [name for name, value in info.items() if _is_secret(name, value)]
+    return msgspec.json.encode(info | dict.fromkeys(secrets, "<hidden>"), enc_hook=_as_text)
+
+
+def _is_secret(name: str, value: object) -> bool:
+    return not isinstance(value, int | None) and names_a_secret(name)
 
 
 def _as_text(value: object) -> str:

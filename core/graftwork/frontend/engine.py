@@ -438,7 +438,7 @@ class Engine:
         abort_all_requests: bool = False,
         weight_version: str | None = None,
     ) -> tuple[bool, str]:
-        """Replace some weights, given as `(checkpoint name, tensor)` pairs or safetensors bytes."""
+        """Replace some weights, given as `(checkpoint name, tensor)` pairs or as a dict."""
         given = locals()
 
         def update() -> Any:
@@ -527,7 +527,7 @@ class Engine:
         record_shapes: bool | None = None,
         profile_by_stage: bool | None = None,
     ) -> None:
-        """Trace the coming steps with torch's profiler, for `num_steps` or until `stop_profile`."""
+        """Have the profiler trace the coming steps, for `num_steps` or until `stop_profile`."""
         output_dir = _as_text(output_dir or os.environ.get("SGLANG_TORCH_PROFILER_DIR") or "/tmp")
         self._call(commands.StartTrace, **locals())
 

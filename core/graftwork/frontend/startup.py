@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from graftwork.api import (
@@ -64,6 +65,8 @@ def start(setup: Setup, host: Host | None = None) -> Started:
     if not model.model_path:
         raise ConfigurationError("Give model_path: a checkpoint directory or a Hub id.")
     refuse_conflicts(setup)
+    for kind in ("pooler", "profiler"):  # A wrong name would else be found late, or never.
+        setup.named(kind)
     processors, pinning, pairing = ProcessorMenu(setup), Pinning(setup), Pairing(setup)
     preferred_params = parse_preferred(options)
     in_process = setup.get(ProcessOptions).in_process
@@ -83,6 +86,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         for entry in observer_entries:
             observers[entry] = setup.build(entry, _observer_context(setup, tokenizer, host))
         on_demand = {("logit_processor", name) for name in processors.names}
+        on_demand |= _built_by_calls(setup)
         eos_token_ids = end_token_ids(ready.eos_token_ids, tokenizer, ready.limits.vocab_size)
         grammars = GrammarMenu(setup, tokenizer, parsers, eos_token_ids)
         on_demand |= {("grammar", grammars.backend.name)} if grammars.backend else set()
@@ -120,6 +124,13 @@ def end_token_ids(
 ) -> frozenset[int]:
     ids = (*configured, *(tokenizer.eos_token_ids if tokenizer else ()))
     return frozenset(id_ for id_ in ids if 0 <= id_ < vocab_size)
+
+
+def _built_by_calls(setup: Setup) -> set[tuple[str, str]]:
+    entries = setup.registry.entries("trainer_group")
+    with suppress(ConfigurationError):  # None is installed, which `start_profile` reports.
+        entries.append(setup.choose("profiler"))
+    return {(entry.kind.name, entry.name) for entry in entries}
 
 
 def _new_host(setup: Setup) -> Host:

@@ -24,6 +24,7 @@ KINDS = {
         Kind("balancer", "graftwork_balancers", "load_balance_method", "balancer"),
         Kind("launcher", "graftwork_launchers", "rank_launcher", "rank launcher"),
         Kind("exchange", "graftwork_token_exchanges", "moe_a2a_backend", "token exchange"),
+        Kind("trainer_group", "graftwork_trainer_groups", None, "trainer group"),
         Kind("cache", "graftwork_prefix_caches", "cache_backend", "prefix cache"),
         Kind("tier", "graftwork_cache_tiers", None, "cache tier"),
         Kind("storage", "graftwork_page_storages", None, "page storage"),
@@ -32,6 +33,7 @@ KINDS = {
         ),
         Kind("loader", "graftwork_loaders", "load_format", "loader"),
         Kind("model", "graftwork_models", "model_impl", "model"),
+        Kind("pooler", "graftwork_poolers", "pooler", "pooler"),
         Kind("quantization", "graftwork_quantizations", "quantization", "quantization"),
         Kind("lora", "graftwork_lora_backends", "lora_backend", "LoRA backend"),
         Kind("media", "graftwork_media_processors", "media_processor", "media processor"),
@@ -47,6 +49,7 @@ KINDS = {
         ),
         Kind("middleware", "graftwork_middleware", None, "middleware"),
         Kind("observer", "graftwork_observers", None, "observer"),
+        Kind("profiler", "graftwork_profilers", "profiler_backend", "profiler"),
         Kind("routes", "graftwork_routes", None, "set of routes"),
         Kind("command", "graftwork_commands", None, "command"),
     )

@@ -1,7 +1,5 @@
 """Opens a checkpoint's loader and tokenizer. It loads no torch, so the front end can use it."""
 
-from pathlib import Path
-
 import msgspec
 
 from graftwork.api import ConfigurationError, Loader, LoaderContext, Tokenizer, TokenizerContext
@@ -19,12 +17,11 @@ def open_loader(setup: Setup) -> tuple[str, Loader]:
         raise ConfigurationError(
             f"json_model_override_args must be a JSON object: {error}"
         ) from None
-    cache_dir = setup.get(ProcessOptions).cache_dir
     context = LoaderContext(
         source=model.source(),
         config_overrides=overrides,
         seed=model.random_seed or 0,
-        cache_dir=Path(cache_dir).expanduser().absolute() if cache_dir else None,
+        cache_dir=setup.get(ProcessOptions).cache_path,
     )
     entries = setup.candidates("loader", subject=context.source.path)
     for entry in entries:

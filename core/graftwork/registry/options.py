@@ -13,7 +13,6 @@ import msgspec
 
 from graftwork.api import ConfigurationError
 from graftwork.api.options import OptionInfo
-from graftwork.internal.secrets import names_a_secret
 
 T = TypeVar("T")
 
@@ -54,6 +53,10 @@ class Option:
                     f"{self.name} can't be {value}. Give a finite number from {low} to {high}."
                 )
         return value
+
+
+def names_a_secret(option: str) -> bool:
+    return option.endswith(("_key", "_keys", "_password", "_secret", "_token"))
 
 
 def _as_path(wanted: type, value: Any) -> Any:

@@ -1,10 +1,10 @@
 """Core's own options, in groups by owner. Plugins declare theirs in the same way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from graftwork.api import Source, option
-from graftwork.internal.urls import without_credentials
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,8 @@ class ModelOptions:
     )
 
     def source(self, path: str | None = None) -> Source:
-        given = path or self.model_path
-        shown = without_credentials(given)
-        return Source(
-            path=shown,
-            secret_url=None if shown == given else given,
+        return replace(
+            Source.of(path or self.model_path),
             revision=self.revision,
             download_dir=self.download_dir,
             trust_remote_code=self.trust_remote_code,
@@ -270,6 +267,9 @@ class ProviderOptions:
     cache_backend: str | None = option(None, "The prefix cache.")
     load_format: str | None = option(None, "The checkpoint loader.")
     model_impl: str | None = option(None, "The model's implementation.")
+    pooler: str | None = option(
+        None, "What makes the vectors of a model that embeds or classifies."
+    )
     quantization: str | None = option(
         None, "How to pack plain weights as they load. A quantized checkpoint needs no such flag."
     )
@@ -278,6 +278,7 @@ class ProviderOptions:
     tokenizer_backend: str | None = option(None, "The tokenizer.")
     detokenizer_backend: str | None = option(None, "The detokenizer.")
     grammar_backend: str | None = option(None, "What enforces grammars; `none` refuses them.")
+    profiler_backend: str | None = option(None, "What records steps for start_profile.")
     tool_call_parser: str | None = option(
         None, "How tool calls are read. `auto` goes by the chat template; unset reads none."
     )
@@ -404,6 +405,10 @@ class ProcessOptions:
         "The one directory for compiled kernels and calibrated weights. Default: "
         "~/.cache/graftwork, and each GPU compiler's own.",
     )
+
+    @property
+    def cache_path(self) -> Path | None:
+        return Path(self.cache_dir).expanduser().absolute() if self.cache_dir else None
 
 
 CORE_OPTIONS: tuple[type, ...] = (

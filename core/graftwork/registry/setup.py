@@ -157,6 +157,8 @@ class Setup:
             logger.warning("%s", warning)
         if self.given.get("lora_backend") and "lora" not in dict(built):
             logger.warning("lora_backend has no effect without enable_lora.")
+        if self.named("pooler") and "pooler" not in dict(built):
+            logger.warning("pooler has no effect, as this model generates. See is_embedding.")
         threshold = "priority_scheduling_preemption_threshold"
         if threshold in self.given and not self.get(SchedulingOptions).enable_priority_scheduling:
             logger.warning("%s has no effect without enable_priority_scheduling.", threshold)

@@ -6,7 +6,7 @@ from pathlib import Path
 from graftwork.api import ConfigurationError
 
 
-def writable_directory(path: str, keyword: str) -> Path:
+def writable_directory(path: str | Path, keyword: str) -> Path:
     """Create it if need be, and find out now whether writing will work later."""
     directory = Path(path).expanduser().absolute()
     try:

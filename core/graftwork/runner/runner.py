@@ -13,7 +13,7 @@ from graftwork.runner.hidden import HiddenDownload, HiddenStates
 from graftwork.runner.images import ImageStage
 from graftwork.runner.input_embeds import InputEmbeds
 from graftwork.runner.inputs import StepInputs
-from graftwork.runner.pooling import PooledDownload, Pooler
+from graftwork.runner.pooling import PooledDownload, PoolingStage
 from graftwork.runner.recurrence import RecurrentStates
 from graftwork.runner.replay import Replayer, bucket
 from graftwork.runner.rows import RowTables
@@ -52,7 +52,7 @@ class Runner:
     replayer: Replayer
     hidden_states: HiddenStates
     input_embeds: InputEmbeds
-    pooler: Pooler | None = None
+    pooling: PoolingStage | None = None
     images: ImageStage | None = None
     states: RecurrentStates | None = None
     drafter: Drafter | None = None
@@ -80,7 +80,7 @@ class Runner:
             self.adapters.admit(plan)
             variant = variant, self.adapters.select(self.inputs.token_rows, size)
         forward = partial(self._forward if plan.chunks else self._decode, size)
-        if self.pooler and (whole_prompts := self.pooler.prepare(plan)):
+        if self.pooling and (whole_prompts := self.pooling.prepare(plan)):
             forward = partial(self._forward, size, whole_prompts)
         elif plan.chunks and not padded and not self._reads_all_states(plan):
             forward = partial(self._forward, size, wanted=self._wanted(plan))
@@ -91,7 +91,7 @@ class Runner:
         scores = self._finish_chunks(plan, hidden) if plan.chunks else []
         if self.adapters:
             self.adapters.deselect()
-        vectors = self.pooler.launch(plan, hidden) if self.pooler else None
+        vectors = self.pooling.launch(plan, hidden) if self.pooling else None
         return LaunchedStep(scores, self.hidden_states.launch(plan, hidden), vectors)
 
     def sample(self, step: LaunchedStep) -> None:
@@ -115,7 +115,7 @@ class Runner:
 
     def _reads_all_states(self, plan: StepPlan) -> bool:
         """Or needs them all in place, as adapters and exchanges between ranks do."""
-        if self.pooler or self.drafter or self.adapters or self.hidden_states.enabled:
+        if self.pooling or self.drafter or self.adapters or self.hidden_states.enabled:
             return True
         exchanges = bool(self.model.context.ranks or plan.common_size)
         return exchanges or any(chunk.score_ids for chunk in plan.chunks)

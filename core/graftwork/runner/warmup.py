@@ -32,7 +32,7 @@ class Warmup:
     def rehearse(self) -> None:
         """Run the step that needs the most memory."""
         chunks = self._chunks(self.max_prompt_tokens)
-        if self.runner.pooler:
+        if self.runner.pooling:
             self._run(self._plan(0, chunks=chunks))
             return
         chunks[0].score_ids = [0] * min(ROWS_AT_ONCE, chunks[0].num_tokens)
@@ -44,7 +44,7 @@ class Warmup:
     def record(self, show_progress: bool) -> None:
         if not (recorder := self.runner.platform.recorder) or not self.runner.model.recordable:
             return
-        max_tokens = self.max_prompt_tokens + (0 if self.runner.pooler else self.max_requests)
+        max_tokens = self.max_prompt_tokens + (0 if self.runner.pooling else self.max_requests)
         self.runner.replayer.start(recorder, self.max_requests, max_tokens)
         if recorder.on_demand:
             return
@@ -61,7 +61,7 @@ class Warmup:
             chunks = self._chunks(min(size, self.max_prompt_tokens))
             decoding = min(max(size - self.max_prompt_tokens, 0), self.max_requests - len(chunks))
             yield self._plan(decoding, chunks=chunks)
-        for size in () if self.runner.pooler else reversed(replayer.decode_sizes):
+        for size in () if self.runner.pooling else reversed(replayer.decode_sizes):
             yield self._plan(size, mode=2)
             yield self._plan(size, mode=1)
             # Enough in common that a backend will find it worth sharing.
@@ -72,7 +72,7 @@ class Warmup:
         starts = range(0, num_tokens, self.context_length)[: self.max_requests]
         lengths = (min(self.context_length, num_tokens - start) for start in starts)
         return [
-            Chunk(0, 0, bytes(4 * length), samples=not self.runner.pooler) for length in lengths
+            Chunk(0, 0, bytes(4 * length), samples=not self.runner.pooling) for length in lengths
         ]
 
     def _plan(
@@ -81,7 +81,7 @@ class Warmup:
         main, *sliding = self.runner.tables.pages
         pages = [0] * main.host.shape[1]
         admission = Admission(0, pages, _SAMPLING_MODES[mode], None, [])
-        if self.runner.pooler and chunks:
+        if self.runner.pooling and chunks:
             admission.pooling = PoolingSpec(length=chunks[0].num_tokens)
         plan = StepPlan([0] * num_decoding, [position] * num_decoding, chunks or [], [admission])
         if sliding:

@@ -31,13 +31,16 @@ if TYPE_CHECKING:
     from graftwork.testing.observers import ObserverContract
     from graftwork.testing.packed_kernels import PackedKernelContract
     from graftwork.testing.parsers import ReasoningParserContract, ToolParserContract
+    from graftwork.testing.pooling import PoolerContract
     from graftwork.testing.processors import LogitProcessorContract
+    from graftwork.testing.profiling import ProfilerContract
     from graftwork.testing.quantization import QuantizationContract
     from graftwork.testing.sampling import SamplerContract
     from graftwork.testing.scheduling import PolicyContract, SampleRequest
     from graftwork.testing.speculation import ProposerContract
     from graftwork.testing.text import DetokenizerContract, TokenizerContract
     from graftwork.testing.tiers import StorageContract, TierContract
+    from graftwork.testing.trainers import TrainerGroupContract
     from graftwork.testing.transfer import TransferContract
 
 __all__ = [
@@ -63,6 +66,8 @@ __all__ = [
     "PackedKernelContract",
     "PlatformContract",
     "PolicyContract",
+    "PoolerContract",
+    "ProfilerContract",
     "ProposerContract",
     "QuantizationContract",
     "ReasoningParserContract",
@@ -72,6 +77,7 @@ __all__ = [
     "TierContract",
     "TokenizerContract",
     "ToolParserContract",
+    "TrainerGroupContract",
     "TransferContract",
 ]
 
@@ -98,6 +104,8 @@ _MODULES = {
     "PackedKernelContract": "packed_kernels",
     "PlatformContract": "hardware",
     "PolicyContract": "scheduling",
+    "PoolerContract": "pooling",
+    "ProfilerContract": "profiling",
     "QuantizationContract": "quantization",
     "ProposerContract": "speculation",
     "ReasoningParserContract": "parsers",
@@ -107,6 +115,7 @@ _MODULES = {
     "TierContract": "tiers",
     "TokenizerContract": "text",
     "ToolParserContract": "parsers",
+    "TrainerGroupContract": "trainers",
     "TransferContract": "transfer",
 }
 

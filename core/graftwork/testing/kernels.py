@@ -428,6 +428,19 @@ class KernelContract(TensorContract):
     ) -> None:
         check(self._bench(tensors, shape).kernels, tensors, recurrent.SHAPES[shape])
 
+    def test_prompts_attend_to_all_of_themselves_and_to_no_other(
+        self, tensors: Tensors, shape: str
+    ) -> None:
+        lengths, heads, dim = [19, 1, 23, 70, 20], SHAPES[shape].heads, SHAPES[shape].head_dim
+        attend = build_kernels(self, tensors).prompt_attention(lengths)
+        for _layer in range(2):
+            qkv, expected = tensors.normal(sum(lengths), 3, heads, dim), []
+            for part in torch.split(qkv, lengths):
+                queries, keys, values = part.permute(1, 2, 0, 3)
+                weights = (queries @ keys.mT * dim**-0.5).softmax(-1)
+                expected.append((weights @ values).transpose(0, 1))
+            tensors.assert_close(tensors.fetch(attend(tensors.send(qkv))), torch.cat(expected))
+
     def _bench(self, tensors: Tensors, shape: str, *, deterministic: bool = False) -> Bench:
         kernels = build_kernels(self, tensors, deterministic=deterministic)
         return Bench(kernels, tensors, SHAPES[shape])

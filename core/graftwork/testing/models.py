@@ -14,8 +14,6 @@ from torch.overrides import TorchFunctionMode
 from graftwork.api import (
     AttentionSpec,
     Batch,
-    KernelContext,
-    Kernels,
     LayerKV,
     Loader,
     LoaderContext,
@@ -28,6 +26,7 @@ from graftwork.api import (
 )
 from graftwork.testing.base import Contract
 from graftwork.testing.formulas import plain_attention
+from graftwork.testing.tensors import usual_kernels
 
 Reference = Callable[[list[int]], Tensor]
 Span = tuple[int, int, int]
@@ -58,11 +57,6 @@ class ModelContract(Contract):
     @pytest.fixture
     def model(self, loader: Loader, platform: Platform) -> Model:
         """The model, with its weights not yet loaded."""
-        kernels: Kernels | None = None
-        for entry in reversed(self.engine_setup.candidates("kernels")):
-            context = KernelContext(platform=platform, dtype=torch.float32, fallback=kernels)
-            kernels = self.engine_setup.build(entry, context)
-        assert kernels
         config = loader.config()
         model: Model = self.build(
             ModelContext(
@@ -70,7 +64,7 @@ class ModelContract(Contract):
                 context_length=config.max_length,
                 device=platform.device,
                 dtype=torch.float32,
-                kernels=kernels,
+                kernels=usual_kernels(self, platform, torch.float32),
             )
         )
         return model

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from graftwork.api import Capability, Platform
+from graftwork.api import Capability, KernelContext, Kernels, Platform
 from graftwork.testing.base import Contract
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -62,3 +62,12 @@ class TensorContract(Contract):
     def skip_unless_declared(self, capability: Capability) -> None:
         if not self.declares(capability):
             pytest.skip(f"{self.provider} does not declare {capability.name}.")
+
+
+def usual_kernels(suite: Contract, platform: Platform, dtype: torch.dtype) -> Kernels:
+    kernels: Kernels | None = None
+    for entry in reversed(suite.engine_setup.candidates("kernels")):
+        context = KernelContext(platform=platform, dtype=dtype, fallback=kernels)
+        kernels = suite.engine_setup.build(entry, context)
+    assert kernels
+    return kernels

@@ -86,7 +86,7 @@ class JoinGroup(_Command, frozen=True):
     rank_offset: Annotated[int, Meta(ge=1, lt=2**31)]
     world_size: Annotated[int, Meta(ge=2, lt=2**31)]
     group_name: _Name
-    backend: Literal["gloo", "nccl"]
+    backend: _Name
 
 
 class LeaveGroup(_Command, frozen=True):
@@ -111,7 +111,7 @@ class StartTrace(_Command, frozen=True):
     output_dir: _Name
     start_step: Size = 0
     num_steps: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
-    activities: frozenset[Literal["CPU", "GPU", "MEM"]] = frozenset(("CPU", "GPU"))
+    activities: frozenset[_Name] | None = None
     with_stack: bool = False
     record_shapes: bool = False
     profile_by_stage: bool = False

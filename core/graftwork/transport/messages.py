@@ -292,9 +292,10 @@ class Reply(Struct, tag=True):
 
 class PoolingInfo(Struct, frozen=True, kw_only=True):
     config: PoolingConfig
-    """With its modes chosen."""
     size: int
     bidirectional: bool
+    uses_cache: bool
+    normalizes: bool
 
 
 class Limits(Struct, frozen=True, kw_only=True):

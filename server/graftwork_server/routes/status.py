@@ -8,8 +8,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from graftwork import Engine, __version__
-from graftwork.internal.secrets import names_a_secret
 from graftwork_server.errors import FieldError
+from graftwork_server.options import KEY_OPTIONS
 from graftwork_server.responses import Json
 from graftwork_server.service import Service
 
@@ -20,8 +20,9 @@ router = APIRouter()
 @router.get("/get_server_info")
 async def server_info(request: Request) -> Response:
     service = Service.of(request)
-    info = await service.engine.async_get_server_info() | asdict(service.options)
-    return Json({name: "<hidden>" if _is_secret(name, v) else v for name, v in info.items()})
+    own = asdict(service.options)
+    hidden = {name: "<hidden>" for name in KEY_OPTIONS if own[name] is not None}
+    return Json(await service.engine.async_get_server_info() | own | hidden)
 
 
 @router.get("/model_info")
@@ -107,7 +108,3 @@ async def read_states(engine: Engine) -> dict[int, Any]:
     """That of each replica that serves, by rank."""
     states = (await engine.async_get_server_info())["internal_states"]
     return {state.get("dp_rank", 0): state for state in states}
-
-
-def _is_secret(name: str, value: object) -> bool:
-    return not isinstance(value, int | None) and names_a_secret(name)

@@ -15,6 +15,7 @@ from graftwork_server.errors import FieldError, SchemaError, shorten
 from graftwork_server.responses import Json
 from graftwork_server.routes.common import NativeRoute
 from graftwork_server.service import Service
+from graftwork_server.tensors import read_tensors
 
 router = Router(Access.ADMIN_KEY, route_class=NativeRoute)
 
@@ -81,7 +82,7 @@ async def from_tensor(request: Request) -> Response:
         bucket, body = await _read_bucket(request)
     except RequestError as error:
         return Json({"success": False, "message": shorten(str(error))}, 400)
-    return await _outcome(update, bucket, body.load_format, **body.keywords())
+    return await _outcome(update, read_tensors(bucket), body.load_format, **body.keywords())
 
 
 @router.post("/init_weights_update_group")

@@ -155,7 +155,7 @@ class Encoding:
             pooling=PoolingSpec(
                 length=len(prompt),
                 token_types=bytes(types) if bidirectional else b"",
-                uses_cache=not bidirectional and self._config.modes == ("lasttoken",),
+                uses_cache=self._info.uses_cache,
             ),
             report_interval=0,
             priority=its.priority,
@@ -174,7 +174,7 @@ class Encoding:
             raise EngineError("The model's result is not finite. Try a dtype with a wider range.")
         if self._dimensions and self._dimensions < len(vector):
             vector = vector[: self._dimensions]
-            if self._config.steps[-1:] == ("normalize",):
+            if self._info.normalizes:
                 vector = vector / max(np.linalg.norm(vector), np.float32(1e-12))
         if self._task == "classify":
             probs = _activate(self._config.label_activation, vector).tolist()

@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from graftwork.api import RequestError
+from graftwork.api import RequestError, Subschema
 from graftwork.api.grammar import Grammar, GrammarKind
-from graftwork.internal.schemas import subschemas
 
 MAX_GRAMMAR_LENGTH = 2**18
 MAX_JSON_DEPTH = 64
@@ -147,7 +146,7 @@ def _structural_tag(data: Any) -> Any:
 def _check_schema(root: Any) -> None:
     if root is False:
         raise RequestError("The schema false allows no answer.")
-    for schema in subschemas(root):
+    for schema in Subschema.walk(root):
         for keyword in _FORMS.keys() & schema.keywords.keys():
             try:
                 msgspec.convert(schema.keywords[keyword], _FORMS[keyword])

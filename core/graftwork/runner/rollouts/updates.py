@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graftwork.api import ConfigurationError, Model, ModelConfig, RequestError
+from graftwork.api import ConfigurationError, Model, ModelConfig, RequestError, SentTensor
 from graftwork.api.models import Conversion
 from graftwork.registry import Setup
 from graftwork.registry.loading import open_loader
@@ -111,8 +111,8 @@ class Updates:
 
     def _from_group(self, command: UpdateFromGroup) -> Later:
         # Received before it is checked: the trainer sends regardless, and would hang on a refusal.
-        wanted = [(_dtype(info), info.shape) for info in command.tensors]
-        received = self.groups.receive(command.group_name, wanted)
+        bucket = [SentTensor(name=i.name, dtype=_dtype(i), shape=i.shape) for i in command.tensors]
+        received = self.groups.receive(command.group_name, bucket)
         self._need_memory()
         places = self._place(command.tensors)
         return self._convert_later(command, places, received.__getitem__)

@@ -13,7 +13,7 @@ from typing import Annotated
 import msgspec
 
 from graftwork.api import ConfigurationError, PageStorage, StorageContext
-from graftwork.internal.directories import user_cache
+from graftwork_hardware_host.directories import user_cache
 
 _OURS = re.compile(r"[0-9a-f]{64}\.kv(\.\w+\.tmp)?")
 _SWEEPS_PER_FILL = 10

@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import Collection
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 import msgspec
 import torch
+from numpy.typing import NDArray
 
 from graftwork.api import PageStorage, SideWork, TierContext, TierMover
 from graftwork_cache_hierarchical._archive import Archive
@@ -20,11 +22,12 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class HostMover(TierMover):
-    def __init__(self, context: TierContext, count: int, storage: PageStorage | None) -> None:
+    def __init__(
+        self, context: TierContext, memory: NDArray[Any], storage: PageStorage | None
+    ) -> None:
         self._platform = platform = context.platform
         page_first = context.options.hicache_mem_layout != "layer_first"
         sizes = [pool[0].nbytes for pool in context.pools]
-        memory = platform.allocate_pinned(count * sum(sizes))
         # As plain words, pages of every dtype move alike, and wide ones move fastest.
         word = _WORDS[math.gcd(8, *sizes)]
         pools = [pool.view(len(pool), -1).view(word) for pool in context.pools]

@@ -1,9 +1,11 @@
 """Sizes the host pool, and builds the two halves."""
 
 import logging
+from typing import Any
+
+from numpy.typing import NDArray
 
 from graftwork.api import CacheTier, ConfigurationError, StorageContext, TierContext
-from graftwork.internal.limits import memory
 from graftwork_cache_hierarchical._index import HostIndex
 from graftwork_cache_hierarchical._mover import HostMover
 from graftwork_cache_hierarchical._options import HierarchicalOptions, split_extra_config
@@ -11,7 +13,6 @@ from graftwork_cache_hierarchical._options import HierarchicalOptions, split_ext
 logger = logging.getLogger("graftwork")
 
 _GB = 10**9
-_MOST_OF_AVAILABLE = 0.9
 
 
 class HierarchicalTier(CacheTier):
@@ -22,11 +23,12 @@ class HierarchicalTier(CacheTier):
         page_bytes = sum(pool[0].nbytes for pool in context.pools)
         count = min(map(int, context.gather(str(_count_slots(context, page_bytes)))))
         tokens, size = count * context.page_size, count * page_bytes / _GB
+        memory = _allocate(context, count * page_bytes)
         logger.info("The host tier holds %d tokens in %.2f GB.", tokens, size)
         name = options.hicache_storage_backend
         storage = context.build_storage(name, StorageContext(settings=settings)) if name else None
         self.index = HostIndex(options, prefetch, count, context.page_size, context.num_ranks)
-        self.mover = HostMover(context, count, storage)
+        self.mover = HostMover(context, memory, storage)
 
 
 def _count_slots(context: TierContext, page_bytes: int) -> int:
@@ -37,10 +39,15 @@ def _count_slots(context: TierContext, page_bytes: int) -> int:
         option, count = "hicache_ratio", options.hicache_ratio * (len(context.pools[0]) - 1)
     if count < 1:
         raise ConfigurationError(f"{option} leaves no room for one page of KV. Raise it.")
-    size, available = count * page_bytes / _GB, memory().available / _GB
-    if size > available * _MOST_OF_AVAILABLE:
-        raise ConfigurationError(
-            f"{option} asks for {size:.1f} GB of host memory, and {available:.1f} GB is available. "
-            "Set hicache_size to less."
-        )
     return int(count)
+
+
+def _allocate(context: TierContext, size: int) -> NDArray[Any]:
+    try:
+        return context.platform.allocate_pinned(size)
+    except ConfigurationError as error:
+        option = "hicache_size" if context.options.hicache_size else "hicache_ratio"
+        raise ConfigurationError(
+            f"{option} asks for {size / _GB:.1f} GB of host memory, and {error}. "
+            "Set hicache_size to less."
+        ) from error

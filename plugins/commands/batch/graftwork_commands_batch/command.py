@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from tqdm import tqdm
 
 from graftwork import Engine
-from graftwork.api import Command, ConfigurationError
-from graftwork.internal.urls import without_credentials
+from graftwork.api import Command, ConfigurationError, Source
 from graftwork_commands_batch import BatchOptions
 from graftwork_commands_batch.inputs import BadLine, Request, read_input
 from graftwork_commands_batch.results import Results
@@ -61,7 +60,7 @@ class Batch(Command):
         if not (path := given.get("model_path")):
             raise ConfigurationError("Name the model with --model.")
         is_local = os.path.exists(os.path.expanduser(path))
-        name = os.path.realpath(os.path.expanduser(path)) if is_local else without_credentials(path)
+        name = os.path.realpath(os.path.expanduser(path)) if is_local else Source.of(path).path
         return str(given.get("served_model_name") or name)
 
     async def _answer(self, engine: Engine, requests: list[Request], results: Results) -> None:

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from graftwork.api import Command, ConfigurationError
-from graftwork.internal.network import bracketed
 from graftwork_commands_proxy import ProxyOptions
 from graftwork_commands_proxy.routes import create_app
+from graftwork_hardware_host.network import bracketed
 
 _BACKLOG = 4096
 _DRAIN_SECONDS = 20

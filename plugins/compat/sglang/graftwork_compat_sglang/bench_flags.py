@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from graftwork.internal.network import bracketed
+from graftwork_hardware_host.network import bracketed
 
 BACKENDS = {
     "sglang": ("generate", 30000),

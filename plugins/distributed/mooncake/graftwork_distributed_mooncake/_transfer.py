@@ -8,9 +8,9 @@ import msgspec
 from mooncake.engine import TransferEngine
 
 from graftwork.api import ConfigurationError, TransferContext
-from graftwork.internal.network import bracketed
 from graftwork_distributed_zmq.carrier import Carrier
 from graftwork_distributed_zmq.transfer import LinkedTransfer
+from graftwork_hardware_host.network import bracketed
 
 logger = logging.getLogger("graftwork")
 

@@ -4,7 +4,7 @@ import socket
 from ipaddress import ip_address
 
 from graftwork.api import ConfigurationError
-from graftwork.internal.network import SECRET, bracketed, first_address, secret
+from graftwork_hardware_host.network import SECRET, bracketed, first_address, secret
 
 Address = tuple[str, int]
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from graftwork.api import ConfigurationError, EngineError, Node
-from graftwork.internal.network import SECRET, secret
 from graftwork_distributed_nodes.addresses import Address, join_address, resolve
 from graftwork_distributed_nodes.messages import Answer, JoinAsNode
 from graftwork_distributed_nodes.wire import HANDSHAKE_SECONDS, Stranger, Wire, WrongSecret
+from graftwork_hardware_host.network import SECRET, secret
 
 logger = logging.getLogger("graftwork")
 

@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 from ipaddress import ip_address
 
 from graftwork.api import ConfigurationError, EngineError
-from graftwork.internal.network import SECRET, secret
 from graftwork_distributed_nodes.addresses import Address, join_address, resolve
 from graftwork_distributed_nodes.messages import Answer, JoinAsNode, UseStore
 from graftwork_distributed_nodes.table import Operation, Table
 from graftwork_distributed_nodes.wire import Wire, WrongSecret
+from graftwork_hardware_host.network import SECRET, secret
 
 logger = logging.getLogger("graftwork")
 

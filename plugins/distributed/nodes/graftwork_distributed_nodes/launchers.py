@@ -13,7 +13,6 @@ from typing import Any
 import psutil
 
 from graftwork.api import EngineError, Launcher, LauncherContext, NodeLink, Rendezvous
-from graftwork.internal.network import secret
 from graftwork_distributed_local.launcher import LocalLauncher
 from graftwork_distributed_nodes.addresses import Address, join_address, split_address
 from graftwork_distributed_nodes.calling import call, join
@@ -23,6 +22,7 @@ from graftwork_distributed_nodes.messages import UseStore
 from graftwork_distributed_nodes.options import master_address
 from graftwork_distributed_nodes.table import Set, ask, await_value
 from graftwork_distributed_nodes.wire import Wire
+from graftwork_hardware_host.network import secret
 
 logger = logging.getLogger("graftwork")
 

@@ -9,9 +9,9 @@ import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from graftwork.api import Setback
-from graftwork.internal.network import SECRET, first_address
 from graftwork_distributed_zmq import _messages as wire
 from graftwork_distributed_zmq._side import Failure, Side
+from graftwork_hardware_host.network import SECRET, first_address
 
 _UNREACHABLE = zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_CLOSED
 _BROKEN = (

@@ -19,7 +19,7 @@ import zmq.asyncio
 from msgspec import Meta, Struct
 
 from graftwork.api import Setback
-from graftwork.internal.network import bracketed
+from graftwork_hardware_host.network import bracketed
 
 PROTOCOL = b"graftwork-kv 1"
 """Any other is answered with this frame alone. It covers a parcel's layout and its note."""

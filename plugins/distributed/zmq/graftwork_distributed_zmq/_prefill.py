@@ -10,10 +10,10 @@ import zmq
 import zmq.asyncio
 
 from graftwork.api import ConfigurationError, Grant, Meeting, Outcome, Setback, TransferContext
-from graftwork.internal.network import SECRET, first_address
 from graftwork_distributed_zmq import _messages as wire
 from graftwork_distributed_zmq._side import Failure, Side
 from graftwork_distributed_zmq._spans import Lease
+from graftwork_hardware_host.network import SECRET, first_address
 
 _PING_SECONDS = 0.25
 _MAX_MESSAGE_BYTES = 1 << 20

@@ -6,7 +6,7 @@ import ipaddress
 import zmq
 from zmq.utils import z85
 
-from graftwork.internal.network import secret
+from graftwork_hardware_host.network import secret
 
 
 class Trust:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from graftwork.api import Capability, Grammar, GrammarProvider, hookimpl
-from graftwork.internal.schemas import Subschema, first_objection
+from graftwork_grammar_schemas import Subschema, first_objection
 
 _UNENFORCED = {
     *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),

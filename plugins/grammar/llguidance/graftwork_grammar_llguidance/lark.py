@@ -7,7 +7,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from graftwork.api import Grammar
-from graftwork.internal.schemas import subschemas
+from graftwork_grammar_schemas import Subschema
 
 # Otherwise the library would allow just one tokenization of text that the grammar dictates.
 _HEADER = '%llguidance {"no_forcing": true}\n'
@@ -28,7 +28,7 @@ def to_lark(grammar: Grammar, whitespace: str | None) -> str:
 
 
 def _json(schema: dict[str, Any], whitespace: str | None) -> str:
-    for part in subschemas(schema):
+    for part in Subschema.walk(schema):
         for keyword in {"uniqueItems", "propertyNames"} - part.constraints:
             part.keywords.pop(keyword, None)
     # This replaces the caller's own, with which the library would skip keywords in silence.

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from graftwork.api import Grammar
-from graftwork.internal.schemas import Subschema, first_objection, resolve, subschemas
+from graftwork_grammar_schemas import Subschema, first_objection
 
 _ENFORCED = {
     *("type", "$ref", "const", "enum", "anyOf", "oneOf", "allOf"),
@@ -35,7 +35,7 @@ def objection(grammar: Grammar) -> str | None:
 
 def adapted(root: dict[str, Any]) -> dict[str, Any]:
     """Changes `root` to say the same in a way that the library reads correctly."""
-    for schema in subschemas(root):
+    for schema in Subschema.walk(root):
         if "pattern" in schema.constraints:
             body = schema.keywords["pattern"].removeprefix("^").removesuffix("$")
             schema.keywords["pattern"] = f"(?-u:{body})"
@@ -67,9 +67,9 @@ def _unenforced(schema: Subschema) -> str | None:
 
 
 def _refers_deeply(root: Any) -> bool:
-    references = _references(root)
+    references, resolve = _references(root), Subschema(root, "#", root).resolve
     for _ in range(_MAX_REFERENCE_DEPTH):
-        references = {inner for outer in references for inner in _references(resolve(root, outer))}
+        references = {inner for outer in references for inner in _references(resolve(outer))}
     return bool(references)
 
 

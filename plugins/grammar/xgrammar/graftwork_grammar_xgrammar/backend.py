@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from graftwork.api import Grammar, GrammarBackend, GrammarContext, Matcher
-from graftwork.internal.schemas import subschemas
+from graftwork_grammar_schemas import Subschema
 from graftwork_grammar_xgrammar.schemas import adapted, patterns_in
 from graftwork_grammar_xgrammar.utf8 import sequels, without_forbidden
 
@@ -75,7 +75,7 @@ class XGrammarBackend(GrammarBackend):
     def _json(self, schema: dict[str, Any]) -> str:
         """The schema as EBNF."""
         text = json.dumps(adapted(schema), ensure_ascii=False)
-        for pattern in {p for part in subschemas(schema) for p in patterns_in(part)}:
+        for pattern in {p for part in Subschema.walk(schema) for p in patterns_in(part)}:
             _check_pattern(pattern)
         if longest := self.context.max_whitespace:
             grammar = xgrammar.Grammar.from_json_schema(text, max_whitespace_cnt=longest)

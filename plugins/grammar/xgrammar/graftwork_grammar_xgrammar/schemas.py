@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from graftwork.api import Grammar
-from graftwork.internal.schemas import KEYWORDS_BY_TYPE, Subschema, first_objection, subschemas
+from graftwork_grammar_schemas import KEYWORDS_BY_TYPE, Subschema, first_objection
 
 _UNENFORCED = {
     *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
@@ -37,7 +37,7 @@ def objection(grammar: Grammar) -> str | None:
 
 def adapted(root: dict[str, Any]) -> dict[str, Any]:
     """Changes `root` to say the same in a way that the library reads correctly."""
-    for schema in list(subschemas(root)):
+    for schema in list(Subschema.walk(root)):
         keywords = schema.keywords
         if "propertyNames" not in schema.constraints:
             keywords.pop("propertyNames", None)

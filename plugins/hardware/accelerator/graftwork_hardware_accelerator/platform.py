@@ -24,6 +24,7 @@ from graftwork.api import (
 )
 from graftwork_hardware_accelerator.graphs import GraphApi, GraphRecorder
 from graftwork_hardware_accelerator.options import GraphOptions
+from graftwork_hardware_host import limits
 
 logger = logging.getLogger("graftwork")
 
@@ -150,12 +151,14 @@ class AcceleratorPlatform(Platform):
         return wanted
 
     def allocate_pinned(self, size: int) -> NDArray[Any]:
+        limits.require_memory(size)
         try:
-            return torch.empty(size, dtype=torch.uint8, pin_memory=self.pins_memory).numpy()
-        except RuntimeError as error:
-            raise ConfigurationError(
-                f"{size / 1e9:.1f} GB of host memory can't be pinned ({error}). Lower hicache_size."
-            ) from error
+            return self.pin(size)
+        except (OSError, RuntimeError) as error:
+            raise ConfigurationError(f"it can't be pinned ({error})") from error
+
+    def pin(self, size: int) -> NDArray[Any]:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self.pins_memory).numpy()
 
     def launch_beside(self, work: Callable[[], None]) -> SideWork:
         if self._side is None:

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from graftwork.api import ConfigurationError, Download, Platform, PlatformContext, PlatformDefaults
-from graftwork.internal import limits
 from graftwork_hardware_cpu.huge_pages import move_to_huge_pages
 from graftwork_hardware_cpu.recording import TapeRecorder
+from graftwork_hardware_host import limits
 
 logger = logging.getLogger("graftwork")
 
@@ -82,6 +82,10 @@ class CpuPlatform(Platform):
 
     def synchronize(self) -> None:
         """Nothing is ever pending."""
+
+    def allocate_pinned(self, size: int) -> NDArray[Any]:
+        limits.require_memory(size)
+        return super().allocate_pinned(size)
 
     def trim_memory(self) -> None:
         self.tape_recorder.forget_buffers()

@@ -52,9 +52,4 @@ def allocate_mapped(size: int, device: torch.device) -> torch.Tensor:
 
 
 def allocate_pinned(size: int) -> NDArray[Any]:
-    try:
-        return np.asarray(_OnHost(size))
-    except OSError as error:
-        raise ConfigurationError(
-            f"{size / 1e9:.1f} GB of host memory can't be pinned ({error}). Lower hicache_size."
-        ) from error
+    return np.asarray(_OnHost(size))

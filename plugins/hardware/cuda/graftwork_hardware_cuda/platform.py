@@ -10,7 +10,7 @@ from graftwork_hardware_accelerator.platform import AcceleratorPlatform
 from graftwork_hardware_cuda.host_memory import allocate_mapped, allocate_pinned
 
 _INLINE_BYTES = 16 * 1024
-"""The driver takes up to 64 KiB of pageable memory at once, without waiting for the device."""
+"""The driver takes up to 64 KiB of pageable memory without waiting, but by then gains little."""
 
 
 class CudaPlatform(AcceleratorPlatform):
@@ -50,5 +50,5 @@ class CudaPlatform(AcceleratorPlatform):
     def allocate_on_host(self, size: int) -> torch.Tensor:
         return allocate_mapped(size, self.device)
 
-    def allocate_pinned(self, size: int) -> NDArray[Any]:
+    def pin(self, size: int) -> NDArray[Any]:
         return allocate_pinned(size)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from graftwork.api import ConfigurationError, Platform
-from graftwork.internal.directories import user_cache
 from graftwork_hardware_cpu.platform import CpuPlatform
+from graftwork_hardware_host.directories import user_cache
 from graftwork_kernels_native import NativeOptions, compiler
 
 logger = logging.getLogger("graftwork")

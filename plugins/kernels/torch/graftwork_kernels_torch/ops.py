@@ -1,6 +1,6 @@
 """The ops, each as the few PyTorch calls that say what it means."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional
 from graftwork.api import Experts, Kernels, LayerKV, Packed, Routing, Sequences
 from graftwork.layers import store_in_pool
 from graftwork_kernels_torch import recurrent
+from graftwork_kernels_torch.whole_prompts import PackedPrompts
 
 # So many weights are unpacked at a time, which keeps them in a processor's cache.
 _UNPACKED_AT_ONCE = 2**20
@@ -75,6 +76,9 @@ class TorchKernels(Kernels):
             for index, tokens, shares in _by_expert(ids, weights):
                 total.index_add_(0, tokens, self._expert(x[tokens], experts, index) * shares)
         return total.to(x.dtype)
+
+    def prompt_attention(self, lengths: Sequence[int]) -> Callable[[Tensor], Tensor]:
+        return PackedPrompts(self.context.platform, lengths).attend
 
     def write_kv(self, keys: Tensor, values: Tensor, kv: LayerKV, slots: Tensor) -> None:
         index = slots.long()

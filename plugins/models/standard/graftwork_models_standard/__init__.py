@@ -55,6 +55,12 @@ def graftwork_models() -> Iterator[Provider]:
     )
 
 
+@hookimpl
+def graftwork_poolers() -> Iterator[Provider]:
+    summary = "The modes, projections and head that the checkpoint asks for"
+    yield Provider("standard", f"{__name__}.pooler:StandardPooler", summary=summary)
+
+
 def _hybrid(name: str, family: str, summary: str) -> Provider:
     heads = ("ForConditionalGeneration", "TextModel", "TextForSequenceClassification")
     also = tuple(family + head for head in heads)

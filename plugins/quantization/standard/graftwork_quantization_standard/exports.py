@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from graftwork.api import ConfigurationError, ModelConfig
-from graftwork.internal.directories import user_cache
+from graftwork_hardware_host.directories import user_cache
 from graftwork_loaders_standard.files import changed
 from graftwork_loaders_standard.loaders import FileLoader
 from graftwork_quantization_standard.digests import file_digest

@@ -8,6 +8,10 @@ from pathlib import Path
 
 import psutil
 
+from graftwork.api import ConfigurationError
+
+_MOST_OF_AVAILABLE = 0.9
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -37,6 +41,12 @@ def memory(root: Path = Path("/")) -> Memory:
         if bound := _read_bound(group, _UNIFIED_FILES if is_unified else _LEGACY_FILES):
             bounds.append(bound)
     return Memory(min(b.total for b in bounds), min(b.available for b in bounds))
+
+
+def require_memory(size: int) -> None:
+    """The system may grant more than it has, and kill the process once that is used."""
+    if size > (available := memory().available) * _MOST_OF_AVAILABLE:
+        raise ConfigurationError(f"only {available / 1e9:.1f} GB is available")
 
 
 def cores(root: Path = Path("/")) -> int:

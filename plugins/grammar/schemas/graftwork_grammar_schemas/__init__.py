@@ -1,12 +1,12 @@
 """Reads JSON schemas, so that a grammar backend can tell what it would leave unenforced."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import combinations
 from typing import Any
-from urllib.parse import unquote
 
-from graftwork.api.errors import RequestError
+from graftwork import api
+from graftwork.api import RequestError
 
 KEYWORDS_BY_TYPE = {
     "string": {"minLength", "maxLength", "pattern", "format"},
@@ -23,12 +23,6 @@ KEYWORDS_BY_TYPE = {
 }
 _CHOICES = ("$ref", "const", "enum", "anyOf", "oneOf", "allOf")
 _GENERAL = {*_CHOICES, "type", "not", "if", "then", "else", "$dynamicRef", "$recursiveRef"}
-_SINGLE = {
-    *("items", "additionalItems", "unevaluatedItems", "contains", "not", "if", "then", "else"),
-    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
-}
-_LISTED = {"anyOf", "oneOf", "allOf", "prefixItems"}
-_NAMED = {"properties", "patternProperties", "dependentSchemas"}
 _JSON_TYPES = {
     str: "string",
     int: "integer",
@@ -42,14 +36,7 @@ _MAX_COMPARED_BRANCHES = 128
 _MAX_SECONDS = 1.0
 
 
-class Subschema:
-    """A schema object within `root`. Changing `keywords` changes the root."""
-
-    def __init__(self, root: Any, path: str, keywords: dict[str, Any]) -> None:
-        self.root = root
-        self.path = path
-        self.keywords = keywords
-
+class Subschema(api.Subschema):
     @property
     def types(self) -> set[str]:
         """What its `type` names. Empty if it has none."""
@@ -103,7 +90,7 @@ class Subschema:
     def _follow(self, schema: Any) -> dict[str, Any]:
         for _ in range(8):
             if isinstance(schema, dict) and "$ref" in schema:
-                schema = resolve(self.root, schema["$ref"])
+                schema = self.resolve(schema["$ref"])
         return schema if isinstance(schema, dict) else {}
 
     def _values_of(self, schema: Any) -> list[Any] | None:
@@ -148,49 +135,11 @@ def _hashable(value: Any) -> Any:
     return () if isinstance(value, list | dict) else value
 
 
-def subschemas(root: Any) -> Iterator[Subschema]:
-    """Each schema object that `root` makes use of, once. A malformed one raises `RequestError`."""
-    pending, seen = [("#", root)], set()
-    while pending:
-        path, schema = pending.pop()
-        if isinstance(schema, bool) or id(schema) in seen:
-            continue
-        if not isinstance(schema, dict):
-            raise RequestError(f"The schema at {path[:200]} must be an object or a boolean.")
-        seen.add(id(schema))
-        yield Subschema(root, path, schema)
-        for keyword, value in schema.items():
-            if keyword == "$ref":
-                pending.append((value, resolve(root, value)))
-            elif keyword in _NAMED:
-                pending += ((f"{path}/{keyword}/{name}", part) for name, part in value.items())
-            elif keyword in _LISTED or (keyword == "items" and isinstance(value, list)):
-                pending += ((f"{path}/{keyword}/{i}", part) for i, part in enumerate(value))
-            elif keyword in _SINGLE:
-                pending.append((f"{path}/{keyword}", value))
-
-
-def resolve(root: Any, reference: str) -> Any:
-    """What a `$ref` points to. Nothing is ever fetched."""
-    first, *steps = unquote(reference).split("/")
-    try:
-        schema = {"#": root}[first]
-        for step in steps:
-            name = step.replace("~1", "/").replace("~0", "~")
-            schema = schema[int(name) if isinstance(schema, list) else name]
-    except (LookupError, TypeError, ValueError):
-        raise RequestError(
-            f"The $ref {reference[:200]!r} points to nothing in the schema. "
-            "Use a pointer within it, such as #/$defs/name."
-        ) from None
-    return schema
-
-
 def first_objection(schemas: list[Any], judge: Callable[[Subschema], str | None]) -> str | None:
     """The first thing that `judge` names in any part of `schemas`, with its place."""
     deadline = time.thread_time() + _MAX_SECONDS
     for root in schemas:
-        for schema in subschemas(root):
+        for schema in Subschema.walk(root):
             if time.thread_time() > deadline:
                 raise RequestError("The schema takes too long to check. Simplify it.")
             if problem := judge(schema):

@@ -17,10 +17,9 @@ _LEAST_FILL = 0.75
 class PackedPrompts:
     """Prompts of similar length are padded to the same, and served in one call."""
 
-    def __init__(self, platform: Platform, lengths: Sequence[int], token_types: bytes) -> None:
+    def __init__(self, platform: Platform, lengths: Sequence[int]) -> None:
         upload, sizes = platform.upload, np.array(lengths)
         starts = sizes.cumsum() - sizes
-        self.token_types = upload(np.frombuffer(token_types, np.uint8).astype(np.int32))
         self._groups: list[tuple[Tensor, Tensor | None]] = []
         places, num_padded = np.empty(sizes.sum(), np.int64), 0
         for members in _group_by_length(sizes):
