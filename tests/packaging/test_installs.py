@@ -20,6 +20,7 @@ HAND_PICKED = [
     "graftwork-attention-torch-native",
     "graftwork-cache-none",
     "graftwork-hardware-cpu",
+    "graftwork-hardware-host",
     "graftwork-kernels-torch",
     "graftwork-loaders-standard",
     "graftwork-models-standard",
