@@ -53,9 +53,9 @@ class DeclaredImports(Contract):
 
     def _is_private(self, module: str) -> bool:
         public = cast(list[str], self.public)
-        top, subpackage = module.partition(".")[0], ".".join(module.split(".")[:2])
+        top = module.partition(".")[0]
         is_guarded = any(name.startswith(f"{top}.") for name in public)
-        return is_guarded and subpackage not in (top, *public)
+        return is_guarded and module not in (top, *public)
 
 
 def _declared(member: Member, members: dict[str, Member]) -> set[str]:

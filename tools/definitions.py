@@ -91,7 +91,7 @@ def _method(node: ast.FunctionDef | ast.AsyncFunctionDef) -> Member:
     elif "property" in marks:
         declaration = f"{name}: {result}"
     else:
-        declaration = f"{name}({arguments}) -> {result}"
+        declaration = f"{'classmethod ' * ('classmethod' in marks)}{name}({arguments}) -> {result}"
     doc, is_required = ast.get_docstring(node) or "", "abstractmethod" in marks
     return Member(name=name, declaration=declaration, doc=doc, is_required=is_required)
 

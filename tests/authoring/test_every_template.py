@@ -104,7 +104,7 @@ def test_a_server_made_of_them_is_right(serve, tmp_path):
     model = write_checkpoint(tmp_path / "model")
     np.savez(Path(model, "weights.npz"), **load_file(Path(model, "model.safetensors")))
     kinds = "platform attention kernels sampler proposer policy cache loader model lora tokenizer"
-    kinds += " detokenizer grammar tool_parser reasoning_parser middleware routes"
+    kinds += " detokenizer grammar tool_parser reasoning_parser middleware routes draft_policy"
     flags = "--observers my-observer --my-observer-slow-seconds 0 --enable-my-tier-tier"
     flags += " --hicache-storage-backend my-storage --enable-lora --max-lora-rank 4"
     flags += " --lora-target-modules all --my-routes-answer-tokens 2"

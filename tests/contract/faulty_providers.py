@@ -108,8 +108,8 @@ def kernels_forget_the_state(causal_conv, x, weight, state, sequences):
     "prompt_attention",
     "test_prompts_attend_to_all_of_themselves_and_to_no_other",
 )
-def kernels_join_the_prompts(prompt_attention, lengths):
-    return prompt_attention([sum(lengths)])
+def kernels_join_the_prompts(prompt_attention, prompts):
+    return prompt_attention(replace(prompts, lengths=[sum(prompts.lengths)]))
 
 
 @fault(testing.KVWriteContract, "torch", "write_kv", "test_write_kv_rounds_and_saturates")
@@ -164,6 +164,11 @@ def proposer_drafts_too_many(propose, requests):
     return Drafts(counts=counts, token_ids=[5] * sum(counts))
 
 
+@fault(testing.DraftPolicyContract, "fixed", "choose", "test_quotas_fit_their_offers")
+def draft_policy_gives_each_request_the_whole_room(choose, offer):
+    return choose(replace(offer, room=offer.room * offer.num_requests))
+
+
 policy = partial(fault, testing.PolicyContract, "fcfs")
 
 
@@ -213,7 +218,7 @@ def exchange_sends_idle_rows_to_the_first_expert(run, tokens):
     test_trainer_groups.TestGloo,
     "gloo",
     "receive",
-    "test_buckets_arrive_whole_and_stay_the_callers",
+    "test_buckets_arrive_whole_and_are_not_overwritten",
 )
 def trainer_group_reuses_its_buffer(receive, bucket):
     first, *others = receive(bucket)

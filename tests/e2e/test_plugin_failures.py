@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from graftwork.api import (
+    DraftQuota,
     EngineError,
     PrefixMatch,
     Provider,
@@ -165,6 +166,27 @@ def test_a_failure_while_serving_is_named_and_survived(
             faulty.fault = None
             assert plain_request(engine) == expected
             assert_at_rest(engine)
+
+
+@pytest.mark.parametrize(
+    ("method", "fault"),
+    [
+        case("choose", gives(DraftQuota(length=99, num_requests=1)), quick=True),
+        case("choose", gives(None)),
+        case("choose", raises),
+        case("observe", raises),
+    ],
+)
+def test_a_draft_policy_is_named_once_and_ends_no_request(tiny_llama, caplog, method, fault):
+    faulty, call = Faulty("draft_policy", "fixed", method), REPETITIVE
+    with start(tiny_llama, faulty, speculative_algorithm="NGRAM") as engine:
+        expected = engine.generate(**call)
+        assert expected["meta_info"]["spec_verify_ct"]
+        faulty.fault = fault
+        for _ in range(2):
+            assert engine.generate(**call)["output_ids"] == expected["output_ids"]
+        assert_at_rest(engine)
+    assert len(re.findall(f"Drafting has stopped, after .*{faulty.name}", caplog.text)) == 1
 
 
 @pytest.mark.parametrize("method", [case("fold", quick=True), case("finish")])

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from graftwork.api import CacheContext, PolicyContext
+from graftwork.api import CacheContext, DraftPolicyContext, PolicyContext
 from graftwork.registry import Setup
 from graftwork.scheduler import PagePool, Scheduler, SchedulerConfig, SlidingPool
 from graftwork.scheduler.plan import DraftRun, StepPlan, StepResult
@@ -23,6 +23,7 @@ from graftwork.transport.messages import (
     SamplingSpec,
     TokenLogprobs,
 )
+from graftwork_speculative_lengths.policies import AdaptiveLength, FixedLength
 
 VOCAB_SIZE = 1000
 GARBAGE = -1
@@ -477,3 +478,11 @@ def _compare(outcome, spec):
     assert outcome.token_ids == expected.token_ids
     assert outcome.logprobs == expected.logprobs
     assert outcome.prompt_logprobs == expected.prompt_logprobs
+
+
+def fixed_length(most):
+    return FixedLength(DraftPolicyContext(max_drafts=most))
+
+
+def adaptive_length(most):
+    return AdaptiveLength(DraftPolicyContext(max_drafts=most))

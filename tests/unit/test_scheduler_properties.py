@@ -7,10 +7,16 @@ from itertools import product
 
 import pytest
 
-from graftwork.scheduler.draft_length import AdaptiveLength, DraftLength
 from graftwork.scheduler.sliding import window_span
 from graftwork.transport.messages import LogprobSpec
-from tests.support.simulation import VOCAB_SIZE, PipelineSimulation, Simulation, run_alone
+from tests.support.simulation import (
+    VOCAB_SIZE,
+    PipelineSimulation,
+    Simulation,
+    adaptive_length,
+    fixed_length,
+    run_alone,
+)
 
 POLICIES = ["fcfs", "lof", "random", "lpm", "dfs-weight"]
 CACHES = [
@@ -95,7 +101,7 @@ def run_traffic(seed, policy, page_size, depth, slides=False, drafts=False, stag
     simulation = random_simulation(rng, policy, page_size, depth, seed % 3 == 0, slides, kind)
     scheduler, events = simulation.scheduler, simulation.events
     if drafts:
-        length = rng.choice([DraftLength, DraftLength, AdaptiveLength])(rng.choice([1, 4, 20]))
+        length = rng.choice([fixed_length, fixed_length, adaptive_length])(rng.choice([1, 4, 20]))
         simulation.draft(rng, length, max_queries=rng.choice([8, 12, 200]), lookahead=seed % 2)
     if stages > 1:
         simulation.fill_stages(stages)

@@ -32,6 +32,13 @@ from graftwork.api.distributed import (
     Rendezvous,
     Stage,
 )
+from graftwork.api.drafting import (
+    CommittedStep,
+    DraftOffer,
+    DraftPolicy,
+    DraftPolicyContext,
+    DraftQuota,
+)
 from graftwork.api.errors import ConfigurationError, EngineError, OverloadedError, RequestError
 from graftwork.api.exchange import ExchangeContext, RoutedTokens, TokenExchange
 from graftwork.api.failures import name_failure
@@ -52,7 +59,7 @@ from graftwork.api.hardware import (
     SideWork,
 )
 from graftwork.api.hookspecs import hookimpl
-from graftwork.api.kernels import Experts, KernelContext, Kernels, Routing
+from graftwork.api.kernels import Experts, KernelContext, Kernels, PromptSpans, Routing
 from graftwork.api.loading import (
     Loader,
     LoaderContext,
@@ -95,6 +102,7 @@ from graftwork.api.parsers import (
 )
 from graftwork.api.pooling import (
     Dense,
+    DenseActivation,
     Pooler,
     PoolerContext,
     PoolingConfig,
@@ -175,17 +183,23 @@ __all__ = [
     "Command",
     "CommandContext",
     "CommandProvider",
+    "CommittedStep",
     "ConfigurationError",
     "Context",
     "Conversion",
     "CustomLogitProcessor",
     "Delta",
     "Dense",
+    "DenseActivation",
     "Detokenizer",
     "DetokenizerContext",
     "Download",
     "DraftCheckpoint",
     "DraftHead",
+    "DraftOffer",
+    "DraftPolicy",
+    "DraftPolicyContext",
+    "DraftQuota",
     "DraftRequest",
     "Drafts",
     "Encoded",
@@ -263,6 +277,7 @@ __all__ = [
     "Profiler",
     "ProfilerContext",
     "PromptChunks",
+    "PromptSpans",
     "Proposer",
     "ProposerContext",
     "Provider",

@@ -166,7 +166,10 @@ class Platform(ABC):
         If they can't be had, raise `ConfigurationError` with a phrase that says why.
         """
         import numpy as np
+        import psutil
 
+        if size > (available := psutil.virtual_memory().available):
+            raise ConfigurationError(f"only {available / 1e9:.1f} GB is available")
         return np.empty(size, np.uint8)
 
     def launch_beside(self, work: Callable[[], None]) -> SideWork:

@@ -42,6 +42,11 @@ class Hooks:
         return ()
 
     @hookspec
+    def graftwork_draft_policies(self) -> Iterable[Provider]:
+        """`DraftPolicy` classes, named by `speculative_draft_policy`."""
+        return ()
+
+    @hookspec
     def graftwork_scheduling_policies(self) -> Iterable[Provider]:
         """`SchedulingPolicy` classes, named by `schedule_policy`."""
         return ()

@@ -72,6 +72,12 @@ class Experts:
     limit: float = 7.0
 
 
+@dataclass(frozen=True, kw_only=True)
+class PromptSpans:
+    lengths: Sequence[int]
+    """Those of the whole prompts that a step holds, end to end."""
+
+
 class Kernels:
     """Override the ops that you have; the others go to the next provider.
 
@@ -143,12 +149,12 @@ class Kernels:
         """
         return self.fallback.experts(x, ids, weights, experts)
 
-    def prompt_attention(self, lengths: Sequence[int]) -> Callable[[Tensor], Tensor]:
-        """`WholePrompts.attend` for one unrecorded step, whose prompts have these lengths.
+    def prompt_attention(self, prompts: PromptSpans) -> Callable[[Tensor], Tensor]:
+        """`WholePrompts.attend` for one unrecorded step.
 
         Each token sees all of its own prompt. Scores are divided by `sqrt(dim)`.
         """
-        return self.fallback.prompt_attention(lengths)
+        return self.fallback.prompt_attention(prompts)
 
     def write_kv(self, keys: Tensor, values: Tensor, kv: LayerKV, slots: Tensor) -> None:
         """Store `[tokens, kv_heads, head_dim]` keys and values in the int32 `slots` of `kv`.

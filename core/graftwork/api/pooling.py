@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
-Activation = Literal["identity", "tanh", "sigmoid", "relu", "gelu"]
+DenseActivation = Literal["identity", "tanh", "sigmoid", "relu", "gelu"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Dense:
     inputs: int
     outputs: int
     bias: bool = True
-    activation: Activation = "tanh"
+    activation: DenseActivation = "tanh"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +78,10 @@ class PromptChunks:
 
 
 class Pooler(ABC):
-    """Keeps nothing of any prompt, and never waits for the device."""
+    """Keeps nothing of any prompt, and never waits for the device.
+
+    Every rank builds one, and those of the last stage use it. A dry run builds it on `meta`.
+    """
 
     size: int
     """That of a vector. With `labels`, it is their number."""

@@ -23,7 +23,7 @@ class ProfilerContext(Context):
 
 
 class Profiler(ABC):
-    """Built for each `start_profile`, on the step loop's thread. Its failures end no request.
+    """Built for each `start_profile`, by each replica's leader. Its failures end no request.
 
     The constructor raises `RequestError` for what it can't record, and starts nothing.
     """

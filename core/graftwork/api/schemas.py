@@ -26,7 +26,10 @@ class Subschema:
 
     @classmethod
     def walk(cls, root: Any) -> Iterator[Self]:
-        """Each one that `root` makes use of, once. A malformed one raises `RequestError`."""
+        """Each one that `root` makes use of, once. Those of a `Grammar` have all been checked.
+
+        Elsewhere, a keyword of the wrong form may raise anything once its schema has been yielded.
+        """
         pending, seen = [("#", root)], set()
         while pending:
             path, keywords = pending.pop()
@@ -41,6 +44,9 @@ class Subschema:
                     pending.append((value, schema.resolve(value)))
                 elif keyword in _NAMED:
                     pending += ((f"{path}/{keyword}/{name}", part) for name, part in value.items())
+                elif keyword == "dependencies" and isinstance(value, dict):
+                    parts = ((name, part) for name, part in value.items() if isinstance(part, dict))
+                    pending += ((f"{path}/{keyword}/{name}", part) for name, part in parts)
                 elif keyword in _LISTED or (keyword == "items" and isinstance(value, list)):
                     pending += ((f"{path}/{keyword}/{i}", part) for i, part in enumerate(value))
                 elif keyword in _SINGLE:

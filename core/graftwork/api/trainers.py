@@ -19,19 +19,19 @@ if TYPE_CHECKING:
 class TrainerGroupContext(Context):
     platform: Platform
     name: str
-    """Like `host` and `port`, where the trainer is, it comes from the caller."""
+    """Like `host` and `port`, where the trainer is, it comes from the user."""
     host: str
     port: int
     rank: int
     """The trainer is rank 0 of `size`. Each of an engine's processes with weights is another."""
     size: int
     timeout: float
-    """Seconds that one wait for the trainer may take."""
+    """Seconds to wait for the trainer. A call that outlasts twice this may trip the watchdog."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SentTensor:
-    """As the caller has announced it, unchecked."""
+    """As the user has announced it, unchecked."""
 
     name: str
     dtype: torch.dtype
@@ -48,7 +48,7 @@ class TrainerGroup(ABC):
     def receive(self, bucket: Sequence[SentTensor]) -> Sequence[torch.Tensor]:
         """Wait for all of them, and return them whole, in order, on the host or the device.
 
-        The caller owns the result. After any exception, core calls `abort`.
+        Core owns the result, and calls `abort` after any exception.
         """
 
     @abstractmethod

@@ -8,6 +8,7 @@ from typing import Any, cast
 from graftwork.api import (
     ConfigurationError,
     DraftCheckpoint,
+    DraftPolicyContext,
     Loader,
     Model,
     ModelConfig,
@@ -19,7 +20,7 @@ from graftwork.api import (
 from graftwork.assembly.providers import Assembly
 from graftwork.registry import Setup
 from graftwork.registry.loading import open_loader
-from graftwork.registry.settings import DeterminismOptions, SpeculationOptions
+from graftwork.registry.settings import DeterminismOptions, ProviderOptions, SpeculationOptions
 from graftwork.runner.attention import AttentionRouter
 from graftwork.runner.pooling import PoolingModel
 from graftwork.runner.runner import Runner
@@ -29,7 +30,6 @@ from graftwork.runner.speculation.leniency import Leniency
 from graftwork.runner.speculation.verifier import Verifier
 from graftwork.runner.weights import load_weights
 from graftwork.scheduler import Scheduler
-from graftwork.scheduler.draft_length import AdaptiveLength, DraftLength
 
 logger = logging.getLogger("graftwork")
 
@@ -55,7 +55,8 @@ class Speculation:
     def __init__(self, setup: Setup, target: Model) -> None:
         self._setup = setup
         self._options = options = setup.get(SpeculationOptions)
-        self._entry = setup.choose("proposer")
+        setup.require(["draft_policy"])
+        self._entry, self._policy = setup.choose("proposer"), setup.choose("draft_policy")
         if obstacle := _obstacle(target):
             raise ConfigurationError(
                 f"The {self._entry} can't draft for {target.context.config.architecture}, as "
@@ -88,11 +89,14 @@ class Speculation:
         for name, value in vars(setup.get(SpeculationOptions)).items():
             if value != usual[name]:
                 logger.warning("%s has no effect without speculative_algorithm.", name)
+        if setup.get(ProviderOptions).speculative_draft_policy not in (None, "auto"):
+            logger.warning("speculative_draft_policy has no effect without speculative_algorithm.")
         return None
 
     @property
-    def resolved(self) -> dict[str, int]:
+    def resolved(self) -> dict[str, int | str]:
         return {
+            "speculative_draft_policy": self._policy.name,
             "speculative_num_steps": self._max_drafts,
             "speculative_num_draft_tokens": self._max_drafts + 1,
             "speculative_eagle_topk": 1,
@@ -132,9 +136,9 @@ class Speculation:
         return Verifier(runner, proposer, leniency)
 
     def attach(self, scheduler: Scheduler, runner: Runner) -> None:
-        kind = AdaptiveLength if self._options.speculative_adaptive else DraftLength
+        policy = self._setup.build(self._policy, DraftPolicyContext(max_drafts=self._max_drafts))
         lookahead = runner.drafter.lookahead if runner.drafter else 0
-        scheduler.draft(kind(self._max_drafts), self._max_queries, lookahead)
+        scheduler.draft(policy, self._max_queries, lookahead)
 
 
 def open_draft(

@@ -108,7 +108,7 @@ def _unneeded_kinds(setup: Setup) -> set[str]:
         "lora": setup.get(AdapterOptions).enabled,
     }
     return {
-        *("media", "pooler", "profiler", "proposer", "quantization"),
+        *("draft_policy", "media", "pooler", "profiler", "proposer", "quantization"),
         *("reasoning_parser", "tool_parser"),
         *(kind for kind, needed in is_needed.items() if not needed),
     }

@@ -1,6 +1,7 @@
 """What an engine tells its callers about its model and its settings."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import msgspec
 
 import graftwork
+from graftwork.api import ConfigurationError
 from graftwork.api.urls import without_credentials
 from graftwork.frontend.intake.sampling import usable_defaults
 from graftwork.frontend.parsers import Parsers
@@ -68,12 +70,16 @@ def describe_server(setup: Setup, ready: Ready, model: ModelInfo, parsers: Parse
         "status": "ready",
         "version": graftwork.__version__,
     }
+    with suppress(ConfigurationError):  # None is installed.
+        info["profiler_backend"] = setup.choose("profiler").name
     secrets = [name for name, value in info.items() if _is_secret(name, value)]
     return msgspec.json.encode(info | dict.fromkeys(secrets, "<hidden>"), enc_hook=_as_text)
 
 
 def _is_secret(name: str, value: object) -> bool:
-    return not isinstance(value, int | None) and names_a_secret(name)
+    """Numbers are not, as in `bucket_time_to_first_token`."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return names_a_secret(name) and not all(isinstance(one, int | float | None) for one in items)
 
 
 def _as_text(value: object) -> str:

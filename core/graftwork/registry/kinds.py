@@ -20,6 +20,9 @@ KINDS = {
         Kind("sampler", "graftwork_samplers", "sampling_backend", "sampler"),
         Kind("logit_processor", "graftwork_logit_processors", None, "logit processor"),
         Kind("proposer", "graftwork_proposers", "speculative_algorithm", "proposer"),
+        Kind(
+            "draft_policy", "graftwork_draft_policies", "speculative_draft_policy", "draft policy"
+        ),
         Kind("policy", "graftwork_scheduling_policies", "schedule_policy", "scheduling policy"),
         Kind("balancer", "graftwork_balancers", "load_balance_method", "balancer"),
         Kind("launcher", "graftwork_launchers", "rank_launcher", "rank launcher"),

@@ -258,6 +258,7 @@ class ProviderOptions:
     moe_a2a_backend: str | None = option(None, "How tokens reach the experts of other ranks.")
     sampling_backend: str | None = option(None, "The sampler.")
     speculative_algorithm: str | None = option(None, "What drafts tokens. Unset, nothing does.")
+    speculative_draft_policy: str | None = option(None, "What decides how many a step drafts.")
     schedule_policy: str | None = option(None, "The order in which waiting requests start.")
     load_balance_method: str | None = option(None, "How a replica is chosen for each request.")
     rank_launcher: str | None = option(None, "What starts the ranks, if a replica has several.")
@@ -324,9 +325,6 @@ class SpeculationOptions:
     )
     speculative_num_draft_tokens: int | None = option(
         None, "The same, plus one. If both are given, the lower holds.", minimum=2, maximum=65
-    )
-    speculative_adaptive: bool = option(
-        True, "Draft as many as pays, down to none. Off, always draft the most."
     )
     speculative_eagle_topk: int = option(1, "Drafts are chains, so more only warns.", minimum=1)
     speculative_accept_threshold_single: float = option(

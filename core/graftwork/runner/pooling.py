@@ -16,6 +16,7 @@ from graftwork.api import (
     Pooler,
     PoolerContext,
     PromptChunks,
+    PromptSpans,
     WholePrompts,
 )
 from graftwork.api.failures import name_of
@@ -86,10 +87,12 @@ class PoolingStage:
         lengths = [chunk.num_tokens for chunk in plan.chunks]
         return WholePrompts(
             token_types=self._platform.upload(np.frombuffer(types, np.uint8).astype(np.int32)),
-            attend=self._model.context.kernels.prompt_attention(lengths),
+            attend=self._model.context.kernels.prompt_attention(PromptSpans(lengths=lengths)),
         )
 
     def launch(self, plan: StepPlan, hidden: Tensor) -> PooledDownload | None:
+        if not self._model.context.stage.is_last:
+            return None
         upload, pooler = self._platform.upload, self._pooler
         table = [(c.row, c.start, c.num_tokens, self._specs[c.row].length) for c in plan.chunks]
         rows, starts, counts, lengths = np.array(table, np.int64).T.copy()

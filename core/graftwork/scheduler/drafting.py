@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 
-from graftwork.scheduler.draft_length import DraftLength
-from graftwork.scheduler.guards import GuardedPolicy
+from graftwork.api import CommittedStep, DraftOffer, DraftPolicy, DraftQuota
+from graftwork.scheduler.guards import GuardedDraftPolicy, GuardedPolicy
 from graftwork.scheduler.pages import PagePool
 from graftwork.scheduler.plan import DraftGrant, DraftRun, StepPlan, StepResult
 from graftwork.scheduler.request import Request
@@ -22,13 +22,13 @@ class Drafting:
         self,
         pool: PagePool,
         policy: GuardedPolicy,
-        length: DraftLength,
+        length: DraftPolicy,
         max_queries: int,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._pool = pool
         self._policy = policy
-        self._length = length
+        self._length = GuardedDraftPolicy(length)
         self._max_queries = max_queries
         self._clock = clock
         self._total = DraftTally()
@@ -44,7 +44,7 @@ class Drafting:
     def needs_commit(self, in_flight: StepPlan) -> bool:
         if in_flight.drafts or in_flight.chunks:
             return bool(in_flight.drafts)
-        return self._choose(len(in_flight.rows))[0] > 0
+        return self._choose(len(in_flight.rows)).length > 0
 
     def tell_tokens(self, plan: StepPlan, requests: Sequence[Request]) -> None:
         """After drafts, the device holds any one of a row's draws, and the host the right one."""
@@ -55,7 +55,8 @@ class Drafting:
 
     def grant(self, plan: StepPlan, requests: Sequence[Request]) -> None:
         """Add drafts to a plan whose `rows` are `requests`, while no other is in flight."""
-        length, count = self._choose(len(requests))
+        quota = self._choose(len(requests))
+        length, count = quota.length, quota.num_requests
         self._asked = length > 0
         # Where only some may draft, they take turns.
         self._turn += count
@@ -73,10 +74,18 @@ class Drafting:
         asked_before, self._asked_before, self._asked = self._asked_before, self._asked, False
         if not (self._asked_before and requests):
             # After drafts, the time includes that of filling the pipeline again.
-            self._length.observe_plain(len(requests), None if asked_before else seconds)
+            seconds = None if asked_before else seconds
+            self._length.observe(CommittedStep(num_requests=len(requests), seconds=seconds))
             return
-        length = max((grant.limit for grant in plan.drafts), default=0)
-        self._length.observe(len(requests), length, result.runs, seconds)
+        step = CommittedStep(
+            num_requests=len(requests),
+            seconds=seconds,
+            asked=True,
+            length=max((grant.limit for grant in plan.drafts), default=0),
+            drafted=[run.num_drafted for run in result.runs],
+            accepted=[len(run.token_ids) for run in result.runs],
+        )
+        self._length.observe(step)
         served = {}
         for grant, run in zip(plan.drafts, result.runs, strict=True):
             if not (request := requests[grant.index]).ended:
@@ -86,8 +95,9 @@ class Drafting:
         if served:
             self._policy.served(list(served), list(served.values()))
 
-    def _choose(self, num_requests: int) -> tuple[int, int]:
-        return self._length.choose(num_requests, self._max_queries - num_requests)
+    def _choose(self, num_requests: int) -> DraftQuota:
+        room = self._max_queries - num_requests
+        return self._length.choose(DraftOffer(num_requests=num_requests, room=room))
 
     def _find_pages(self, plan: StepPlan, request: Request, wanted: int) -> int:
         """For as many as possible of the `wanted` drafts, and say for how many."""

@@ -1,20 +1,32 @@
-"""Keep a failure of the policy or the cache from leaving a plan half made.
+"""Keep a failure of a policy or the cache from leaving a plan half made.
 
-Both hold only what can be made again. So one that fails is replaced, and the call gets a harmless
-answer. If the replacement can't be built, the engine stops.
+The call gets a harmless answer. A scheduling policy and a cache hold only what can be made again,
+so one that fails is replaced. If the replacement can't be built, the engine stops.
 """
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, wraps
+from operator import index
 from typing import Any, TypeVar, cast
 
-from graftwork.api import CacheKey, PrefixCache, RequestView, SchedulingPolicy, name_failure
+from graftwork.api import (
+    CacheKey,
+    CommittedStep,
+    DraftOffer,
+    DraftPolicy,
+    DraftQuota,
+    PrefixCache,
+    RequestView,
+    SchedulingPolicy,
+    name_failure,
+)
 from graftwork.transport.messages import Ending, sendable
 
 logger = logging.getLogger("graftwork")
 
 F = TypeVar("F", bound=Callable[..., Any])
+_NO_DRAFTS = DraftQuota(length=0, num_requests=0)
 
 
 def _or_else(answer: Callable[..., Any]) -> Callable[[F], F]:
@@ -159,3 +171,31 @@ class GuardedCache:
             logger.error(message, name_failure(error), exc_info=error)
         self._has_failed = True
         self._cache = self._build()
+
+
+class GuardedDraftPolicy:
+    """Requests need no drafts, so one that fails is just asked no more."""
+
+    def __init__(self, policy: DraftPolicy) -> None:
+        self._policy: DraftPolicy | None = policy
+        self._most = policy.context.max_drafts
+
+    @_or_else(lambda _: _NO_DRAFTS)
+    def choose(self, offer: DraftOffer) -> DraftQuota:
+        if not (self._policy and offer.num_requests):
+            return _NO_DRAFTS
+        quota = self._policy.choose(offer)
+        length, count = index(quota.length), index(quota.num_requests)
+        fits = 0 <= length <= self._most and 0 <= count <= offer.num_requests
+        if not fits or length * count > offer.room:
+            raise ValueError(f"{quota} exceeds {offer}, or {self._most} drafts for a request")
+        return DraftQuota(length=length, num_requests=count) if length and count else _NO_DRAFTS
+
+    @_or_else(_nothing)
+    def observe(self, step: CommittedStep) -> None:
+        if self._policy:
+            self._policy.observe(step)
+
+    def recover(self, error: Exception, _: object) -> None:
+        logger.error("Drafting has stopped, after %s.", name_failure(error), exc_info=error)
+        self._policy = None

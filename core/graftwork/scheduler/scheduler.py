@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Protocol, cast
 
-from graftwork.api import LoraBackend, SchedulingPolicy, name_failure
+from graftwork.api import DraftPolicy, LoraBackend, SchedulingPolicy, name_failure
 from graftwork.scheduler.adapters import AdapterNames, AdapterSlots
 from graftwork.scheduler.admission import Admitter
 from graftwork.scheduler.config import SchedulerConfig
-from graftwork.scheduler.draft_length import DraftLength
 from graftwork.scheduler.drafting import Drafting
 from graftwork.scheduler.gate import Gate
 from graftwork.scheduler.guards import GuardedPolicy
@@ -97,7 +96,7 @@ class Scheduler:
         """For each planned step, oldest first, the requests that have a chunk in it."""
         return [step.reading for step in self._steps]
 
-    def draft(self, length: DraftLength, max_queries: int, lookahead: int = 0) -> None:
+    def draft(self, length: DraftPolicy, max_queries: int, lookahead: int = 0) -> None:
         """Grant drafts, in steps of up to `max_queries` tokens. Call it before any `add`."""
         self._pool.lookahead = lookahead
         self._drafting = Drafting(self._pool, self._policy, length, max_queries)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from graftwork.testing.base import Contract
     from graftwork.testing.cache import CacheContract
     from graftwork.testing.commands import CommandContract
+    from graftwork.testing.drafting import DraftPolicyContract
     from graftwork.testing.exchanging import ExchangeContract
     from graftwork.testing.grammar import GrammarContract
     from graftwork.testing.hardware import PlatformContract
@@ -50,6 +51,7 @@ __all__ = [
     "CommandContract",
     "Contract",
     "DetokenizerContract",
+    "DraftPolicyContract",
     "ExchangeContract",
     "GrammarContract",
     "KVWriteContract",
@@ -89,6 +91,7 @@ _MODULES = {
     "CommandContract": "commands",
     "Contract": "base",
     "DetokenizerContract": "text",
+    "DraftPolicyContract": "drafting",
     "ExchangeContract": "exchanging",
     "GrammarContract": "grammar",
     "KVWriteContract": "kv_writes",

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from graftwork.api import Capability, Platform, PlatformContext, Recorder
+from graftwork.api import Capability, ConfigurationError, Platform, PlatformContext, Recorder
 from graftwork.testing.tensors import TensorContract, Tensors
 
 
@@ -44,6 +44,10 @@ class PlatformContract(TensorContract):
         assert tensor.device.type == platform.device.type
         platform.upload(array, into=tensor)
         np.testing.assert_array_equal(platform.download(tensor * 2).wait(), array * 2)
+
+    def test_more_host_memory_than_there_is_is_refused(self, platform: Platform) -> None:
+        with pytest.raises(ConfigurationError):
+            platform.allocate_pinned(2**60)
 
     def test_side_work_runs_in_order_and_can_be_joined(self, platform: Platform) -> None:
         memory = platform.allocate_pinned(1 << 20)

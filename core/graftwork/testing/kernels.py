@@ -19,6 +19,7 @@ from graftwork.api import (
     LayerKV,
     ModelConfig,
     ModelContext,
+    PromptSpans,
 )
 from graftwork.api.kernels import Experts, Routing
 from graftwork.testing import recurrent
@@ -432,7 +433,7 @@ class KernelContract(TensorContract):
         self, tensors: Tensors, shape: str
     ) -> None:
         lengths, heads, dim = [19, 1, 23, 70, 20], SHAPES[shape].heads, SHAPES[shape].head_dim
-        attend = build_kernels(self, tensors).prompt_attention(lengths)
+        attend = build_kernels(self, tensors).prompt_attention(PromptSpans(lengths=lengths))
         for _layer in range(2):
             qkv, expected = tensors.normal(sum(lengths), 3, heads, dim), []
             for part in torch.split(qkv, lengths):

@@ -33,7 +33,7 @@ class TrainerGroupContract(Contract):
             platform=platform, name="a group", host=host, port=port, rank=1, size=2, timeout=20
         )
 
-    def test_buckets_arrive_whole_and_stay_the_callers(
+    def test_buckets_arrive_whole_and_are_not_overwritten(
         self, context: TrainerGroupContext, trainer: Trainer
     ) -> None:
         values = torch.arange(24.0)

@@ -17,7 +17,7 @@ Facts = dict[str, str]
 
 _FREE_KINDS = {
     *("balancer", "command", "detokenizer", "launcher", "loader", "middleware", "observer"),
-    *("profiler", "reasoning_parser", "routes", "tokenizer", "tool_parser"),
+    *("reasoning_parser", "routes", "tokenizer", "tool_parser"),
 }
 _FREE_OPTIONS = {
     # Each machine has its own. The checkpoint is compared by what it holds.
@@ -26,7 +26,7 @@ _FREE_OPTIONS = {
     "watchdog_timeout",
     # Node 0's values hold.
     *("detokenizer_backend", "reasoning_parser", "served_model_name", "tokenizer_backend"),
-    *("profiler_backend", "random_seed", "tool_call_parser"),
+    *("random_seed", "tool_call_parser"),
     *(option.name for cls in (FrontendOptions, HookOptions) for option in declared_options(cls)),
 } - {"enable_return_hidden_states"}
 _LONGEST = 80

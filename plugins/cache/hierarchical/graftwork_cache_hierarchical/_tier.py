@@ -1,6 +1,7 @@
 """Sizes the host pool, and builds the two halves."""
 
 import logging
+import sys
 from typing import Any
 
 from numpy.typing import NDArray
@@ -39,7 +40,7 @@ def _count_slots(context: TierContext, page_bytes: int) -> int:
         option, count = "hicache_ratio", options.hicache_ratio * (len(context.pools[0]) - 1)
     if count < 1:
         raise ConfigurationError(f"{option} leaves no room for one page of KV. Raise it.")
-    return int(count)
+    return int(min(count, sys.maxsize))
 
 
 def _allocate(context: TierContext, size: int) -> NDArray[Any]:

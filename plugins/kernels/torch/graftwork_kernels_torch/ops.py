@@ -1,13 +1,13 @@
 """The ops, each as the few PyTorch calls that say what it means."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graftwork.api import Experts, Kernels, LayerKV, Packed, Routing, Sequences
+from graftwork.api import Experts, Kernels, LayerKV, Packed, PromptSpans, Routing, Sequences
 from graftwork.layers import store_in_pool
 from graftwork_kernels_torch import recurrent
 from graftwork_kernels_torch.whole_prompts import PackedPrompts
@@ -77,8 +77,8 @@ class TorchKernels(Kernels):
                 total.index_add_(0, tokens, self._expert(x[tokens], experts, index) * shares)
         return total.to(x.dtype)
 
-    def prompt_attention(self, lengths: Sequence[int]) -> Callable[[Tensor], Tensor]:
-        return PackedPrompts(self.context.platform, lengths).attend
+    def prompt_attention(self, prompts: PromptSpans) -> Callable[[Tensor], Tensor]:
+        return PackedPrompts(self.context.platform, prompts.lengths).attend
 
     def write_kv(self, keys: Tensor, values: Tensor, kv: LayerKV, slots: Tensor) -> None:
         index = slots.long()

@@ -8,8 +8,14 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 import msgspec
 from msgspec import Meta, Struct
 
-from graftwork.api import ConfigurationError, Dense, ModelConfig, PoolingConfig, PoolingMode
-from graftwork.api.pooling import Activation
+from graftwork.api import (
+    ConfigurationError,
+    Dense,
+    DenseActivation,
+    ModelConfig,
+    PoolingConfig,
+    PoolingMode,
+)
 from graftwork_loaders_standard.config import Count
 from graftwork_loaders_standard.files import CONFIG, Files, read_any_json
 
@@ -179,7 +185,7 @@ def _step(files: Files, module: _Module) -> Dense | Literal["normalize"]:
         inputs=dense.in_features,
         outputs=dense.out_features,
         bias=dense.bias,
-        activation=_activation(dense.activation_function, get_args(Activation), name),
+        activation=_activation(dense.activation_function, get_args(DenseActivation), name),
     )
 
 

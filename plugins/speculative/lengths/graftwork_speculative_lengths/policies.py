@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from graftwork.scheduler.plan import DraftRun
+from graftwork.api import CommittedStep, DraftOffer, DraftPolicy, DraftPolicyContext, DraftQuota
 
 _DECAY = 0.93
 """What is left of an observed acceptance after one step."""
@@ -19,6 +19,7 @@ _MARGIN = 1.03
 _PROBED_REQUESTS = 4
 _FIRST_PROBE_STEPS, _MOST_PROBE_STEPS = 8, 64
 _TOLERATED_WASTE = 0.02
+_NO_DRAFTS = DraftQuota(length=0, num_requests=0)
 
 
 @dataclass
@@ -46,31 +47,19 @@ class _Costs:
     """By length: the plain steps that it adds if every request drafts. At 0: if none does."""
 
 
-class DraftLength:
-    """Always the same."""
-
-    def __init__(self, most: int) -> None:
-        self.most = most
-
-    def choose(self, num_requests: int, room: int) -> tuple[int, int]:
-        """The length for a step with `room` for so many drafts, and how many requests get it."""
-        count = min(num_requests, room)
-        return min(self.most, room // count) if count else 0, count
-
-    def observe_plain(self, num_requests: int, seconds: float | None) -> None:
-        """A step without drafts has been committed. `seconds` is None where it says nothing."""
-
-    def observe(
-        self, num_requests: int, length: int, runs: Sequence[DraftRun], seconds: float | None
-    ) -> None:
-        """The same for a step in which each of `runs` was granted up to `length` drafts."""
+class FixedLength(DraftPolicy):
+    def choose(self, offer: DraftOffer) -> DraftQuota:
+        count = min(offer.num_requests, offer.room)
+        length = min(self.context.max_drafts, offer.room // count) if count else 0
+        return DraftQuota(length=length, num_requests=count)
 
 
-class AdaptiveLength(DraftLength):
+class AdaptiveLength(FixedLength):
     """The one with the most tokens a second. If that is none, a few requests draft now and then."""
 
-    def __init__(self, most: int) -> None:
-        super().__init__(most)
+    def __init__(self, context: DraftPolicyContext) -> None:
+        super().__init__(context)
+        most = context.max_drafts
         self._costs: dict[int, _Costs] = defaultdict(_Costs)
         self._hits, self._trials = [1.0] + [0.0] * (most - 1), [1.0] + [0.0] * (most - 1)
         """By depth, among the chains that were accepted up to there."""
@@ -78,39 +67,43 @@ class AdaptiveLength(DraftLength):
         self._probe_steps = _FIRST_PROBE_STEPS
         self._unprofitable: _Costs | None = None
 
-    def choose(self, num_requests: int, room: int) -> tuple[int, int]:
-        costs = self._costs_of(num_requests)
+    def choose(self, offer: DraftOffer) -> DraftQuota:
+        costs = self._costs_of(offer.num_requests)
         is_waiting = self._step < self._next_probe
         if self._step < self._rest_until or (is_waiting and costs is self._unprofitable):
-            return 0, 0
-        longest, count = super().choose(num_requests, room)
+            return _NO_DRAFTS
+        most = super().choose(offer)
+        count = most.num_requests
         if not count or costs.plain_seconds.typical(self._step, _PLAIN_TIME_STEPS) is None:
-            return 0, 0
-        if length := self._best(costs, longest):
+            return _NO_DRAFTS
+        if length := self._best(costs, most.length):
             self._unprofitable, self._probe_steps = None, _FIRST_PROBE_STEPS
-            return length, count
+            return DraftQuota(length=length, num_requests=count)
         self._unprofitable = costs
-        return (0, 0) if is_waiting else (1, min(count, _PROBED_REQUESTS))
+        if is_waiting:
+            return _NO_DRAFTS
+        return DraftQuota(length=1, num_requests=min(count, _PROBED_REQUESTS))
 
-    def observe_plain(self, num_requests: int, seconds: float | None) -> None:
+    def observe(self, step: CommittedStep) -> None:
         self._step += 1
-        if seconds:
-            self._costs_of(num_requests).plain_seconds.add(seconds, self._step, _PLAIN_TIME_STEPS)
+        if step.asked:
+            self._observe_drafts(step)
+        elif step.seconds:
+            plain = self._costs_of(step.num_requests).plain_seconds
+            plain.add(step.seconds, self._step, _PLAIN_TIME_STEPS)
 
-    def observe(
-        self, num_requests: int, length: int, runs: Sequence[DraftRun], seconds: float | None
-    ) -> None:
-        self._step += 1
-        costs, drafted = self._costs_of(num_requests), [run for run in runs if run.num_drafted]
+    def _observe_drafts(self, step: CommittedStep) -> None:
+        num_requests, costs = step.num_requests, self._costs_of(step.num_requests)
+        accepted = [n for n, drafted in zip(step.accepted, step.drafted, strict=True) if drafted]
         plain = costs.plain_seconds.typical(self._step, _PLAIN_TIME_STEPS)
-        extra = seconds / plain - 1 if seconds and plain else None
-        if not drafted:
+        extra = step.seconds / plain - 1 if step.seconds and plain else None
+        if not accepted:
             self._rest(costs.prices[0], extra, most_steps=min(3 * num_requests, _MOST_PROBE_STEPS))
             return
-        if extra is not None and (not self._unprofitable or len(runs) == num_requests):
-            price = extra * num_requests / len(drafted)
-            costs.prices[length].add(price, self._step, _PRICE_STEPS)
-        self._count(length, drafted)
+        if extra is not None and (not self._unprofitable or len(step.drafted) == num_requests):
+            price = extra * num_requests / len(accepted)
+            costs.prices[step.length].add(price, self._step, _PRICE_STEPS)
+        self._count(step.length, accepted)
         if self._unprofitable:
             self._probe_steps = min(2 * self._probe_steps, _MOST_PROBE_STEPS)
         self._next_probe, self._unprofitable = self._step + self._probe_steps, None
@@ -122,10 +115,9 @@ class AdaptiveLength(DraftLength):
         waste = prices.typical(self._step, _PRICE_STEPS) or 0
         self._rest_until = self._step + min(int(waste / _TOLERATED_WASTE), most_steps)
 
-    def _count(self, length: int, runs: Sequence[DraftRun]) -> None:
+    def _count(self, length: int, accepted: Sequence[int]) -> None:
         kept, self._counted_at = _DECAY ** (self._step - self._counted_at), self._step
-        accepted = [len(run.token_ids) for run in runs]
-        for depth in range(self.most):
+        for depth in range(self.context.max_drafts):
             self._hits[depth] *= kept
             self._trials[depth] *= kept
             if depth < length:
