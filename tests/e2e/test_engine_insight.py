@@ -3,11 +3,12 @@
 import asyncio
 import gzip
 import json
+from dataclasses import dataclass
 
 import pytest
 import torch
 
-from graftwork.api import RequestError
+from graftwork.api import Observer, Provider, RequestError, option
 from tests.support.checkpoints import BOS_ID, VOCAB_SIZE
 from tests.support.engines import (
     GREEDY,
@@ -20,6 +21,7 @@ from tests.support.engines import (
     state,
 )
 from tests.support.pacing import pause_after
+from tests.support.site import offering
 
 LONG_PROMPT = list(range(10, 50))
 LABELS = [3, 200, 7]
@@ -163,3 +165,18 @@ def test_profiles(tiny_llama, tmp_path, monkeypatch):
         plain_request(engine)
         assert state(engine)["num_steps"] == 6 * 8
     assert steps_traced(tmp_path / "unstopped") == {"trace.json.gz": 8}
+
+
+def test_a_plugins_secrets_are_hidden_and_nothing_else(tiny_llama):
+    @dataclass(frozen=True)
+    class Options:
+        tenant_keys: tuple[str, ...] = option((), "")
+        unset_key: str | None = option(None, "")
+        add_bos_token: bool = option(True, "")
+        seconds_to_first_token: tuple[float, ...] = option((0.5,), "")
+
+    plugin = offering("observer", Provider("mine", Observer, options=Options))
+    with small_engine(tiny_llama, plugins=[plugin], tenant_keys=["sesame"]) as engine:
+        info = engine.get_server_info()
+    assert [info[name] for name in vars(Options())] == ["<hidden>", None, True, [0.5]]
+    assert info["profiler_backend"] == "torch"

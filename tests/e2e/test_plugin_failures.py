@@ -2,6 +2,7 @@
 
 import re
 import sys
+from functools import partial
 from types import FunctionType
 
 import pytest
@@ -15,7 +16,6 @@ from graftwork.api import (
     RequestError,
     TextDelta,
     TextStream,
-    TrainerGroup,
     hookimpl,
 )
 from graftwork.cli import main
@@ -33,7 +33,7 @@ from tests.support.engines import (
     state,
     wait_until,
 )
-from tests.support.faulty import Faulty, gives, raises
+from tests.support.faulty import Canned, Faulty, gives, raises
 from tests.support.pacing import pause_after
 from tests.support.reference import Reference
 from tests.support.servers import serve_here
@@ -222,14 +222,8 @@ def test_a_profiler_is_named_and_ends_no_request(tiny_llama, tmp_path, method):
 
 @pytest.mark.parametrize("fault", [raises, gives(None), gives([]), gives([torch.ones(63)])])
 def test_a_trainer_group_is_named_and_changes_no_weight(tiny_llama, fault):
-    class Group(TrainerGroup):
-        def receive(self, bucket):
-            return fault()
-
-        def close(self):
-            closed.append(self)
-
-    closed, plugin = [], offering("trainer_group", Provider("mine", Group))
+    closed = []
+    plugin = offering("trainer_group", Provider("mine", partial(Canned, fault, closed)))
     with small_engine(tiny_llama, plugins=[plugin]) as engine:
         expected = plain_request(engine)
         assert engine.init_weights_update_group("127.0.0.1", 1, 1, 2, backend="mine")[0]

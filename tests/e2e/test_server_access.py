@@ -9,7 +9,6 @@ from graftwork.cli import main
 from graftwork_server.api import RoutesContext, ServerOptions, Service
 from graftwork_server.openai.routes import OpenAIRoutes
 from graftwork_server.routes.native import NativeRoutes
-from graftwork_server.routes.status import _is_secret
 from tests.support.engines import wait_until
 from tests.support.servers import Server
 
@@ -94,11 +93,6 @@ def test_keys_are_hidden(locked):
     response = locked.http.get("/server_info", headers=bearer(USER))
     assert response.json()["api_key"] == response.json()["admin_api_key"] == "<hidden>"
     assert "sesame" not in response.text + repr(ServerOptions(api_key=USER))
-
-
-def test_a_list_of_keys_is_hidden_too():
-    assert _is_secret("tenant_keys", ["sesame"])
-    assert not _is_secret("add_bos_token", True)
 
 
 def test_the_access_log_leaves_out_the_probes(locked):

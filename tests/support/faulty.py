@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from graftwork.api import hookimpl
+from graftwork.api import TrainerGroup, hookimpl
 from graftwork.registry import Registry
 from graftwork.registry.kinds import KINDS
 
@@ -15,6 +15,20 @@ def raises(*arguments, **keywords):
 
 def gives(value):
     return lambda *arguments, **keywords: value
+
+
+class Canned(TrainerGroup):
+    """Its `receive` is whatever it is given, and each `close` is noted in `closed`."""
+
+    def __init__(self, receive, closed, context):
+        super().__init__(context)
+        self._receive, self._closed = receive, closed
+
+    def receive(self, bucket):
+        return self._receive()
+
+    def close(self):
+        self._closed.append(self.context.name)
 
 
 class Faulty:
