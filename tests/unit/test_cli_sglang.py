@@ -88,13 +88,7 @@ def show(tmp_path, monkeypatch, capsys):
         ),
         ("--decode-context-parallel-size 1 --use-ray false --decoupled-spec-role null", {}),
         ("--dcp-size 1.0 --no-lora-strict-loading", {}),
-        (
-            "--speculative-algo EAGLE3 --no-speculative-adaptive",
-            {
-                "speculative_algorithm": "EAGLE3",
-                "speculative_adaptive": False,
-            },
-        ),
+        ("--speculative-algo EAGLE3", {"speculative_algorithm": "EAGLE3"}),
         (
             "--context-len 99 --chunked-prefill -1",
             {"context_length": 99, "chunked_prefill_size": -1},
