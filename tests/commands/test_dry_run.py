@@ -86,6 +86,13 @@ def test_a_dry_run_refuses_a_backend_that_needs_a_gpu(tiny_llama, monkeypatch):
     assert (ended.stdout, ended.stderr.count("need a GPU")) == ("", len(lines)), ended.stderr
 
 
+def test_a_dry_run_needs_only_the_plugins_that_a_start_does(tiny_llama, capsys):
+    absent = {"disable_plugins": ["graftwork-distributed-zmq", "graftwork-telemetry-profiler"]}
+    assert dry_run(tiny_llama, absent) == 0
+    assert dry_run(tiny_llama, absent | {"disaggregation_mode": "decode"}) == 2
+    assert "graftwork-distributed-zmq" in capsys.readouterr().err
+
+
 def test_a_dry_run_reports_plugins_problems_together(tiny_llama, capsys):
     options = {"lora_paths": ["{bad"], "speculative_algorithm": "EAGLE", "enable_hicache": True}
     assert dry_run(tiny_llama, options | {"hicache_storage_backend": "nope"}) == 2

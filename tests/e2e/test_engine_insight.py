@@ -180,3 +180,12 @@ def test_a_plugins_secrets_are_hidden_and_nothing_else(tiny_llama):
         info = engine.get_server_info()
     assert [info[name] for name in vars(Options())] == ["<hidden>", None, True, [0.5]]
     assert info["profiler_backend"] == "torch"
+
+
+def test_without_a_profiler_its_package_is_named(tiny_llama):
+    package = "graftwork-telemetry-profiler"
+    with (
+        small_engine(tiny_llama, disable_plugins=[package]) as engine,
+        pytest.raises(RequestError, match=f"profiler: {package}"),
+    ):
+        engine.start_profile()
