@@ -81,6 +81,8 @@ def _check_names(setup: Setup, reading: Reading) -> None:
                 setup.named(kind.name)
             elif kind.option:
                 setup.require([kind.name])
+                if kind.name in ("balancer", "exchange", "launcher", "transfer"):
+                    setup.choose(kind.name)  # The others are chosen with the checkpoint.
     hooks = setup.get(HookOptions)
     for hook, names in (("middleware", hooks.middleware), ("observer", hooks.observers)):
         with reading.noting_problems():
