@@ -16,6 +16,13 @@ MEMBERS = all_members()
 VERSION = (ROOT / "VERSION").read_text().strip()
 PROMPT, NEW_TOKENS = "Grafts take", 6
 
+LIBRARIES = {
+    "graftwork-core",
+    "graftwork-grammar-schemas",
+    "graftwork-hardware-accelerator",
+    "graftwork-hardware-host",
+}
+"""They offer no provider."""
 HAND_PICKED = [
     "graftwork-attention-torch-native",
     "graftwork-cache-none",
@@ -201,7 +208,7 @@ def test_the_sglang_name_comes_and_goes_without_touching_a_real_sglang(tmp_path,
 def test_core_alone_names_the_missing_packages(tmp_path, wheels, tiny_llama):
     environment = from_wheels(tmp_path, wheels, ["graftwork-core"])
     message = environment.run("python", "-c", START, tiny_llama)
-    assert [name for name in HAND_PICKED if name not in message] == []
+    assert {name for name in HAND_PICKED if name not in message} <= LIBRARIES
     assert "plugins" in environment.run("graftwork", "--help")
 
 
@@ -242,15 +249,17 @@ def test_an_install_from_a_git_url_generates(tmp_path, tiny_llama, expected_ids,
     environment.install(f"graftwork[{extra}] @ git+{url}")
     assert generate(environment, tiny_llama, device="cpu") == expected_ids
     listing = environment.run("graftwork", "plugins")
-    libraries = {"graftwork-core", "graftwork-hardware-accelerator"}
-    plugins = {member.name for member in members} - libraries
-    assert {name for name in MEMBERS if name in listing} - libraries == plugins
+    plugins = {member.name for member in members} - LIBRARIES
+    assert {name for name in MEMBERS if name in listing} - LIBRARIES == plugins
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("vendor", ["rocm", "npu", "xpu", "hpu"])
 def test_a_vendors_package_installs_alone_and_explains_itself(tmp_path, wheels, vendor):
-    names = ["graftwork-core", "graftwork-hardware-accelerator", f"graftwork-hardware-{vendor}"]
+    names = [
+        "graftwork-core",
+        *(f"graftwork-hardware-{n}" for n in ("accelerator", "host", vendor)),
+    ]
     environment = from_wheels(tmp_path, wheels, names)
     report = json.loads(environment.run("graftwork", "plugins", "--json"))
     [platform] = [each for each in report["providers"] if each["kind"] == "platform"]
