@@ -9,6 +9,7 @@ import pytest
 
 from graftwork.api import ConfigurationError, Provider, option
 from graftwork.registry import Setup
+from graftwork.registry.kinds import KINDS
 from graftwork.registry.options import build_options
 from tests.support.site import empty_site, offering
 
@@ -115,6 +116,20 @@ def test_the_option_of_a_broken_plugin_points_at_the_failure(site):
 def test_a_changed_option_that_nothing_reads_is_warned_of(caplog, tile_size, built, warnings):
     setup_with(tile_size=tile_size).warn_about_unused_options({("attention", built)})
     assert caplog.messages == warnings
+
+
+@pytest.mark.parametrize(
+    "kind", ["balancer", "detokenizer", "draft_policy", "lora", "media", "pooler", "transfer"]
+)
+def test_a_provider_that_is_named_and_never_built_is_warned_of(caplog, kind):
+    option = KINDS[kind].option
+    Setup({option: "auto"}).warn_about_unused_options(set())
+    setup = Setup({option: "mine"})
+    setup.warn_about_unused_options({(kind, "mine")})
+    assert caplog.messages == []
+    setup.warn_about_unused_options(set())
+    [warning] = caplog.messages
+    assert warning.startswith(f"{option} has no effect")
 
 
 def test_an_option_shared_with_a_provider_in_use_is_not_warned_of(caplog):

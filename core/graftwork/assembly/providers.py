@@ -157,7 +157,6 @@ class Assembly:
         return self._with_pooler(model, entry, pooling) if pooling else model
 
     def _with_pooler(self, model: Model, entry: Entry, config: PoolingConfig) -> Model:
-        self._setup.require(["pooler"])
         pooler = self._setup.choose("pooler")
         self.resolved["pooler"] = pooler.name
         bidirectional = Capability.BIDIRECTIONAL in entry.provider.capabilities
@@ -191,7 +190,6 @@ class Assembly:
                 f"{' when it embeds or classifies' * pools}. Leave enable_lora and lora_paths "
                 "unset, and merge the adapter into the checkpoint."
             )
-        self._setup.require(["lora"])
         return self.suitable(self._setup.candidates("lora"))[0]
 
     def adapters(self, platform: Platform, model: Model, max_tokens: int) -> LoraBackend | None:

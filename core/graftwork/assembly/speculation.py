@@ -20,7 +20,7 @@ from graftwork.api import (
 from graftwork.assembly.providers import Assembly
 from graftwork.registry import Setup
 from graftwork.registry.loading import open_loader
-from graftwork.registry.settings import DeterminismOptions, ProviderOptions, SpeculationOptions
+from graftwork.registry.settings import DeterminismOptions, SpeculationOptions
 from graftwork.runner.attention import AttentionRouter
 from graftwork.runner.pooling import PoolingModel
 from graftwork.runner.runner import Runner
@@ -55,7 +55,6 @@ class Speculation:
     def __init__(self, setup: Setup, target: Model) -> None:
         self._setup = setup
         self._options = options = setup.get(SpeculationOptions)
-        setup.require(["draft_policy"])
         self._entry, self._policy = setup.choose("proposer"), setup.choose("draft_policy")
         if obstacle := _obstacle(target):
             raise ConfigurationError(
@@ -89,8 +88,6 @@ class Speculation:
         for name, value in vars(setup.get(SpeculationOptions)).items():
             if value != usual[name]:
                 logger.warning("%s has no effect without speculative_algorithm.", name)
-        if setup.get(ProviderOptions).speculative_draft_policy not in (None, "auto"):
-            logger.warning("speculative_draft_policy has no effect without speculative_algorithm.")
         return None
 
     @property

@@ -79,10 +79,10 @@ def _check_names(setup: Setup, reading: Reading) -> None:
                 grammar_backend(setup)
             elif kind.name in unneeded:
                 setup.named(kind.name)
-            elif kind.option:
+            elif kind.name in ("balancer", "exchange", "launcher", "transfer"):
+                setup.choose(kind.name)
+            elif kind.option:  # These are chosen with the checkpoint.
                 setup.require([kind.name])
-                if kind.name in ("balancer", "exchange", "launcher", "transfer"):
-                    setup.choose(kind.name)  # The others are chosen with the checkpoint.
     hooks = setup.get(HookOptions)
     for hook, names in (("middleware", hooks.middleware), ("observer", hooks.observers)):
         with reading.noting_problems():

@@ -1,7 +1,6 @@
 """What an engine tells its callers about its model and its settings."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,10 @@ from typing import Any
 import msgspec
 
 import graftwork
-from graftwork.api import ConfigurationError
 from graftwork.api.urls import without_credentials
 from graftwork.frontend.intake.sampling import usable_defaults
 from graftwork.frontend.parsers import Parsers
-from graftwork.registry import Setup
+from graftwork.registry import Entry, Setup
 from graftwork.registry.options import names_a_secret
 from graftwork.registry.settings import ModelOptions
 from graftwork.transport.messages import Ready
@@ -55,7 +53,9 @@ def describe_model(model: ModelOptions, ready: Ready) -> ModelInfo:
     )
 
 
-def describe_server(setup: Setup, ready: Ready, model: ModelInfo, parsers: Parsers) -> bytes:
+def describe_server(
+    setup: Setup, ready: Ready, model: ModelInfo, parsers: Parsers, profiler: Entry | None
+) -> bytes:
     """As JSON, so that each caller gets a copy of its own."""
     values: dict[str, Any] = setup.values() | ready.resolved | parsers.names
     info = values | {f"{kind}_backend": name for kind, name in setup.built if "tokenizer" in kind}
@@ -70,8 +70,8 @@ def describe_server(setup: Setup, ready: Ready, model: ModelInfo, parsers: Parse
         "status": "ready",
         "version": graftwork.__version__,
     }
-    with suppress(ConfigurationError):  # None is installed.
-        info["profiler_backend"] = setup.choose("profiler").name
+    if profiler:
+        info["profiler_backend"] = profiler.name
     secrets = [name for name, value in info.items() if _is_secret(name, value)]
     return msgspec.json.encode(info | dict.fromkeys(secrets, "<hidden>"), enc_hook=_as_text)
 

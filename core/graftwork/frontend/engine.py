@@ -119,7 +119,9 @@ class Engine:
         self._submitter = Submitter(
             self._client, self._intake, middleware, show_progress=bool(process.show_progress)
         )
-        self._server_info = describe_server(setup, ready, self._model_info, self.parsers)
+        self._server_info = describe_server(
+            setup, ready, self._model_info, self.parsers, started.profiler
+        )
 
     if not TYPE_CHECKING:
 

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from graftwork.api import (
@@ -53,6 +52,7 @@ class Started:
     intake: Intake
     middleware: dict[Entry, Middleware]
     observers: dict[Entry, Observer]
+    profiler: Entry | None
 
 
 def start(setup: Setup, host: Host | None = None) -> Started:
@@ -67,6 +67,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
     refuse_conflicts(setup)
     for kind in ("pooler", "profiler"):  # A wrong name would else be found late, or never.
         setup.named(kind)
+    profiler = _choose_profiler(setup)
     processors, pinning, pairing = ProcessorMenu(setup), Pinning(setup), Pairing(setup)
     preferred_params = parse_preferred(options)
     in_process = setup.get(ProcessOptions).in_process
@@ -86,7 +87,8 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         for entry in observer_entries:
             observers[entry] = setup.build(entry, _observer_context(setup, tokenizer, host))
         on_demand = {("logit_processor", name) for name in processors.names}
-        on_demand |= _built_by_calls(setup)
+        built_by_calls = filter(None, [profiler, *setup.registry.entries("trainer_group")])
+        on_demand |= {(entry.kind.name, entry.name) for entry in built_by_calls}
         eos_token_ids = end_token_ids(ready.eos_token_ids, tokenizer, ready.limits.vocab_size)
         grammars = GrammarMenu(setup, tokenizer, parsers, eos_token_ids)
         on_demand |= {("grammar", grammars.backend.name)} if grammars.backend else set()
@@ -116,7 +118,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
         host.stop(patient=False)
         Observers(observers).close()
         raise
-    return Started(host, ready, intake, middleware, observers)
+    return Started(host, ready, intake, middleware, observers, profiler)
 
 
 def end_token_ids(
@@ -126,11 +128,11 @@ def end_token_ids(
     return frozenset(id_ for id_ in ids if 0 <= id_ < vocab_size)
 
 
-def _built_by_calls(setup: Setup) -> set[tuple[str, str]]:
-    entries = setup.registry.entries("trainer_group")
-    with suppress(ConfigurationError):  # None is installed, which `start_profile` reports.
-        entries.append(setup.choose("profiler"))
-    return {(entry.kind.name, entry.name) for entry in entries}
+def _choose_profiler(setup: Setup) -> Entry | None:
+    try:
+        return setup.choose("profiler")
+    except ConfigurationError:  # An engine serves without one, and `start_profile` says why.
+        return None
 
 
 def _new_host(setup: Setup) -> Host:

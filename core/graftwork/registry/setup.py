@@ -27,6 +27,18 @@ T = TypeVar("T")
 COMMAND_KINDS = ("command", "routes")
 """An engine builds none of these, so their options are not its own."""
 
+_UNUSED_WHEN = {
+    "lora": "without enable_lora",
+    "draft_policy": "where nothing drafts. See speculative_algorithm",
+    "pooler": "on a model that generates. See is_embedding",
+    "media": "where no images are taken",
+    "balancer": "with one replica. See dp_size",
+    "transfer": "without disaggregation_mode",
+    "tokenizer": "with skip_tokenizer_init",
+    "detokenizer": "with skip_tokenizer_init",
+}
+"""Kinds that an engine may do without, though one is named."""
+
 
 class Setup:
     """Checks `given`, the engine's keywords. Equal keywords give equal choices in any process."""
@@ -77,9 +89,8 @@ class Setup:
 
     def named(self, kind: str) -> Entry | None:
         """The provider that the user asked for, if any."""
-        option = KINDS[kind].option
-        name = getattr(self.get(ProviderOptions), option) if option else None
-        asked = {self.lookup(kind, name): f"{option}={name}"} if name not in (None, "auto") else {}
+        name = self._name_given(kind)
+        asked = {} if name is None else {self.lookup(kind, name): f"{KINDS[kind].option}={name}"}
         for entry in self.registry.entries(kind):
             if self._is_switched_on(entry):
                 asked[self.lookup(kind, entry.name)] = str(entry.provider.selected_by)
@@ -155,10 +166,9 @@ class Setup:
         """Name the options that were changed although nothing in use reads them."""
         for warning in self._warnings:
             logger.warning("%s", warning)
-        if self.given.get("lora_backend") and "lora" not in dict(built):
-            logger.warning("lora_backend has no effect without enable_lora.")
-        if self.named("pooler") and "pooler" not in dict(built):
-            logger.warning("pooler has no effect, as this model generates. See is_embedding.")
+        for kind, when in _UNUSED_WHEN.items():
+            if self._name_given(kind) and kind not in dict(built):
+                logger.warning("%s has no effect %s.", KINDS[kind].option, when)
         threshold = "priority_scheduling_preemption_threshold"
         if threshold in self.given and not self.get(SchedulingOptions).enable_priority_scheduling:
             logger.warning("%s has no effect without enable_priority_scheduling.", threshold)
@@ -174,6 +184,11 @@ class Setup:
                 if changed and option.name not in read:
                     read.add(option.name)
                     logger.warning("%s has no effect: the %s is not in use.", option.name, entry)
+
+    def _name_given(self, kind: str) -> str | None:
+        option = KINDS[kind].option
+        name = getattr(self.get(ProviderOptions), option) if option else None
+        return None if name == "auto" else name
 
     def _listed(self, kind: str, role: str | None = None) -> list[Entry]:
         names = self.preferences(kind, role)
@@ -196,6 +211,8 @@ class Setup:
         if entries:
             names = ", ".join(entry.name for entry in entries)
             raise ConfigurationError(f"More than one {label} fits: {names}. Set {option} to one.")
+        if not subject:
+            self.require([kind])
         installed = "; ".join(
             f"{entry.name} ({entry.problem})" if entry.problem else entry.name
             for entry in self.registry.entries(kind)

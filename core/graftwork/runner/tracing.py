@@ -36,7 +36,6 @@ class Tracer:
             with_stack=command.with_stack,
             record_shapes=command.record_shapes,
         )
-        self._setup.require(["profiler"])
         profiler = self._setup.build(self._setup.choose("profiler"), context)
         num_skipped = command.start_step - self._count_steps()
         self._trace = _Trace(command, profiler, self._stages, self._platform, num_skipped)

@@ -37,7 +37,6 @@ class Pairing:
         )
         self._has_peer = False
         if self.role:
-            setup.require(["transfer"])
             self._has_peer = Capability.ALONE not in setup.choose("transfer").provider.capabilities
         _warn_about_unused_options(options, setup.get(ProviderOptions))
 
@@ -134,8 +133,6 @@ def _warn_about_unused_options(options: DisaggregationOptions, chosen: ProviderO
         logger.warning("speculative_algorithm has no effect on a prefill server.")
     if options.role:
         return
-    changed = [f.name for f in dataclasses.fields(options) if getattr(options, f.name) != f.default]
-    if chosen.disaggregation_transfer_backend:
-        changed.append("disaggregation_transfer_backend")
-    for name in changed:
-        logger.warning("%s has no effect without disaggregation_mode.", name)
+    for field in dataclasses.fields(options):
+        if getattr(options, field.name) != field.default:
+            logger.warning("%s has no effect without disaggregation_mode.", field.name)

@@ -1,6 +1,5 @@
 """Checks what a caller says about the replica that is to serve a request."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,19 +8,14 @@ from graftwork.frontend.intake.checks import plain
 from graftwork.registry import Setup
 from graftwork.registry.settings import ReplicaOptions
 
-logger = logging.getLogger("graftwork")
-
 RANK_NAMES = ("data_parallel_rank", "routed_dp_rank")
 
 
 class Pinning:
     def __init__(self, setup: Setup) -> None:
         self.num_replicas = setup.get(ReplicaOptions).num_replicas
-        named = setup.named("balancer")
         if self.num_replicas > 1:
             setup.require(["balancer"])
-        elif named:
-            logger.warning("load_balance_method has no effect, as dp_size is 1.")
 
     def rank(self, given: Mapping[str, Any]) -> int | None:
         """The replica that a call's parameters name, under either spelling."""
