@@ -22,9 +22,10 @@ class HierarchicalTier(CacheTier):
         options: HierarchicalOptions = context.options
         prefetch, settings = split_extra_config(options)
         page_bytes = sum(pool[0].nbytes for pool in context.pools)
-        count = min(map(int, context.gather(str(_count_slots(context, page_bytes)))))
+        option, wanted = _count_slots(context, page_bytes)
+        count = min(map(int, context.gather(str(wanted))))
         tokens, size = count * context.page_size, count * page_bytes / _GB
-        memory = _allocate(context, count * page_bytes)
+        memory = _allocate(context, count * page_bytes, option)
         logger.info("The host tier holds %d tokens in %.2f GB.", tokens, size)
         name = options.hicache_storage_backend
         storage = context.build_storage(name, StorageContext(settings=settings)) if name else None
@@ -32,7 +33,8 @@ class HierarchicalTier(CacheTier):
         self.mover = HostMover(context, memory, storage)
 
 
-def _count_slots(context: TierContext, page_bytes: int) -> int:
+def _count_slots(context: TierContext, page_bytes: int) -> tuple[str, int]:
+    """The option that decides, and what it comes to."""
     options: HierarchicalOptions = context.options
     if options.hicache_size:
         option, count = "hicache_size", options.hicache_size * _GB / page_bytes
@@ -40,14 +42,13 @@ def _count_slots(context: TierContext, page_bytes: int) -> int:
         option, count = "hicache_ratio", options.hicache_ratio * (len(context.pools[0]) - 1)
     if count < 1:
         raise ConfigurationError(f"{option} leaves no room for one page of KV. Raise it.")
-    return int(min(count, sys.maxsize))
+    return option, int(min(count, sys.maxsize))
 
 
-def _allocate(context: TierContext, size: int) -> NDArray[Any]:
+def _allocate(context: TierContext, size: int, option: str) -> NDArray[Any]:
     try:
         return context.platform.allocate_pinned(size)
     except ConfigurationError as error:
-        option = "hicache_size" if context.options.hicache_size else "hicache_ratio"
         raise ConfigurationError(
             f"{option} asks for {size / _GB:.1f} GB of host memory, and {error}. "
             "Set hicache_size to less."

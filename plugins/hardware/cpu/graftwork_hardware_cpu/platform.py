@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from numpy.typing import NDArray
@@ -85,7 +86,7 @@ class CpuPlatform(Platform):
 
     def allocate_pinned(self, size: int) -> NDArray[Any]:
         limits.require_memory(size)
-        return super().allocate_pinned(size)
+        return np.empty(size, np.uint8)
 
     def trim_memory(self) -> None:
         self.tape_recorder.forget_buffers()

@@ -87,12 +87,16 @@ def unreadable(path: Path, error: Exception) -> ConfigurationError:
     return damaged(str(path), start, error)
 
 
-def damaged(path: str, opening: bytes, error: object) -> ConfigurationError:
+class DamagedFileError(ConfigurationError):
+    """The fault is in the file's bytes, and not in the system that reads them."""
+
+
+def damaged(path: str, opening: bytes, error: object) -> DamagedFileError:
     if opening == LFS_POINTER:
-        return ConfigurationError(
+        return DamagedFileError(
             f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
         )
-    return ConfigurationError(
+    return DamagedFileError(
         f"{path} is damaged or cut short: {error}. Repair it, or download it again."
     )
 

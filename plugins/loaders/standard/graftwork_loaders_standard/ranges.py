@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from graftwork.api import ConfigurationError, StoredTensor
-from graftwork_loaders_standard.files import LFS_POINTER, damaged
+from graftwork.api import StoredTensor
+from graftwork_loaders_standard.files import LFS_POINTER, DamagedFileError, damaged
 
 if TYPE_CHECKING:
     import torch
@@ -93,7 +93,7 @@ def list_extents(shard: Shard) -> list[Extent]:
     extents = []
     for name, entry in entries.items():
         if entry.dtype not in _DTYPES:
-            raise ConfigurationError(
+            raise DamagedFileError(
                 f"{name} in {shard.name} has the type {entry.dtype}, which can't be read. "
                 "Download the file again, or use a checkpoint of another type."
             )

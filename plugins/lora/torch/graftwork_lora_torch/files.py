@@ -9,11 +9,11 @@ from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 from torch import Tensor
 
 from graftwork.api import ConfigurationError, RequestError
+from graftwork_loaders_standard.files import LFS_POINTER, DamagedFileError
 from graftwork_loaders_standard.local import map_tensors
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def find_adapter(path: str, download_dir: str | None) -> Path:
@@ -38,18 +38,16 @@ def open_adapter(folder: Path) -> tuple[bytes, dict[str, Tensor]]:
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:
     with file.open("rb") as stream:
-        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+        if stream.read(len(LFS_POINTER)) == LFS_POINTER:
             raise RequestError(f"Its {file.name} is a Git LFS pointer. Run `git lfs pull`.")
     try:
         if file.suffix == ".safetensors":
             return dict(map_tensors(file))
         tensors = torch.load(file, map_location="cpu", weights_only=True)
-    except ConfigurationError as error:
-        if error.__cause__:  # The system has failed, and the file may be sound.
-            raise RequestError(str(error)) from None
-        tensors = None
-    except (pickle.UnpicklingError, EOFError):
+    except (DamagedFileError, pickle.UnpicklingError, EOFError):
         tensors = None  # PyTorch's own message advises a way that would run the file's code.
+    except ConfigurationError as error:
+        raise RequestError(str(error)) from None
     if not (isinstance(tensors, dict) and all(map(torch.is_tensor, tensors.values()))):
         raise RequestError(
             f"Its {file.name} is damaged, or holds more than named tensors. Copy it again, or "
