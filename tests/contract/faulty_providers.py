@@ -169,6 +169,12 @@ def draft_policy_gives_each_request_the_whole_room(choose, offer):
     return choose(replace(offer, room=offer.room * offer.num_requests))
 
 
+@fault(testing.DraftPolicyContract, "fixed", "choose", "test_quotas_fit_their_offers")
+def draft_policy_gives_a_float(choose, offer):
+    quota = choose(offer)
+    return replace(quota, length=float(quota.length))
+
+
 policy = partial(fault, testing.PolicyContract, "fcfs")
 
 

@@ -5,6 +5,8 @@ import random
 import pytest
 
 from graftwork.api import CommittedStep, DraftOffer
+from graftwork.scheduler.guards import GuardedDraftPolicy
+from graftwork_speculative_lengths.policies import FixedLength
 from tests.support.simulation import Simulation, adaptive_length, fixed_length
 
 
@@ -71,6 +73,11 @@ def test_each_batch_size_has_its_own_costs():
 
 def test_it_asks_less_often_where_finding_nothing_costs_time():
     assert speed(adaptive_length(7), bound_by_memory, 1, 1, found=0) > 0.97
+
+
+def test_a_policy_that_is_also_an_empty_container_is_asked():
+    policy = type("Sized", (FixedLength,), {"__len__": lambda _: 0})(fixed_length(4).context)
+    assert GuardedDraftPolicy(policy).choose(DraftOffer(num_requests=1, room=9)).length == 4
 
 
 def test_a_step_with_no_room_for_drafts_stays_overlapped():

@@ -130,6 +130,8 @@ def test_a_provider_that_is_named_and_never_built_is_warned_of(caplog, kind):
     setup.warn_about_unused_options(set())
     [warning] = caplog.messages
     assert warning.startswith(f"{option} has no effect")
+    with pytest.raises(ConfigurationError, match="named 'mine'"):
+        setup.check_optional_names()
 
 
 def test_an_option_shared_with_a_provider_in_use_is_not_warned_of(caplog):

@@ -26,9 +26,9 @@ class DraftQuota:
     """The two numbers' product is at most the offer's `room`."""
 
     length: int
-    """With 0 the step has no drafts, and can overlap with its neighbours."""
+    """At most `max_drafts`. With 0 the step has none, and can overlap with its neighbours."""
     num_requests: int
-    """How many get that length, as far as their limits and spare pages allow. They take turns."""
+    """How many get that length, in turns: at most the offer's. Limits or pages may allow less."""
 
 
 @dataclass(frozen=True, kw_only=True)

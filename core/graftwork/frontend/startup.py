@@ -65,8 +65,7 @@ def start(setup: Setup, host: Host | None = None) -> Started:
     if not model.model_path:
         raise ConfigurationError("Give model_path: a checkpoint directory or a Hub id.")
     refuse_conflicts(setup)
-    for kind in ("pooler", "profiler"):  # A wrong name would else be found late, or never.
-        setup.named(kind)
+    setup.check_optional_names()
     profiler = _choose_profiler(setup)
     processors, pinning, pairing = ProcessorMenu(setup), Pinning(setup), Pairing(setup)
     preferred_params = parse_preferred(options)

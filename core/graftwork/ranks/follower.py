@@ -107,7 +107,7 @@ class _Follower:
                 _answer(self._everyone, self._waiting.popleft().finish)
             case CheckGate():
                 self._everyone.verdicts(self._gate.refusal)
-            case Transfer(orders) if self._tier:
+            case Transfer(orders) if self._tier is not None:
                 self._channel.report(self._tier.mover.run(orders))
             case Parcel() if self._parcels:
                 self._parcels.obey(order)

@@ -87,6 +87,11 @@ class Setup:
         for kind in kinds:
             self.named(kind)
 
+    def check_optional_names(self) -> None:
+        """Fail early for a wrong name that would else be found late, or never."""
+        for kind in (*_UNUSED_WHEN, "profiler"):
+            self.named(kind)
+
     def named(self, kind: str) -> Entry | None:
         """The provider that the user asked for, if any."""
         name = self._name_given(kind)

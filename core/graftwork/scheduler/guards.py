@@ -182,7 +182,7 @@ class GuardedDraftPolicy:
 
     @_or_else(lambda _: _NO_DRAFTS)
     def choose(self, offer: DraftOffer) -> DraftQuota:
-        if not (self._policy and offer.num_requests):
+        if self._policy is None or not offer.num_requests:
             return _NO_DRAFTS
         quota = self._policy.choose(offer)
         length, count = index(quota.length), index(quota.num_requests)
@@ -193,7 +193,7 @@ class GuardedDraftPolicy:
 
     @_or_else(_nothing)
     def observe(self, step: CommittedStep) -> None:
-        if self._policy:
+        if self._policy is not None:
             self._policy.observe(step)
 
     def recover(self, error: Exception, _: object) -> None:

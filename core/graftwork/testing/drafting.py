@@ -1,6 +1,7 @@
 """The suite for a `DraftPolicy`."""
 
 import random
+from typing import SupportsIndex
 
 import pytest
 
@@ -22,6 +23,7 @@ class DraftPolicyContract(Contract):
     def step(self, policy: DraftPolicy, offer: DraftOffer, *, right: int, found: int = 4) -> int:
         """Run a step in which each request gets so many drafts at most. Returns its length."""
         quota = policy.choose(offer)
+        assert all(isinstance(each, SupportsIndex) for each in (quota.length, quota.num_requests))
         assert 0 <= quota.length <= policy.context.max_drafts
         assert 0 <= quota.num_requests <= offer.num_requests
         assert quota.length * quota.num_requests <= offer.room
