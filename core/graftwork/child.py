@@ -35,5 +35,7 @@ def _exit_with_parent(directory: Path | None) -> None:
     while os.getppid() == parent and not select.select([sys.stdin], [], [], 1)[0]:
         pass
     if directory:
+        # The main thread may trip over a missing file. It must neither report that nor end first.
+        sys.excepthook = lambda *_: threading.Event().wait()
         shutil.rmtree(directory, ignore_errors=True)
     os._exit(1)
